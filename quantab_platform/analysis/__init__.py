@@ -1,0 +1,1 @@
+"""From an experiment's definition and data to stored results."""

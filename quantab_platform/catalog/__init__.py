@@ -1,0 +1,1 @@
+"""Registering and changing definitions, with the rules that protect collected data."""

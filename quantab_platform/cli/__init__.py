@@ -1,0 +1,1 @@
+"""The quantab command: parse, call Platform, render."""

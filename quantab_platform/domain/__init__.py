@@ -1,0 +1,1 @@
+"""Definitions of metrics, experiments and guardrails. No I/O and no clock."""

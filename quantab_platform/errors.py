@@ -1,0 +1,29 @@
+"""The failures that callers can expect. Each message says what failed and what to do next."""
+
+
+class QuantabError(Exception):
+    """The base of every expected failure."""
+
+
+class InputError(QuantabError, ValueError):
+    """A value, file or definition cannot be used as given."""
+
+
+class NotFoundError(QuantabError, LookupError):
+    """Nothing of that name is in the store."""
+
+
+class ConflictError(QuantabError):
+    """The change would contradict what the store already holds."""
+
+
+class UnsupportedError(QuantabError):
+    """The method or data source cannot do what was asked."""
+
+
+class StoreError(QuantabError):
+    """The store is missing, or its schema does not match this release."""
+
+
+class StoreUnavailableError(StoreError):
+    """The database is down, locked, full or read-only. The same call may work later."""

@@ -1,0 +1,1 @@
+"""Files and requests in, validated column batches out."""

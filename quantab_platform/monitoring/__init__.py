@@ -1,0 +1,1 @@
+"""Scheduled jobs, guardrail states and alerts."""

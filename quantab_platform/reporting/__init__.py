@@ -1,0 +1,1 @@
+"""Sentences, tables, charts and pages made from results."""
