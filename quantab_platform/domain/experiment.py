@@ -1,0 +1,277 @@
+"""An experiment: who is compared, on what, and over which windows of time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import datetime, timedelta
+from itertools import pairwise
+from typing import Any, Literal, Self, get_args
+
+from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.metric import Measure
+from quantab_platform.domain.schedule import DEFAULT_SCHEDULES, JOBS, Schedule
+from quantab_platform.domain.text import check_choice, check_distinct, check_name, check_text
+from quantab_platform.domain.times import (
+    brief_time,
+    format_duration,
+    iso,
+    optional_iso,
+    optional_time,
+    parse_duration,
+    parse_time,
+)
+from quantab_platform.errors import InputError, NotFoundError
+
+IdColumn = Literal["user_id", "anonymous_id"]
+State = Literal["scheduled", "running", "stopped", "ended"]
+
+MAX_PLANNED_EVENTS = 10**12
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`weight` is relative to the other variants' weights, or None when the split is not known."""
+
+    name: str
+    weight: float | None = None
+
+    def __post_init__(self) -> None:
+        check_name("variant name", self.name)
+        if self.weight is not None and not 0 < self.weight < 1e15:
+            raise InputError(f"The weight of {self.name!r} must be a number above 0, not {self.weight}.")
+
+    @classmethod
+    def parse(cls, text: "str | Variant") -> "Variant":
+        """Read `control=50`, or a bare name."""
+        if isinstance(text, Variant):
+            return text
+        name, equals, weight = text.rpartition("=")
+        if not equals:
+            return cls(text.strip())
+        try:
+            number = float(weight.strip().removesuffix("%"))
+        except ValueError:
+            raise InputError(f"Cannot read the weight in {text!r}. Write it like control=50.") from None
+        return cls(name.strip(), number)
+
+    def __str__(self) -> str:
+        return self.name if self.weight is None else f"{self.name}={self.weight:g}"
+
+
+def shares(variants: Sequence[Variant]) -> tuple[float, ...] | None:
+    """The variants' weights as fractions that sum to 1, or None when they have no weights."""
+    weights = [variant.weight for variant in variants if variant.weight is not None]
+    return tuple(weight / math.fsum(weights) for weight in weights) or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """A change of the split: from `start`, the same variants have new weights."""
+
+    start: datetime
+    variants: tuple[Variant, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pause:
+    """The time from a stop to its resumption, in which every user was served control."""
+
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """One phase, numbered from 1: times from `start` and before `end`, where None leaves that side open."""
+
+    phase: int
+    start: datetime | None
+    end: datetime | None
+    variants: tuple[Variant, ...]
+    pauses: tuple[Pause, ...] = ()
+
+    @property
+    def weights(self) -> tuple[float, ...] | None:
+        """Each variant's expected share of users, or None when no weights were declared."""
+        return shares(self.variants)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """The first variant is the control. `variants` has the first phase's weights; `phases` are later ones.
+
+    `planned_events` is the number of events at which always-valid intervals are tightest. `end_moved` says
+    that the end was changed once there was data. `schedules` holds only those that differ from the defaults.
+    """
+
+    key: str
+    variants: tuple[Variant, ...]
+    measures: tuple[Measure, ...] = ()
+    guardrails: tuple[Guardrail, ...] = ()
+    description: str | None = None
+    start: datetime | None = None
+    end: datetime | None = None
+    end_moved: bool = False
+    coverage: float = 1.0
+    id_column: IdColumn = "user_id"
+    lookback: timedelta = timedelta(0)
+    phases: tuple[Phase, ...] = ()
+    pauses: tuple[Pause, ...] = ()
+    stopped_at: datetime | None = None
+    stop_reason: str | None = None
+    owner: str | None = None
+    runbook: str | None = None
+    notify: tuple[str, ...] = ()
+    live_aa: bool = False
+    schedules: Mapping[str, Schedule] = field(default_factory=dict, hash=False)
+    quiet_after: timedelta = timedelta(hours=6)
+    alpha: float = 0.05
+    planned_events: int = 10_000
+    variance_reduction: bool = True
+    source: str | None = None
+
+    def __post_init__(self) -> None:
+        check_name("experiment key", self.key)
+        check_choice("id", self.id_column, get_args(IdColumn))
+        check_distinct("metric", self.measures)
+        check_distinct("guardrail", (guardrail.measure for guardrail in self.guardrails))
+        check_distinct("destination", self.notify)
+        for what in ("description", "owner", "runbook", "stop_reason"):
+            check_text(what.replace("_", " "), getattr(self, what))
+        for job in self.schedules:
+            check_choice("job", job, JOBS)
+        self._check_variants()
+        self._check_times()
+        self._check_numbers()
+
+    def _check_variants(self) -> None:
+        if len(self.variants) < 2:
+            raise InputError(
+                f"{self.key!r} needs two or more variants, control first, "
+                "as in `--variant control=50 --variant treatment=50`."
+            )
+        check_distinct("variant", self.variant_names)
+        for variants in (self.variants, *(phase.variants for phase in self.phases)):
+            if len({variant.weight is None for variant in variants}) > 1:
+                raise InputError(f"Only some variants of {self.key!r} have a weight. Give all one, or none.")
+
+    def _check_times(self) -> None:
+        phases = [(f"phase {number}", phase.start) for number, phase in enumerate(self.phases, 2)]
+        times = [(what, at) for what, at in [("the start", self.start), *phases, ("the end", self.end)] if at]
+        for what, at in times:
+            if at.tzinfo is None:
+                raise InputError(f"The time of {what} has no zone. Pass an aware datetime.")
+        for (first, earlier), (second, later) in pairwise(times):
+            if later <= earlier:
+                raise InputError(
+                    f"In {self.key!r}, {second} ({brief_time(later)}) must come after "
+                    f"{first} ({brief_time(earlier)})."
+                )
+
+    def _check_numbers(self) -> None:
+        if not 0 <= self.coverage <= 1:
+            raise InputError(f"The coverage must lie from 0% to 100%, not {self.coverage:.0%}.")
+        if not 0 < self.alpha < 0.5:
+            raise InputError(f"alpha must lie between 0 and 0.5, such as 0.05, not {self.alpha}.")
+        if not 1 <= self.planned_events <= MAX_PLANNED_EVENTS:
+            raise InputError(f"The planned events must number from 1 to {MAX_PLANNED_EVENTS:,}.")
+        if self.lookback < timedelta(0):
+            raise InputError("The lookback cannot be negative. Use one like 30s.")
+        if self.quiet_after <= timedelta(0):
+            raise InputError("The time after which a feed counts as quiet must be above 0, such as 1h.")
+
+    @property
+    def variant_names(self) -> tuple[str, ...]:
+        return tuple(variant.name for variant in self.variants)
+
+    @property
+    def control(self) -> str:
+        return self.variants[0].name
+
+    @property
+    def all_measures(self) -> tuple[Measure, ...]:
+        """The experiment's measures, then those that only a guardrail names."""
+        return tuple(dict.fromkeys([*self.measures, *(guardrail.measure for guardrail in self.guardrails)]))
+
+    @property
+    def phase_count(self) -> int:
+        return len(self.phases) + 1
+
+    def window(self, phase: int | None = None) -> Window:
+        """The given phase, or the latest. It closes at the declared end, the next phase or a stop."""
+        number = self.phase_count if phase is None else phase
+        if not 1 <= number <= self.phase_count:
+            raise NotFoundError(f"{self.key!r} has no phase {phase}. Its latest is {self.phase_count}.")
+        starts = [self.start, *(later.start for later in self.phases), None]
+        splits = [self.variants, *(later.variants for later in self.phases)]
+        start = starts[number - 1]
+        end = min(filter(None, (starts[number], self.end, self.stopped_at)), default=None)
+        pauses = tuple(
+            pause
+            for pause in self.pauses
+            if (start is None or pause.end > start) and (end is None or pause.start < end)
+        )
+        return Window(phase=number, start=start, end=end, variants=splits[number - 1], pauses=pauses)
+
+    def state(self, now: datetime) -> State:
+        if self.stopped_at is not None:
+            return "stopped"
+        if self.end is not None and now >= self.end:
+            return "ended"
+        return "scheduled" if self.start is not None and now < self.start else "running"
+
+    def horizon(self, now: datetime, phase: int | None = None) -> Literal["fixed", "anytime"]:
+        """`fixed` only for a window that ran to an end which was chosen without sight of the data."""
+        reached = self.end is not None and now >= self.end and self.window(phase).end == self.end
+        return "fixed" if reached and not self.end_moved else "anytime"
+
+    def schedule(self, job: str) -> Schedule:
+        return self.schedules.get(job, DEFAULT_SCHEDULES[job])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "variants": [asdict(variant) for variant in self.variants],
+            "measures": [str(measure) for measure in self.measures],
+            "guardrails": [guardrail.to_dict() for guardrail in self.guardrails],
+            "start": optional_iso(self.start),
+            "end": optional_iso(self.end),
+            "lookback": format_duration(self.lookback),
+            "phases": [
+                {"start": iso(phase.start), "variants": [asdict(variant) for variant in phase.variants]}
+                for phase in self.phases
+            ],
+            "pauses": [{"start": iso(pause.start), "end": iso(pause.end)} for pause in self.pauses],
+            "stopped_at": optional_iso(self.stopped_at),
+            "notify": list(self.notify),
+            "schedules": {job: str(schedule) for job, schedule in self.schedules.items()},
+            "quiet_after": format_duration(self.quiet_after),
+        }
+
+    @classmethod
+    def from_dict(cls, body: Mapping[str, Any]) -> Self:
+        read: dict[str, Any] = {
+            "variants": _variants(body["variants"]),
+            "measures": tuple(map(Measure.parse, body["measures"])),
+            "guardrails": tuple(map(Guardrail.from_dict, body["guardrails"])),
+            "start": optional_time(body["start"]),
+            "end": optional_time(body["end"]),
+            "lookback": parse_duration(body["lookback"]),
+            "phases": tuple(
+                Phase(start=parse_time(phase["start"]), variants=_variants(phase["variants"]))
+                for phase in body["phases"]
+            ),
+            "pauses": tuple(
+                Pause(start=parse_time(pause["start"]), end=parse_time(pause["end"]))
+                for pause in body["pauses"]
+            ),
+            "stopped_at": optional_time(body["stopped_at"]),
+            "notify": tuple(body["notify"]),
+            "schedules": {job: Schedule.parse(text) for job, text in body["schedules"].items()},
+            "quiet_after": parse_duration(body["quiet_after"]),
+        }
+        return cls(**{**body, **read})
+
+
+def _variants(bodies: Sequence[Mapping[str, Any]]) -> tuple[Variant, ...]:
+    return tuple(Variant(**body) for body in bodies)

@@ -1,0 +1,92 @@
+"""A measured thing, and its pairing with a statistic."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self, get_args
+
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.text import check_choice, check_name, check_text, shell_word
+from quantab_platform.errors import InputError
+
+Better = Literal["lower", "higher"]
+
+MAX_UNIT_LENGTH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """Values above `cap` count as the cap, and `step` is the grid that values are rounded to.
+
+    A derived metric is the events of `base` whose dimensions equal `where`. `unit` is empty when unknown.
+    """
+
+    name: str
+    unit: str = ""
+    better: Better = "lower"
+    cap: float | None = None
+    step: float | None = None
+    base: str | None = None
+    where: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        check_name("metric name", self.name)
+        check_text("unit", self.unit, MAX_UNIT_LENGTH)
+        check_choice("direction", self.better, get_args(Better))
+        if self.cap is not None and not math.isfinite(self.cap):
+            raise InputError(f"The cap of {self.name!r} must be a finite number, not {self.cap}.")
+        if self.step is not None and not 0 <= self.step < math.inf:
+            raise InputError(f"The step of {self.name!r} must be a finite number from 0, not {self.step}.")
+        if (self.base is None) != (not self.where):
+            raise InputError(
+                f"The derived metric {self.name!r} needs both a metric to come from and a filter, "
+                "as in `--from page_load --where page=checkout`."
+            )
+        if self.base is not None:
+            check_name("metric name", self.base)
+        for dimension, value in self.where.items():
+            check_name("dimension", dimension)
+            check_text(f"value of {dimension}", value)
+
+    @property
+    def stream(self) -> str:
+        """The name that this metric's events are stored under."""
+        return self.base or self.name
+
+    def derived_from(self, base: "Metric") -> Self:
+        """This metric with the stream, filters, unit and direction of its resolved `base`."""
+        return replace(
+            self,
+            base=base.stream,
+            where={**base.where, **self.where},
+            unit=base.unit,
+            better=base.better,
+            cap=base.cap if self.cap is None else self.cap,
+            step=base.step if self.step is None else self.step,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, body: Mapping[str, Any]) -> Self:
+        return cls(**body)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A metric and the statistic that summarises it, written `page_load:p90`."""
+
+    metric: str
+    statistic: Statistic
+
+    @classmethod
+    def parse(cls, text: "str | Measure") -> Self:
+        metric, colon, statistic = str(text).strip().rpartition(":")
+        if not colon:
+            raise InputError(f"{text!r} lacks a statistic. Write it like {shell_word(f'{text}:p90')}.")
+        check_name("metric name", metric.strip())
+        return cls(metric.strip(), Statistic.parse(statistic))
+
+    def __str__(self) -> str:
+        return f"{self.metric}:{self.statistic}"

@@ -1,0 +1,43 @@
+"""Settings that may hold a credential, written either in place or as `env:NAME`."""
+
+import re
+from collections.abc import Mapping
+
+from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable
+from quantab_platform.errors import InputError
+
+_REFERENCE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
+_HIDDEN = "***"
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def reveal(text: str, environment: Mapping[str, str]) -> str:
+    """The value itself, looked up in `environment` if it is written `env:NAME`."""
+    reference = _REFERENCE.fullmatch(text)
+    if reference is None:
+        return text
+    if not environment.get(reference[1]):
+        raise InputError(f"The environment variable {reference[1]} is not set. Export it and try again.")
+    return environment[reference[1]]
+
+
+def conceal(text: str) -> str:
+    """What may be shown. Of a URL that is only the scheme: services put tokens in every other part."""
+    if is_reference(text):
+        return text
+    scheme = _SCHEME.match(text)
+    return f"{scheme[0] if scheme else ''}{_HIDDEN}"
+
+
+def check_url(what: str, text: str) -> None:
+    """Refuse what is neither a URL nor a reference to one, without repeating it."""
+    is_url = _SCHEME.match(text) and len(text) <= MAX_TEXT_LENGTH and printable(text) == text
+    if not (is_url or is_reference(text)):
+        raise InputError(
+            f"The url of {what} must look like scheme://... on one line of at most {MAX_TEXT_LENGTH:,} "
+            "characters, or name an environment variable as env:NAME."
+        )

@@ -1,0 +1,59 @@
+"""Settings of a whole store: which dimensions it keeps, and for how long it keeps data."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+from quantab_platform.domain.times import format_duration, parse_duration
+from quantab_platform.errors import InputError
+
+DEFAULT_DIMENSIONS = ("page", "device", "browser", "os", "country", "connection", "release")
+MAX_DIMENSIONS = 32
+
+_DIMENSION = re.compile(r"[a-z][a-z0-9_]{0,63}")
+_FIELDS = {"user_id", "anonymous_id", "metric", "value", "timestamp", "event_id", "experiment", "variant"}
+_SHORTEST_RETENTION = timedelta(days=1)
+
+
+def check_dimension(name: str) -> None:
+    if name in _FIELDS:
+        raise InputError(f"{name!r} is a field of every row, so it cannot be a dimension. Remove it.")
+    if not _DIMENSION.fullmatch(name):
+        raise InputError(
+            f"The dimension {name!r} must be up to 64 lower-case letters, digits and underscores, "
+            "starting with a letter, such as app_version."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`dimensions` are kept beside the default ones. Without a `retention`, data is kept for good."""
+
+    dimensions: tuple[str, ...] = ()
+    retention: timedelta | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.dimensions:
+            check_dimension(name)
+        if len(self.kept_dimensions) > MAX_DIMENSIONS:
+            raise InputError(f"A store keeps at most {MAX_DIMENSIONS} dimensions. Remove some.")
+        if self.retention is not None and self.retention < _SHORTEST_RETENTION:
+            raise InputError(
+                f"A retention of {format_duration(self.retention)} is under a day (m means minutes). "
+                "Give it in days, such as 90d, or write off."
+            )
+
+    @property
+    def kept_dimensions(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(DEFAULT_DIMENSIONS + self.dimensions))
+
+    def to_dict(self) -> dict[str, Any]:
+        retention = None if self.retention is None else format_duration(self.retention)
+        return {"dimensions": list(self.dimensions), "retention": retention}
+
+    @classmethod
+    def from_dict(cls, body: Mapping[str, Any]) -> Self:
+        retention = None if body["retention"] is None else parse_duration(body["retention"])
+        return cls(dimensions=tuple(body["dimensions"]), retention=retention)
