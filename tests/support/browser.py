@@ -1,0 +1,38 @@
+"""A real Chromium for tests, driven by Playwright.
+
+Import the `browser` fixture into a test module, and open a context of your own from it.
+"""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+# Keeps Chromium from calling home, so that a test sees only the requests of its page.
+QUIET_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, PROGRAMS)), None)
+
+
+# Playwright holds an event loop in the main thread, which would break later tests that run their own.
+@pytest.fixture(scope="module")
+def browser():
+    program = find_chromium()
+    if program is None:
+        stop = pytest.fail if os.environ.get("QUANTAB_REQUIRE_SERVICES") == "1" else pytest.skip
+        stop("Chromium is not on PATH. On Debian: apt-get install chromium")
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program, args=QUIET_FLAGS)
+        yield chromium
+        chromium.close()
