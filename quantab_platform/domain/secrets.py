@@ -8,6 +8,8 @@ from quantab_platform.errors import InputError
 
 _REFERENCE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
+_PASSWORD = re.compile(r"(://[^\s:/]{0,256}:)[^\s]{0,1024}(?=@)")
+_SECRET_PARAMETER = re.compile(r"(?i)([?&;]\w{0,32}(?:password|pwd|token|secret)=)[^\s&;'\"]+")
 _HIDDEN = "***"
 
 
@@ -31,6 +33,11 @@ def conceal(text: str) -> str:
         return text
     scheme = _SCHEME.match(text)
     return f"{scheme[0] if scheme else ''}{_HIDDEN}"
+
+
+def scrub(message: str) -> str:
+    """Hide the passwords and tokens of any URL that a message quotes."""
+    return _SECRET_PARAMETER.sub(rf"\1{_HIDDEN}", _PASSWORD.sub(rf"\1{_HIDDEN}", message))
 
 
 def check_url(what: str, text: str) -> None:

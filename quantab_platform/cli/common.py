@@ -1,0 +1,166 @@
+"""What every command shares: the store, exit codes, output, progress and logging."""
+
+import json
+import logging
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import IntEnum
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Protocol
+
+import typer
+
+from quantab_platform.domain.secrets import scrub
+from quantab_platform.domain.text import printable
+
+if TYPE_CHECKING:
+    from quantab_platform.platform import Platform
+
+DEFAULT_DATABASE_URL = "sqlite:///quantab.db"
+_SECONDS_BETWEEN_PROGRESS_LINES = 10
+
+database_url: ContextVar[str] = ContextVar("database_url", default=DEFAULT_DATABASE_URL)
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+ExperimentKey = Annotated[str, typer.Argument(metavar="KEY", help="The experiment's key.")]
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    FOUND_PROBLEM = 3
+    UNDECIDED = 4
+
+
+class Document(Protocol):
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
+def open_platform() -> "Platform":
+    """The platform on the store that `--db` chose. Use it in a `with` block."""
+    from quantab_platform.platform import Platform
+
+    return Platform(database_url.get())
+
+
+def finish(code: int) -> NoReturn:
+    raise typer.Exit(int(code))
+
+
+def print_json(document: Document | Mapping[str, Any]) -> None:
+    body = document if isinstance(document, Mapping) else document.to_dict()
+    typer.echo(json.dumps(body, indent=2, allow_nan=False))
+
+
+def say(text: str = "") -> None:
+    """Print to standard output. Line breaks are kept, and other control characters are spelled out."""
+    typer.echo(_safe_lines(text))
+
+
+def warn(text: str) -> None:
+    """Print to standard error, which keeps standard output to the one document that `--json` promises."""
+    typer.echo(_safe_lines(scrub(text)), err=True)
+
+
+def _safe_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "None.") -> None:
+    """Print aligned columns, or `empty` if there are no rows. No cell is ever cut short or wrapped.
+
+    None shows as a dash. Columns of numbers align right, and integers get thousands separators.
+    """
+    body = list(rows)
+    if not body:
+        say(empty)
+        return
+    columns = [_column(header, cells) for header, *cells in zip(headers, *body, strict=True)]
+    heading, *lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+    typer.secho(heading, bold=True)
+    typer.echo("\n".join(lines))
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """Print one labelled value a line, leaving out those that are None or empty."""
+    width = max(map(len, fields))
+    for label, value in fields.items():
+        if value is not None and value != "":
+            typer.echo(f"{typer.style(printable(label).ljust(width), bold=True)}  {_cell(value)}")
+
+
+def _column(header: str, cells: Sequence[object]) -> list[str]:
+    numeric = any(type(cell) in (int, float) for cell in cells)
+    texts = [printable(header), *map(_cell, cells)]
+    width = max(map(_display_width, texts))
+    gaps = [" " * (width - _display_width(text)) for text in texts]
+    return [gap + text if numeric else text + gap for text, gap in zip(texts, gaps, strict=True)]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}".removesuffix(".0")
+    return "-" if value is None or value == "" else printable(value)
+
+
+def _display_width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[float, float | None], None]]:
+    """Yield `update(done, total)`, which shows a bar on a terminal and an occasional line in a log."""
+    if not sys.stderr.isatty():
+        yield _progress_lines(label)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(printable(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _progress_lines(label: str) -> Callable[[float, float | None], None]:
+    last_line = time.monotonic()
+
+    def update(done: float, total: float | None) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_PROGRESS_LINES:
+            last_line = time.monotonic()
+            warn(f"{label}: {done / total:.0%}" if total else f"{label}: {done:,.0f}")
+
+    return update
+
+
+class _StandardErrorHandler(logging.Handler):
+    """Writes through `warn`, so that a log line can hold neither a password nor an escape code."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            warn(self.format(record))
+        except OSError:
+            self.handleError(record)
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    """Show this package's log records from `level` up, timed in UTC. Long-running commands call this."""
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler = _StandardErrorHandler()
+    handler.setFormatter(formatter)
+    logger = logging.getLogger("quantab_platform")
+    logger.handlers = [handler]
+    logger.setLevel(level)

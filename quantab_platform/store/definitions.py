@@ -1,0 +1,196 @@
+"""Definitions of every kind. A change appends a version, so any earlier commit can be read back."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
+
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from quantab_platform.domain.destination import Destination
+from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.settings import Settings
+from quantab_platform.domain.source import Source
+from quantab_platform.domain.text import printable, suggestion
+from quantab_platform.domain.times import from_us, iso, to_us
+from quantab_platform.errors import NotFoundError
+from quantab_platform.store.tables import definitions
+
+if TYPE_CHECKING:
+    from quantab_platform.store.database import Commit
+
+Definition = Experiment | Metric | Destination | Source | Settings
+Kind = Literal["experiment", "metric", "destination", "source", "settings"]
+
+_CLASSES: dict[Kind, type[Definition]] = {
+    "experiment": Experiment,
+    "metric": Metric,
+    "destination": Destination,
+    "source": Source,
+    "settings": Settings,
+}
+_KINDS = {cls: kind for kind, cls in _CLASSES.items()}
+_SETTINGS_NAME = "store"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Version:
+    """One state of a definition. `definition` is None where it was removed."""
+
+    number: int
+    commit_number: int
+    changed_at: datetime
+    note: str | None
+    definition: Definition | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": self.number,
+            "commit": self.commit_number,
+            "changed_at": iso(self.changed_at),
+            "note": self.note,
+            "definition": self.definition and self.definition.to_dict(),
+        }
+
+
+def identify(definition: Definition) -> tuple[Kind, str]:
+    if isinstance(definition, Settings):
+        return "settings", _SETTINGS_NAME
+    return _KINDS[type(definition)], definition.key if isinstance(definition, Experiment) else definition.name
+
+
+def save(commit: "Commit", definition: Definition, note: str | None = None) -> int:
+    """Append a version, and return its number. Whether the change is allowed is for the catalog to say."""
+    body = definition.to_stored() if isinstance(definition, Destination | Source) else definition.to_dict()
+    return _append(commit, *identify(definition), body, note)
+
+
+def remove(commit: "Commit", definition: Definition, note: str | None = None) -> int:
+    return _append(commit, *identify(definition), None, note)
+
+
+def _append(commit: "Commit", kind: Kind, name: str, body: dict[str, Any] | None, note: str | None) -> int:
+    number = version(commit.connection, kind, name) + 1
+    row = {"kind": kind, "name": name, "version": number, "body": body, "note": note}
+    commit.connection.execute(
+        definitions.insert(), {**row, "commit_number": commit.number, "changed_us": to_us(commit.at)}
+    )
+    return number
+
+
+def _matching(kind: Kind, name: str | None, as_of: int | None) -> list[ColumnElement[bool]]:
+    conditions = [definitions.c.kind == kind]
+    if name is not None:
+        # No stored name holds an unprintable character, and a NUL would make PostgreSQL's driver fail.
+        conditions.append(definitions.c.name == printable(name))
+    if as_of is not None:
+        conditions.append(definitions.c.commit_number <= as_of)
+    return conditions
+
+
+def version(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> int:
+    """The number of the latest version, or 0 when there is none."""
+    newest = select(func.max(definitions.c.version)).where(*_matching(kind, name, as_of))
+    return connection.scalar(newest) or 0
+
+
+def history(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> list[Version]:
+    """Every version, oldest first."""
+    query = select(definitions).where(*_matching(kind, name, as_of)).order_by(definitions.c.version)
+    return [
+        Version(
+            number=row.version,
+            commit_number=row.commit_number,
+            changed_at=from_us(row.changed_us),
+            note=row.note,
+            definition=row.body and _CLASSES[kind].from_dict(row.body),
+        )
+        for row in connection.execute(query)
+    ]
+
+
+def _current(connection: Connection, kind: Kind, as_of: int | None = None) -> dict[str, Any]:
+    newest = (
+        select(definitions.c.name, func.max(definitions.c.version).label("version"))
+        .where(*_matching(kind, None, as_of))
+        .group_by(definitions.c.name)
+        .subquery()
+    )
+    query = (
+        select(definitions.c.name, definitions.c.body)
+        .join(newest, (definitions.c.name == newest.c.name) & (definitions.c.version == newest.c.version))
+        .where(definitions.c.kind == kind)
+    )
+    rows = sorted(connection.execute(query), key=lambda row: row.name)
+    return {row.name: _CLASSES[kind].from_dict(row.body) for row in rows if row.body}
+
+
+def find(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> Any:
+    """The definition as it was saved, or None. `as_of` is a commit number."""
+    query = select(definitions.c.body).where(*_matching(kind, name, as_of))
+    body = connection.scalar(query.order_by(definitions.c.version.desc()).limit(1))
+    return body and _CLASSES[kind].from_dict(body)
+
+
+def _require(connection: Connection, kind: Kind, name: str, as_of: int | None, advice: str) -> Any:
+    found = find(connection, kind, name, as_of)
+    if found is None:
+        close = suggestion(name, _current(connection, kind, as_of))
+        raise NotFoundError(f"There is no {kind} {name!r}.{close} {advice}")
+    return found
+
+
+def experiment(connection: Connection, key: str, as_of: int | None = None) -> Experiment:
+    advice = "See `quantab experiment list`, or register it with `quantab experiment create`."
+    found: Experiment = _require(connection, "experiment", key, as_of, advice)
+    return found
+
+
+def experiments(connection: Connection, as_of: int | None = None) -> list[Experiment]:
+    return list(_current(connection, "experiment", as_of).values())
+
+
+def metric(connection: Connection, name: str, as_of: int | None = None) -> Metric:
+    """A derived metric comes resolved to its stored stream, and an unregistered one with the defaults."""
+    found: Metric = find(connection, "metric", name, as_of) or Metric(name=name)
+    return found if found.base is None else found.derived_from(metric(connection, found.base, as_of))
+
+
+def metrics(connection: Connection) -> list[Metric]:
+    """The registered metrics, resolved."""
+    return [metric(connection, name) for name in _current(connection, "metric")]
+
+
+def destination(connection: Connection, name: str) -> Destination:
+    advice = "Define it under [destinations.NAME] in a file, and run `quantab apply FILE`."
+    found: Destination = _require(connection, "destination", name, None, advice)
+    return found
+
+
+def destinations(connection: Connection) -> list[Destination]:
+    return list(_current(connection, "destination").values())
+
+
+def source(connection: Connection, name: str, as_of: int | None = None) -> Source:
+    advice = "Define it under [sources.NAME] in a file, and run `quantab apply FILE`."
+    found: Source = _require(connection, "source", name, as_of, advice)
+    return found
+
+
+def settings(connection: Connection) -> Settings:
+    return find(connection, "settings", _SETTINGS_NAME) or Settings()
+
+
+def dimensions(connection: Connection) -> tuple[str, ...]:
+    """The dimensions that ingest keeps: the default ones, and those named in config."""
+    return settings(connection).kept_dimensions
+
+
+def measure_commits(connection: Connection, key: str, as_of: int | None = None) -> dict[Measure, int]:
+    """Every measure that the experiment or its guardrails ever had, with the commit that first added it."""
+    first: dict[Measure, int] = {}
+    for each in history(connection, "experiment", key, as_of):
+        if isinstance(each.definition, Experiment):
+            for measure in each.definition.all_measures:
+                first.setdefault(measure, each.commit_number)
+    return first
