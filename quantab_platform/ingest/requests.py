@@ -1,0 +1,57 @@
+"""Rows as a request brings them: a list of JSON objects. Nothing here loads NumPy or DuckDB."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from quantab_platform.domain.batch import Kind
+from quantab_platform.ingest.rules import EARLIEST_US, standard_time_us
+from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
+
+# Below this, a difference between the clocks is mostly time in transit, and correcting it reorders events.
+LARGE_SKEW_US = 60_000_000
+
+
+def clock_skew_us(sent_at: object, received_us: int) -> int:
+    """What to add to a client's times, given the time at which it says that it sent them."""
+    sent_us = standard_time_us(sent_at)
+    if sent_us is None or not EARLIEST_US <= sent_us < 2 * received_us:
+        return 0
+    return received_us - sent_us if abs(received_us - sent_us) >= LARGE_SKEW_US else 0
+
+
+def parse_rows(
+    kind: Kind,
+    rows: Sequence[object],
+    *,
+    source: str,
+    received_us: int,
+    skew_us: int = 0,
+    dimensions: Collection[str],
+) -> tuple[Checked, list[str]]:
+    """Check any JSON values as rows, and name the keys that were ignored. A reject's line is its index."""
+    if not rows:
+        return Checked(kind, None, None, ()), []
+    objects: list[dict[Any, Any]] = [row if isinstance(row, dict) else {} for row in rows]
+    broken = {line: "the row is not an object" for line, row in enumerate(rows) if row is not objects[line]}
+    fields = FIELDS[kind]
+    columns, ignored = {}, []
+    for key in objects[0] if len(objects) == 1 else {key: None for row in objects for key in row}:
+        if key in fields or (kind == "events" and key in dimensions):
+            columns[key] = [row.get(key) for row in objects]
+        else:
+            ignored.append(str(key))
+
+    times = columns.get("timestamp") or [None] * len(objects)
+    if None in times:
+        # On the client's clock, like the others, so that the correction brings it back to now.
+        columns["timestamp"] = [received_us - skew_us if time is None else time for time in times]
+        if kind == "events":
+            # The time of arrival says nothing about identity: two requests may share it.
+            ids = columns.get("event_id") or [None] * len(objects)
+            columns["event_id"] = [
+                secrets.token_hex(12) if time is None and event_id in (None, "") else event_id
+                for time, event_id in zip(times, ids, strict=True)
+            ]
+    validator = Validator(kind, now_us=received_us, skew_us=skew_us, dimensions=dimensions)
+    return validator.check(Rows(source, range(len(objects)), columns, broken)), ignored

@@ -1,0 +1,191 @@
+"""What each field may hold. Files and requests both come through these rules.
+
+A rule reads one cell, and raises `UnreadableError` with the end of a sentence that starts with the field's
+name. Beside it stands a test that passes a whole clean column at once, without a Python call for each cell.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+from quantab_platform.domain.text import MAX_NAME_LENGTH, printable
+from quantab_platform.domain.times import parse_time, to_us
+from quantab_platform.errors import InputError
+
+MAX_ID_LENGTH = 200
+MAX_LABEL_LENGTH = 1_000
+# Variances square the values, and must stay finite.
+MAX_VALUE = 1e100
+# Earlier times are unset clocks and zero values, or a column that holds something else.
+EARLIEST_US = to_us(datetime(1980, 1, 1, tzinfo=UTC))
+# A local time that lost its zone is up to 14 hours ahead.
+MAX_AHEAD_US = timedelta(hours=24) // timedelta(microseconds=1)
+# An epoch number below the bound has that many microseconds to its unit. The last unit is nanoseconds.
+EPOCH_UNITS = ((10**11, 10**6), (10**14, 10**3), (10**17, 1))
+SPACES = " \t\r\n\u00a0"
+
+_NOT_STORABLE = re.compile("[\x00\ud800-\udfff]")
+_DECIMAL = re.compile(r"\d{1,20}(\.\d*)?([eE]\+?\d{1,2})?", re.ASCII)
+_QUERY = re.compile("[?#]")
+_LARGEST_EXACT = 2**53
+_QUOTED_LENGTH = 40
+
+
+class UnreadableError(Exception):
+    """A cell breaks its field's rule."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    read: Callable[[Any], Any]
+    is_clean: Callable[[list[Any]], bool]
+
+
+def quoted(cell: object) -> str:
+    """A cell for a message. Lists and objects are not shown: they may hold anything."""
+    if isinstance(cell, list | dict):
+        return "(nested data)"
+    text = "(a huge number)" if isinstance(cell, int) and abs(cell) > MAX_VALUE else str(cell)
+    return f"'{printable(text[:_QUOTED_LENGTH])}{'…' if len(text) > _QUOTED_LENGTH else ''}'"
+
+
+def id_text(cell: object) -> str | None:
+    """Ids are text, so the number 7 is the id `7`. A number that may have lost digits is no id."""
+    if cell is None or isinstance(cell, str):
+        return cell
+    if isinstance(cell, bool) or not isinstance(cell, int | float):
+        raise UnreadableError("is not text")
+    if not abs(cell) < (MAX_VALUE if isinstance(cell, int) else _LARGEST_EXACT):
+        raise UnreadableError("is a number that cannot be kept exactly. Write it as text")
+    return str(int(cell)) if cell == int(cell) else repr(cell)
+
+
+def label_text(cell: object) -> str | None:
+    return str(cell).lower() if isinstance(cell, bool) else id_text(cell)
+
+
+def without_query(page: str) -> str:
+    return _QUERY.split(page, maxsplit=1)[0]
+
+
+def _read_text(limit: int, cell: object) -> str | None:
+    text = (id_text(cell) or "").strip(SPACES)
+    if len(text) > limit:
+        raise UnreadableError(f"is longer than {limit:,} characters")
+    if not text.isprintable() and _NOT_STORABLE.search(text):
+        raise UnreadableError("is not plain text in the expected encoding")
+    return text or None
+
+
+def _is_clean_text(limit: int, cells: list[Any], banned: str = "") -> bool:
+    try:
+        joined = "|".join(cells)
+    except TypeError:
+        return False
+    if not joined.isprintable() or (banned and any(mark in joined for mark in banned)):
+        return False
+    # The space is the only printable one of SPACES.
+    if " " in joined and (" |" in joined or "| " in joined or joined[0] == " " or joined[-1] == " "):
+        return False
+    return all(cells) and (len(joined) <= limit or max(map(len, cells)) <= limit)
+
+
+def _read_name(cell: object) -> str | None:
+    name = _read_text(MAX_NAME_LENGTH, cell)
+    if name is not None and printable(name) != name:
+        raise UnreadableError("holds a control character")
+    return name
+
+
+def _read_label(cell: object) -> str | None:
+    return _read_text(MAX_LABEL_LENGTH, label_text(cell))
+
+
+def _read_page(cell: object) -> str | None:
+    return _read_label(without_query(cell) if isinstance(cell, str) else cell)
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip(SPACES))
+
+
+def _read_value(cell: Any) -> float:
+    if _is_blank(cell):
+        raise UnreadableError("is missing")
+    try:
+        value = math.nan if isinstance(cell, bool) else float(cell)
+    except (TypeError, ValueError):
+        value = math.nan
+    except OverflowError:
+        value = math.inf
+    if math.isnan(value):
+        raise UnreadableError(f"{quoted(cell)} is not a number")
+    if abs(value) > MAX_VALUE:
+        raise UnreadableError(f"{quoted(cell)} is infinite or too large")
+    return value
+
+
+def _is_clean_values(cells: list[Any]) -> bool:
+    # A NaN or an infinity anywhere spoils the sum.
+    return set(map(type, cells)) == {float} and sum(map(abs, cells)) <= MAX_VALUE
+
+
+def epoch_us(number: float) -> int:
+    """Seconds, milliseconds, microseconds and nanoseconds since 1970 are told apart by size."""
+    for bound, unit_us in EPOCH_UNITS:
+        if number < bound:
+            return round(number * unit_us)
+    return int(number) // 1_000
+
+
+def standard_time_us(cell: object) -> int | None:
+    """Read ISO 8601 text or an epoch number; None for anything else."""
+    if isinstance(cell, str):
+        text = cell.strip(SPACES)
+        if not _DECIMAL.fullmatch(text):
+            try:
+                return to_us(parse_time(text))
+            except (InputError, OverflowError):
+                return None
+        cell = int(text) if text.isdigit() else float(text)
+    if isinstance(cell, bool) or not isinstance(cell, int | float) or not 0 <= cell < MAX_VALUE:
+        return None
+    return epoch_us(cell)
+
+
+def _read_time(earliest_us: int, latest_us: int, cell: object) -> int:
+    time_us = standard_time_us(cell)
+    if time_us is None:
+        raise UnreadableError(
+            "is missing" if _is_blank(cell) else f"{quoted(cell)} is not a time like 2026-03-04T09:30:00Z"
+        )
+    if time_us < earliest_us:
+        raise UnreadableError(f"{quoted(cell)} is before 1980")
+    if time_us > latest_us:
+        raise UnreadableError("is more than 24 hours in the future")
+    return time_us
+
+
+def _is_clean_times(earliest_us: int, latest_us: int, cells: list[Any]) -> bool:
+    return set(map(type, cells)) == {int} and min(cells) >= earliest_us and max(cells) <= latest_us
+
+
+def time_rule(now_us: int, skew_us: int) -> Rule:
+    """The rule for times on a clock that is `skew_us` behind ours."""
+    bounds = max(EARLIEST_US, EARLIEST_US - skew_us), now_us + MAX_AHEAD_US - skew_us
+    return Rule(partial(_read_time, *bounds), partial(_is_clean_times, *bounds))
+
+
+def dimension_rule(name: str) -> Rule:
+    return _PAGE if name == "page" else _LABEL
+
+
+ID = Rule(partial(_read_text, MAX_ID_LENGTH), partial(_is_clean_text, MAX_ID_LENGTH))
+NAME = Rule(_read_name, partial(_is_clean_text, MAX_NAME_LENGTH))
+VALUE = Rule(_read_value, _is_clean_values)
+_LABEL = Rule(_read_label, partial(_is_clean_text, MAX_LABEL_LENGTH))
+_PAGE = Rule(_read_page, partial(_is_clean_text, MAX_LABEL_LENGTH, banned="?#"))
