@@ -1,0 +1,102 @@
+"""Many rows at once, by each driver's fastest route. Names come from our tables; values are always bound."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import sqlalchemy as sa
+
+# Rows for each statement. SQLite allows 32,766 variables, and a full page reuses its prepared statement.
+_PAGE_ROWS = 500
+
+
+def driver(connection: sa.Connection) -> Any:
+    """The sqlite3 or psycopg connection underneath, inside the same transaction."""
+    return connection.connection.driver_connection
+
+
+def insert(
+    connection: sa.Connection,
+    table: sa.Table,
+    columns: Mapping[str, Sequence[Any]],
+    shared: Mapping[str, int] | None = None,
+) -> None:
+    """Insert rows given by column. `shared` holds the integers that are the same in every row."""
+    shared = shared or {}
+    count = len(next(iter(columns.values())))
+    if not count:
+        return
+    target = f"{table.name} ({_names(table, [*columns, *shared])})"
+    if connection.dialect.name == "postgresql":
+        constants = ([value] * count for value in shared.values())
+        with driver(connection).cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN") as copy:
+            for row in zip(*columns.values(), *constants, strict=True):
+                copy.write_row(row)
+        return
+    marks = ",".join(["?"] * len(columns) + [f"{value:d}" for value in shared.values()])
+    for rows, values in _pages(list(columns.values())):
+        # OR FAIL spares SQLite a statement journal; an error rolls back the whole transaction anyway.
+        driver(connection).execute(
+            f"INSERT OR FAIL INTO {target} VALUES {','.join([f'({marks})'] * rows)}", values
+        )
+
+
+def lookup(
+    connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequence[Any]], wanted: Sequence[str]
+) -> list[tuple[Any, ...]]:
+    """For each row that matches a key: that key's position, then the `wanted` columns."""
+    if not len(next(iter(keys.values()))):
+        return []
+    aliases = ", ".join(f"k{i}" for i in range(len(keys)))
+    matches = " AND ".join(f'"{table.c[key].name}" = k{i}' for i, key in enumerate(keys))
+    selected = _names(table, wanted)
+    if connection.dialect.name == "postgresql":
+        # OFFSET 0 keeps the subquery whole, so each key is one index probe whatever the statistics say.
+        query = (
+            f"SELECT at - 1, found.* FROM unnest({_arrays(table, keys)}) WITH ORDINALITY AS k({aliases}, at), "
+            f"LATERAL (SELECT {selected} FROM {table.name} WHERE {matches} OFFSET 0) AS found"
+        )
+        return list(driver(connection).execute(query, [list(column) for column in keys.values()]))
+    found: list[tuple[Any, ...]] = []
+    marks = f"({','.join('?' * (len(keys) + 1))})"
+    positions = range(len(next(iter(keys.values()))))
+    for rows, values in _pages([*keys.values(), positions]):
+        query = (
+            f"WITH k({aliases}, at) AS (VALUES {','.join([marks] * rows)}) "
+            f"SELECT at, {selected} FROM k CROSS JOIN {table.name} ON {matches}"
+        )
+        found += driver(connection).execute(query, values)
+    return found
+
+
+def delete(connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequence[Any]]) -> None:
+    mark = "%s" if connection.dialect.name == "postgresql" else "?"
+    matches = " AND ".join(f'"{table.c[key].name}" = {mark}' for key in keys)
+    cursor = driver(connection).cursor()
+    cursor.executemany(f"DELETE FROM {table.name} WHERE {matches}", zip(*keys.values(), strict=True))
+    cursor.close()
+
+
+def fetch_blobs(
+    connection: sa.Connection, table: sa.Table, ids: Sequence[int], wanted: Sequence[str]
+) -> Iterator[tuple[Any, ...]]:
+    """Rows by rising `id`. PostgreSQL would send bytes as hex text unless asked for binary."""
+    listed = ",".join(f"{row_id:d}" for row_id in ids)
+    query = f"SELECT {_names(table, wanted)} FROM {table.name} WHERE id IN ({listed}) ORDER BY id"
+    if connection.dialect.name == "postgresql":
+        return iter(driver(connection).execute(query, binary=True, prepare=False))
+    return iter(driver(connection).execute(query).fetchall())
+
+
+def _names(table: sa.Table, keys: Sequence[str]) -> str:
+    return ", ".join(f'"{table.c[key].name}"' for key in keys)
+
+
+def _arrays(table: sa.Table, keys: Mapping[str, Sequence[Any]]) -> str:
+    return ", ".join("%b::bigint[]" if table.c[key].type.python_type is int else "%b::text[]" for key in keys)
+
+
+def _pages(columns: list[Sequence[Any]]) -> Iterator[tuple[int, list[Any]]]:
+    for start in range(0, len(columns[0]), _PAGE_ROWS):
+        page = [column[start : start + _PAGE_ROWS] for column in columns]
+        yield len(page[0]), list(chain.from_iterable(zip(*page, strict=True)))

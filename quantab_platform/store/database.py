@@ -1,0 +1,149 @@
+"""The store: snapshots to read from, and numbered commits to write in."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from tempfile import TemporaryDirectory
+
+import sqlalchemy as sa
+
+from quantab_platform.domain.times import to_us
+from quantab_platform.store import engines, schema
+from quantab_platform.store.bulk import driver
+from quantab_platform.store.locking import Turns
+from quantab_platform.store.tables import counter
+
+Clock = Callable[[], datetime]
+
+_NEXT_COMMIT = (
+    counter.update().values(commit_number=counter.c.commit_number + 1).returning(counter.c.commit_number)
+)
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A write transaction. While it lasts no other writer runs, so what it reads stays true."""
+
+    connection: sa.Connection
+    number: int
+    at: datetime
+
+    @property
+    def at_us(self) -> int:
+        return to_us(self.at)
+
+
+def commit_number(connection: sa.Connection) -> int:
+    """The last commit that this snapshot sees."""
+    return int(connection.execute(sa.select(counter.c.commit_number)).scalar_one())
+
+
+class Store:
+    """One database, by URL or through a host's Engine. Nothing connects until it is used."""
+
+    def __init__(self, database: str | sa.URL | sa.Engine, clock: Clock = utc_now) -> None:
+        self._cleanup = ExitStack()
+        self._owned = not isinstance(database, sa.Engine)
+        self.engine = database if isinstance(database, sa.Engine) else self._open(database)
+        engines.require_supported(self.engine.url)
+        self.now = clock
+        self.path = engines.sqlite_path(self.engine.url)
+        self.where = engines.describe(self.engine.url)
+        self._turn: Callable[[], AbstractContextManager[None]] = (
+            Turns(self.path).take if self.path else nullcontext
+        )
+        self._checked = False
+
+    def _open(self, database: str | sa.URL) -> sa.Engine:
+        url = engines.parse_url(database) if isinstance(database, str) else database
+        engines.require_supported(url)
+        if url.get_backend_name() == "sqlite" and engines.sqlite_path(url) is None:
+            # A database in memory belongs to one connection, but snapshots and threads need several.
+            folder = self._cleanup.enter_context(TemporaryDirectory(prefix="quantab-"))
+            url = sa.URL.create("sqlite", database=f"{folder}/quantab.db")
+        engine = engines.create(url)
+        self._cleanup.callback(engine.dispose)
+        return engine
+
+    def close(self) -> None:
+        """Release our connections. A host's Engine stays open."""
+        self._cleanup.close()
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """A connection that sees the store as it stood at one commit."""
+        self.require()
+        with self._transaction(writing=False) as connection:
+            yield connection
+
+    @contextmanager
+    def write(self, *, create: bool = False) -> Iterator[Commit]:
+        """The next commit: durable when the block ends, and rolled back whole if it raises."""
+        self.require(create=create)
+        with self._turn(), self._transaction(writing=True) as connection:
+            yield Commit(connection, connection.execute(_NEXT_COMMIT).scalar_one(), self.now())
+
+    def require(self, *, create: bool = False) -> None:
+        """Fail unless a store of this release is there. With `create`, a missing one is made."""
+        if self._checked:
+            return
+        if create and self.revision() is None:
+            self.upgrade()
+        schema.require_head(self.revision(), self.where)
+        self._checked = True
+
+    def revision(self) -> str | None:
+        """The schema's revision, or None without a store. Asking creates no file."""
+        if self.path and not self.path.exists():
+            return None
+        with self._transaction(writing=False) as connection:
+            return schema.current(connection)
+
+    def upgrade(self, target: str = "head") -> str | None:
+        """Create or migrate the schema in one transaction, and return the revision that was found."""
+        with self._turn():
+            if self.path and self._owned:
+                with self.outside_transaction() as sqlite:
+                    # Halves the page reads of a scan. It only takes effect on a new file.
+                    sqlite.execute("PRAGMA page_size = 8192")
+                    sqlite.execute("PRAGMA journal_mode = WAL")
+            with self._transaction(writing=True) as connection:
+                return schema.upgrade(connection, self.where, target)
+
+    @contextmanager
+    def outside_transaction(self) -> Iterator[sqlite3.Connection]:
+        """SQLite's own connection, for the few things that cannot run in a transaction."""
+        with self._explained(), self.engine.connect() as connection:
+            yield driver(connection)
+
+    @contextmanager
+    def _transaction(self, *, writing: bool) -> Iterator[sa.Connection]:
+        with self._explained(), self.engine.connect() as connection:
+            postgres = connection.dialect.name == "postgresql"
+            if postgres:
+                connection.execution_options(
+                    isolation_level="READ COMMITTED" if writing else "REPEATABLE READ"
+                )
+            with connection.begin():
+                if not postgres:
+                    # The driver sends no BEGIN before a SELECT, and a host's Engine may have sent a weak one.
+                    driver(connection).rollback()
+                    driver(connection).execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+                elif writing:
+                    driver(connection).execute(f"SET LOCAL lock_timeout = '{engines.LOCK_WAIT_SECONDS}s'")
+                yield connection
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if (explained := engines.explain(error, self.engine.url)) is None:
+                raise
+            raise explained from error

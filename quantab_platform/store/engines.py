@@ -1,0 +1,107 @@
+"""Engines for the two databases, and their errors in plain words."""
+
+import sqlite3
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from quantab_platform.errors import InputError, StoreError, StoreUnavailableError
+
+LOCK_WAIT_SECONDS = 30
+_EXAMPLES = "Use sqlite:///quantab.db or postgresql://USER:PASSWORD@HOST/DATABASE."
+
+_SQLITE_ADVICE = {
+    sqlite3.SQLITE_BUSY: "is locked by another program. Try again when that has finished",
+    sqlite3.SQLITE_LOCKED: "is locked by another program. Try again when that has finished",
+    sqlite3.SQLITE_READONLY: "is read-only. Give this user write access to the file and its folder",
+    sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then try again",
+    sqlite3.SQLITE_IOERR: "could not be read or written. Check that the disk has space, then try again",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that its folder exists and that this user may write there",
+}
+_SQLITE_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# SQLSTATEs that psycopg does not class as operational: a read-only server, and missing privileges.
+_POSTGRES_REFUSALS = ("25006", "42501")
+
+
+def parse_url(text: str) -> sa.URL:
+    # The text is never echoed: a URL that does not parse may hold its password anywhere.
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InputError(f"The database URL cannot be read. {_EXAMPLES}") from None
+    if "@" in f"{url.host or ''}{url.database or ''}" and url.password is not None:
+        raise InputError("The database URL has more than one @. Write an @ in the password as %40.")
+    if url.drivername in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    return url
+
+
+def require_supported(url: sa.URL) -> None:
+    if url.drivername not in ("sqlite", "sqlite+pysqlite", "postgresql", "postgresql+psycopg"):
+        raise InputError(
+            f"The store needs SQLite, or PostgreSQL with psycopg 3, not {url.drivername!r}. {_EXAMPLES}"
+        )
+
+
+def sqlite_path(url: sa.URL) -> Path | None:
+    """The file behind a SQLite URL; None for PostgreSQL and for a database in memory."""
+    if (
+        url.get_backend_name() != "sqlite"
+        or url.database in (None, "", ":memory:")
+        or url.query.get("mode") == "memory"
+    ):
+        return None
+    name = str(url.database)
+    return Path(name.removeprefix("file:") if url.query.get("uri") else name).resolve()
+
+
+def describe(url: sa.URL) -> str:
+    """The URL for messages: no password, and no query, which may hold one."""
+    return url.set(drivername=url.get_backend_name(), query={}).render_as_string(hide_password=True)
+
+
+def create(url: sa.URL) -> sa.Engine:
+    if url.get_backend_name() == "postgresql":
+        timeout = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
+        return sa.create_engine(
+            url, pool_pre_ping=True, hide_parameters=True, connect_args=timeout, max_overflow=25
+        )
+    engine = sa.create_engine(
+        url, hide_parameters=True, connect_args={"timeout": LOCK_WAIT_SECONDS}, max_overflow=-1
+    )
+    sa.event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    # FULL, because an acknowledgement promises that the commit survives a power cut.
+    connection.execute("PRAGMA synchronous = FULL")
+    # Room for a whole chunk of an import, so that its pages are written once.
+    connection.execute("PRAGMA cache_size = -16000")
+    connection.execute("PRAGMA journal_size_limit = 67108864")
+
+
+def explain(error: BaseException, url: sa.URL) -> StoreError | None:
+    """The expected failure behind a driver's error; None if it is a fault of ours."""
+    cause = getattr(error, "orig", None) or error
+    where = f"The store at {describe(url)}"
+    if isinstance(cause, sqlite3.Error):
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        if code in _SQLITE_DAMAGE:
+            return StoreError(
+                f"{where} is damaged, or not a SQLite database. Check --db, or restore a backup."
+            )
+        return StoreUnavailableError(f"{where} {_SQLITE_ADVICE[code]}.") if code in _SQLITE_ADVICE else None
+    if isinstance(cause, sa.exc.TimeoutError):
+        return StoreUnavailableError(f"{where} has no free connection. Try again shortly.")
+    if url.get_backend_name() != "postgresql":
+        return None
+    import psycopg
+
+    refused = getattr(cause, "sqlstate", None) in _POSTGRES_REFUSALS
+    if not refused and not isinstance(cause, psycopg.OperationalError | psycopg.InterfaceError):
+        return None
+    detail = str(cause).strip().partition("\n")[0]
+    return StoreUnavailableError(
+        f"{where} is unavailable: {detail}. Check the server and the URL, then try again."
+    )

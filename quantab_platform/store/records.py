@@ -1,0 +1,201 @@
+"""The one write path for events and exposures, from files and requests alike."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import orjson
+import sqlalchemy as sa
+
+from quantab_platform.domain.batch import Batch
+from quantab_platform.store import blocks, bulk, claims, rows, streams, users
+from quantab_platform.store.columns import Columns, Labels, groups
+from quantab_platform.store.database import Commit
+from quantab_platform.store.rows import KEY, Record
+from quantab_platform.store.tables import RECORDS, counter
+
+_TAKE_SERIALS = (
+    counter.update()
+    .values(last_serial=counter.c.last_serial + sa.bindparam("count"))
+    .returning(counter.c.last_serial)
+)
+
+
+class Outcome(StrEnum):
+    ACCEPTED = "accepted"  # a new row, or a revision that now stands
+    DUPLICATE = "duplicate"  # stored already, or older than the revision that stands
+    ERASED = "erased"  # its user was erased, so nothing of it is kept
+
+
+def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Outcome]:
+    """Store a batch, with one outcome for each of its rows.
+
+    Of the rows with one identity, the latest by the sender's clock stands, and arrival breaks a tie.
+    """
+    if not len(batch):
+        return []
+    outcomes = [Outcome.ACCEPTED] * len(batch)
+    incoming = _Incoming(batch)
+    stored = users.known(commit.connection, incoming.ids())
+    if stored.erased:
+        incoming.drop(incoming.carrying(stored.erased), outcomes, Outcome.ERASED)
+        if not len(incoming):
+            return outcomes
+    incoming.resolve(commit, stored)
+    incoming.drop(incoming.superseded(), outcomes, Outcome.DUPLICATE)
+    replaced = _settle(commit, incoming, outcomes, import_id, stored.last_key)
+    if len(incoming):
+        _insert(commit, incoming, import_id, replaced)
+    return outcomes
+
+
+class _Incoming:
+    """A batch's columns under the tables' names, narrowed step by step to the rows that will be inserted."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.kind = batch.kind
+        self.labels = {name: texts for name, texts in sorted(batch.labels.items()) if any(texts)}
+        given = {
+            "position": range(len(batch)),
+            "name": batch.names,
+            "user_id": batch.user_ids,
+            "anonymous_id": batch.anonymous_ids,
+            "identity": batch.identities,
+            "time_us": batch.times_us,
+            "skew_us": batch.skews_us,
+            "value": batch.values,
+            "label": self.labels["variant"] if batch.kind == "exposures" else _as_json(self.labels),
+        }
+        self.columns: dict[str, Sequence[Any]] = {
+            name: given for name, given in given.items() if given is not None
+        }
+
+    def __len__(self) -> int:
+        return len(self.columns["position"])
+
+    def ids(self) -> list[str]:
+        both = dict.fromkeys(self.columns["user_id"]) | dict.fromkeys(self.columns.get("anonymous_id", ()))
+        return [text for text in both if text is not None]
+
+    def carrying(self, ids: set[str]) -> set[int]:
+        columns = (self.columns.get(name, ()) for name in ("user_id", "anonymous_id"))
+        return {row for column in columns for row, text in enumerate(column) if text in ids}
+
+    def drop(self, unwanted: set[int], outcomes: list[Outcome], outcome: Outcome) -> None:
+        if not unwanted:
+            return
+        for row in unwanted:
+            outcomes[self.columns["position"][row]] = outcome
+        kept = [row for row in range(len(self)) if row not in unwanted]
+        self.columns = {name: [column[row] for row in kept] for name, column in self.columns.items()}
+        self.labels = {name: [texts[row] for row in kept] for name, texts in self.labels.items()}
+
+    def resolve(self, commit: Commit, stored: users.Known) -> None:
+        """Add the keys of streams and users, and a serial for each row."""
+        columns = self.columns
+        keys = users.register(commit.connection, self.ids(), stored)
+        stream_ids = streams.ensure(commit, self.kind, columns["name"])
+        columns["stream_id"] = list(map(stream_ids.__getitem__, columns.pop("name")))
+        columns["owner_key"] = columns["user_key"] = list(map(keys.get, columns.pop("user_id")))
+        if "anonymous_id" in columns:
+            columns["anonymous_key"] = list(map(keys.get, columns.pop("anonymous_id")))
+            pairs = list(zip(columns["user_key"], columns["anonymous_key"], strict=True))
+            columns["owner_key"] = [user or anonymous for user, anonymous in pairs]
+            users.link(commit.connection, pairs)
+        last = commit.connection.execute(_TAKE_SERIALS, {"count": len(self)}).scalar_one()
+        columns["serial"] = range(last - len(self) + 1, last + 1)
+
+    def superseded(self) -> set[int]:
+        """The rows that lose to another row of this batch."""
+        if len(set(self.columns["identity"])) == len(self):
+            return set()
+        keys = list(zip(*(self.columns[name] for name in KEY), strict=True))
+        client_times = np.subtract(self.columns["time_us"], self.columns.get("skew_us", 0))
+        latest = {keys[row]: row for row in np.argsort(client_times, kind="stable").tolist()}
+        return set(range(len(self))).difference(latest.values())
+
+    def record(self, row: int, commit: Commit, import_id: int | None) -> Record:
+        known: dict[str, Any] = {"skew_us": 0, "anonymous_key": None, "label": None}
+        known |= {name: column[row] for name, column in self.columns.items() if name != "position"}
+        return Record(**known, received_us=commit.at_us, commit_number=commit.number, import_id=import_id)
+
+    def arrays(self) -> Columns:
+        def keys(name: str) -> Any:
+            column = self.columns.get(name, [0] * len(self))
+            return np.array([key or 0 for key in column] if None in column else column, np.int64)
+
+        return Columns(
+            users=keys("user_key"),
+            anonymous=keys("anonymous_key"),
+            times=np.array(self.columns["time_us"], np.int64),
+            amounts=np.array(self.columns["value"], np.float64)
+            if self.kind == "events"
+            else np.zeros(len(self)),
+            serials=np.array(self.columns["serial"], np.int64),
+            labels={name: Labels.of(texts) for name, texts in self.labels.items()},
+        )
+
+
+def _as_json(labels: Mapping[str, Sequence[str | None]]) -> list[str | None] | None:
+    if not labels:
+        return None
+    combinations = list(zip(*labels.values(), strict=True))
+    texts: dict[tuple[str | None, ...], str | None] = {}
+    for combination in set(combinations):
+        present = {name: text for name, text in zip(labels, combination, strict=True) if text is not None}
+        texts[combination] = orjson.dumps(present).decode() if present else None
+    return list(map(texts.__getitem__, combinations))
+
+
+def _settle(
+    commit: Commit, incoming: _Incoming, outcomes: list[Outcome], import_id: int | None, last_old_key: int
+) -> list[Record]:
+    """Decide between incoming and stored rows of one identity, and return the stored ones that lost."""
+    # A user who is new in this commit has no stored rows to look for.
+    candidates = [row for row, owner in enumerate(incoming.columns["owner_key"]) if owner <= last_old_key]
+    keys = {name: list(map(incoming.columns[name].__getitem__, candidates)) for name in KEY}
+    replaced, outdated, repeated, losers = [], [], [], set()
+    for position, old in rows.matching(commit.connection, RECORDS[incoming.kind], keys):
+        row = candidates[position]
+        new = incoming.record(row, commit, import_id)
+        same_reading = (new.client_us, new.value) == (old.client_us, old.value)
+        if new.client_us < old.client_us:
+            losers.add(row)
+            outdated.append((new, old))
+        elif same_reading and (new.label, new.user_key, new.anonymous_key) == (
+            old.label,
+            old.user_key,
+            old.anonymous_key,
+        ):
+            losers.add(row)
+            repeated.append(old)
+        else:
+            replaced.append(old)
+            if same_reading:
+                outcomes[incoming.columns["position"][row]] = Outcome.DUPLICATE
+    # What lost to another import is kept track of, so that it can take over if that import is undone.
+    waiting = [new for new, old in outdated if old.import_id not in (None, import_id)]
+    claims.add(commit.connection, import_id, repeated)
+    rows.remember(commit, replaced + waiting)
+    rows.remove(commit.connection, incoming.kind, replaced)
+    incoming.drop(losers, outcomes, Outcome.DUPLICATE)
+    return replaced
+
+
+def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced: list[Record]) -> None:
+    table = RECORDS[incoming.kind]
+    columns = {name: column for name, column in incoming.columns.items() if name in table.c}
+    shared = {"received_us": commit.at_us, "commit_number": commit.number}
+    if "skew_us" not in columns:
+        shared["skew_us"] = 0
+    if import_id is not None:
+        shared["import_id"] = import_id
+    bulk.insert(commit.connection, table, columns, shared)
+    arrays = incoming.arrays()
+    gone = Counter(record.stream_id for record in replaced)
+    for stream_id, part in groups(np.array(columns["stream_id"])):
+        added = arrays.take(part)
+        blocks.append(commit.connection, stream_id, added)
+        streams.grew(commit, stream_id, len(added) - gone[stream_id], int(added.times.max()))
