@@ -1,0 +1,206 @@
+"""What a comparison gives back. Everything here is frozen, survives JSON, and loads without NumPy."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
+
+Horizon = Literal["fixed", "anytime"]
+Status = Literal["ok", "insufficient-data"]
+
+
+def jsonable(value: Any) -> Any:
+    """Return `value` in plain JSON types, with null for NaN and the infinities."""
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate and its bounds. An unbounded end is infinite here, and null in JSON."""
+
+    estimate: float
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        for name in ("estimate", "low", "high"):
+            object.__setattr__(self, name, float(getattr(self, name)))
+
+    def contains(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(jsonable(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        low, high = data["low"], data["high"]
+        return cls(data["estimate"], -math.inf if low is None else low, math.inf if high is None else high)
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One variant's data. `users` counts those with an event, and an empty arm has no estimate."""
+
+    variant: str
+    users: int
+    events: int
+    estimate: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(jsonable(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls(data["variant"], data["users"], data["events"], data["estimate"])
+
+
+@dataclass(frozen=True)
+class Note:
+    """A caveat: `code` is stable and for programs, `message` is for people."""
+
+    code: str
+    message: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls(data["code"], data["message"])
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a number was made. `unit` is what the method treats as independent."""
+
+    name: str
+    version: int = 1
+    unit: Literal["user", "event"] = "user"
+    valid: bool = True
+    horizon: Horizon = "fixed"
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parameters", jsonable(self.parameters))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls(
+            data["name"], data["version"], data["unit"], data["valid"], data["horizon"], data["parameters"]
+        )
+
+
+@dataclass(frozen=True)
+class MassPoint:
+    """Both arms' quantiles are this one value, so their shares of events are compared instead.
+
+    `side` says which events the shares count: "at-or-above" the value, or strictly "above" it. Either
+    way, a larger share means larger values.
+    """
+
+    value: float
+    side: Literal["at-or-above", "above"]
+    control: float
+    treatment: float
+    difference: Interval
+    p_value: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(jsonable(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        difference = Interval.from_dict(data["difference"])
+        return cls(
+            data["value"], data["side"], data["control"], data["treatment"], difference, data["p_value"]
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One statistic, compared between control and one treatment.
+
+    `alpha` is the level of this comparison after any correction, so `p_value < alpha` is the verdict.
+    `unadjusted` is the difference before variance reduction, where that was applied.
+    """
+
+    metric: str | None = None
+    statistic: str
+    status: Status = "ok"
+    reason: str | None = None
+    control: Arm
+    treatment: Arm
+    difference: Interval | None = None
+    relative: Interval | None = None
+    p_value: float | None = None
+    alpha: float
+    method: Method
+    notes: tuple[Note, ...] = ()
+    unadjusted: Interval | None = None
+    mass_point: MassPoint | None = None
+
+    @property
+    def significant(self) -> bool:
+        return self.p_value is not None and self.p_value < self.alpha
+
+    def with_notes(self, *notes: Note) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(jsonable(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        def interval(name: str) -> Interval | None:
+            return Interval.from_dict(data[name]) if data.get(name) else None
+
+        return cls(
+            metric=data["metric"],
+            statistic=data["statistic"],
+            status=data["status"],
+            reason=data["reason"],
+            control=Arm.from_dict(data["control"]),
+            treatment=Arm.from_dict(data["treatment"]),
+            difference=interval("difference"),
+            relative=interval("relative"),
+            p_value=data["p_value"],
+            alpha=data["alpha"],
+            method=Method.from_dict(data["method"]),
+            notes=tuple(Note.from_dict(note) for note in data["notes"]),
+            unadjusted=interval("unadjusted"),
+            mass_point=MassPoint.from_dict(data["mass_point"]) if data.get("mass_point") else None,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inference:
+    """A method's findings. `compare` adds the arms and the method's name to make a `Result`."""
+
+    difference: Interval
+    relative: Interval | None
+    p_value: float
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    unadjusted: Interval | None = None
+
+
+@dataclass(frozen=True)
+class Insufficient:
+    """A method's answer when the data cannot support a number. `reason` says what is missing."""
+
+    reason: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    mass_point: MassPoint | None = None
