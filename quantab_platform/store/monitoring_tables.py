@@ -2,10 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, ForeignKey, Index, Integer, Table, Text
 
-from quantab_platform.store.tables import metadata
-
-# SQLite numbers rows by itself only when the key is a plain INTEGER.
-_ID = BigInteger().with_variant(Integer(), "sqlite")
+from quantab_platform.store.tables import BigKey, metadata
 
 jobs = Table(
     "quantab_jobs",
@@ -28,7 +25,7 @@ jobs = Table(
 job_runs = Table(
     "quantab_job_runs",
     metadata,
-    Column("id", _ID, primary_key=True),
+    Column("id", BigKey, primary_key=True),
     Column("experiment", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("monitor", Text, nullable=False),
@@ -52,7 +49,7 @@ latest_looks = Table(
 looks = Table(
     "quantab_looks",
     metadata,
-    Column("id", _ID, primary_key=True),
+    Column("id", BigKey, primary_key=True),
     Column("experiment", Text, nullable=False),
     Column("at_us", BigInteger, nullable=False),
     Column("changed", Boolean, nullable=False),
@@ -65,7 +62,7 @@ looks = Table(
 guardrail_states = Table(
     "quantab_guardrail_states",
     metadata,
-    Column("id", _ID, primary_key=True),
+    Column("id", BigKey, primary_key=True),
     Column("experiment", Text, nullable=False),
     Column("measure", Text, nullable=False),
     Column("variant", Text, nullable=False),
@@ -82,7 +79,7 @@ guardrail_states = Table(
 alerts = Table(
     "quantab_alerts",
     metadata,
-    Column("id", _ID, primary_key=True),
+    Column("id", BigKey, primary_key=True),
     Column("experiment", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("subject", Text, nullable=False),
@@ -100,8 +97,8 @@ alerts = Table(
 deliveries = Table(
     "quantab_deliveries",
     metadata,
-    Column("id", _ID, primary_key=True),
-    Column("alert_id", _ID, ForeignKey("quantab_alerts.id"), nullable=False),
+    Column("id", BigKey, primary_key=True),
+    Column("alert_id", BigKey, ForeignKey("quantab_alerts.id"), nullable=False),
     Column("destination", Text, nullable=False),
     Column("message_id", Text, nullable=False),
     Column("payload", JSON, nullable=False),
