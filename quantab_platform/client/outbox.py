@@ -14,7 +14,7 @@ from itertools import islice
 from quantab_platform.client.transport import Transport, TransportError
 from quantab_platform.domain.batch import Kind
 
-logger = logging.getLogger("quantab.client")
+logger = logging.getLogger("quantab_platform.client")
 
 # A full batch of the longest rows still fits in the collector's limit on a body.
 _BATCH_ROWS = 500

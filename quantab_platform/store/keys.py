@@ -9,8 +9,13 @@ from sqlalchemy import Connection, func, insert, select, update
 from quantab_platform.domain.key import Key
 from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.store.key_tables import key_names, keys
+from quantab_platform.store.tables import definitions
 
-_REVOKED = select(keys.c.id).where(keys.c.revoked_us.is_not(None))
+# Rows of both tables are only ever added, and a key is revoked once, so the sum rises with every change.
+_EDITION = select(
+    select(func.count() + func.count(keys.c.revoked_us)).scalar_subquery()
+    + select(func.count()).select_from(definitions).scalar_subquery()
+)
 
 
 class StoredKey(NamedTuple):
@@ -62,8 +67,9 @@ def revoke(connection: Connection, key_id: int, at: datetime) -> None:
     connection.execute(update(keys).where(keys.c.id == key_id).values(revoked_us=to_us(at)))
 
 
-def revoked_ids(connection: Connection) -> set[int]:
-    return set(connection.scalars(_REVOKED))
+def edition(connection: Connection) -> int:
+    """A number that changes whenever a key or a definition does."""
+    return int(connection.execute(_EDITION).scalar_one())
 
 
 def count_names(connection: Connection, key_id: int, field: str) -> int:
