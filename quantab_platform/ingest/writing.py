@@ -1,0 +1,84 @@
+"""The write path that files and requests share: checked rows in, counts out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+from quantab_platform.domain.batch import Batch
+from quantab_platform.ingest.validator import Checked
+from quantab_platform.store import records, rejects
+from quantab_platform.store.database import Commit
+from quantab_platform.store.records import Outcome
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What became of some rows. `exposures` are the new ones that event rows carried."""
+
+    accepted: int = 0
+    duplicates: int = 0
+    rejected: int = 0
+    erased: int = 0
+    exposures: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: count + getattr(other, name) for name, count in vars(self).items()})
+
+    def to_dict(self) -> dict[str, int]:
+        return asdict(self)
+
+
+def save(
+    commit: Commit, parts: Sequence[Checked], import_id: int | None = None, keep_rejects: int | None = None
+) -> list[Counts]:
+    """Store the parts together, and count each one's rows. At most `keep_rejects` of a part's are kept."""
+    events = _write(commit, [part.events for part in parts], import_id)
+    exposures = _write(commit, [part.exposures for part in parts], import_id)
+    rejects.add(commit, [reject for part in parts for reject in part.rejects[:keep_rejects]], import_id)
+    counts = []
+    for part, of_events, of_exposures in zip(parts, events, exposures, strict=True):
+        own, carried = (of_events, of_exposures) if part.kind == "events" else (of_exposures, [])
+        tally = Counter(own)
+        counts.append(
+            Counts(
+                accepted=tally[Outcome.ACCEPTED],
+                duplicates=tally[Outcome.DUPLICATE],
+                rejected=len(part.rejects),
+                erased=tally[Outcome.ERASED],
+                exposures=carried.count(Outcome.ACCEPTED),
+            )
+        )
+    return counts
+
+
+def _write(commit: Commit, batches: Sequence[Batch | None], import_id: int | None) -> list[list[Outcome]]:
+    present = [batch for batch in batches if batch]
+    outcomes = records.write(commit, _joined(present), import_id) if present else []
+    edges = accumulate((len(batch or ()) for batch in batches), initial=0)
+    return [outcomes[start:end] for start, end in pairwise(edges)]
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+
+    def chain(columns: list[Sequence[Any] | None], blank: object = None) -> Any:
+        if not any(columns):
+            return None
+        pairs = zip(batches, columns, strict=True)
+        return [cell for batch, column in pairs for cell in column or [blank] * len(batch)]
+
+    labels = dict.fromkeys(name for batch in batches for name in batch.labels)
+    return Batch(
+        kind=batches[0].kind,
+        names=chain([batch.names for batch in batches]),
+        user_ids=chain([batch.user_ids for batch in batches]),
+        anonymous_ids=chain([batch.anonymous_ids for batch in batches]),
+        identities=chain([batch.identities for batch in batches]),
+        times_us=chain([batch.times_us for batch in batches]),
+        skews_us=chain([batch.skews_us for batch in batches], blank=0),
+        values=chain([batch.values for batch in batches]),
+        labels={name: chain([batch.labels.get(name) for batch in batches]) for name in labels},
+    )
