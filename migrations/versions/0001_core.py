@@ -153,7 +153,6 @@ def upgrade() -> None:
         sa.Column("source", sa.Text(), nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
-        sa.Column("first_commit", sa.BigInteger(), nullable=False),
         sa.Column("started_us", sa.BigInteger(), nullable=False),
         sa.Column("touched_us", sa.BigInteger(), nullable=False),
         sa.Column("position", sa.BigInteger(), nullable=False),
@@ -218,6 +217,20 @@ def upgrade() -> None:
         sa.Column("external_id", Id, nullable=False),
         sa.PrimaryKeyConstraint("user_key", name="pk_quantab_users"),
         sa.UniqueConstraint("external_id", name="uq_quantab_users_external_id"),
+    )
+    op.create_table(
+        "quantab_changes",
+        sa.Column("stream_id", sa.Integer(), nullable=False),
+        sa.Column("hour", sa.Integer(), nullable=False),
+        sa.Column("commit_number", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("stream_id", "hour", name="pk_quantab_changes"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "quantab_import_streams",
+        sa.Column("import_id", sa.Integer(), nullable=False),
+        sa.Column("stream_id", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("import_id", "stream_id", name="pk_quantab_import_streams"),
     )
     first_row = sa.text("INSERT INTO quantab_counter VALUES (1, 0, 0, 0, :salt, false)")
     op.execute(first_row.bindparams(salt=secrets.token_hex(16)))

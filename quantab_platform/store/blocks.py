@@ -124,8 +124,8 @@ def overlapping(
     connection: sa.Connection, stream_id: int, start_us: int | None, end_us: int | None
 ) -> list[Block]:
     """Blocks that may hold rows in [start, end), and their days' retractions, by rising id."""
-    start = (LOOSE + 1) * DAY_US if start_us is None else start_us
-    end = (-LOOSE - 1) * DAY_US if end_us is None else end_us
+    start = -(2**62) if start_us is None else start_us
+    end = 2**62 if end_us is None else end_us
     listed = _listing(connection, stream_id, LOOSE, LOOSE)
     listed += _listing(connection, stream_id, start // DAY_US, end // DAY_US)
     return sorted(

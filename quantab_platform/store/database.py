@@ -17,6 +17,7 @@ from quantab_platform.store.tables import counter
 
 Clock = Callable[[], datetime]
 
+_READER_WAIT_MS = 1_000
 _NEXT_COMMIT = (
     counter.update().values(commit_number=counter.c.commit_number + 1).returning(counter.c.commit_number)
 )
@@ -115,6 +116,15 @@ class Store:
                     sqlite.execute("PRAGMA journal_mode = WAL")
             with self._transaction(writing=True) as connection:
                 return schema.upgrade(connection, self.where, target)
+
+    def empty_log(self) -> None:
+        """Drop the old page images in SQLite's write-ahead log, unless a reader still needs them."""
+        if self.path:
+            with self._turn(), self.outside_transaction() as sqlite:
+                (wait_ms,) = sqlite.execute("PRAGMA busy_timeout").fetchone()
+                sqlite.execute(f"PRAGMA busy_timeout = {_READER_WAIT_MS}")
+                sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                sqlite.execute(f"PRAGMA busy_timeout = {wait_ms:d}")
 
     @contextmanager
     def outside_transaction(self) -> Iterator[sqlite3.Connection]:

@@ -16,7 +16,7 @@ _SQLITE_ADVICE = {
     sqlite3.SQLITE_READONLY: "is read-only. Give this user write access to the file and its folder",
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then try again",
     sqlite3.SQLITE_IOERR: "could not be read or written. Check that the disk has space, then try again",
-    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that its folder exists and that this user may write there",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that its folder exists and is writable",
 }
 _SQLITE_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 # SQLSTATEs that psycopg does not class as operational: a read-only server, and missing privileges.
@@ -76,6 +76,8 @@ def create(url: sa.URL) -> sa.Engine:
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     # FULL, because an acknowledgement promises that the commit survives a power cut.
     connection.execute("PRAGMA synchronous = FULL")
+    # Erased users must not stay readable in free pages.
+    connection.execute("PRAGMA secure_delete = ON")
     # Room for a whole chunk of an import, so that its pages are written once.
     connection.execute("PRAGMA cache_size = -16000")
     connection.execute("PRAGMA journal_size_limit = 67108864")

@@ -1,6 +1,6 @@
 """The record of each file that was loaded, and how far it got."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.times import from_us, iso
 from quantab_platform.errors import ConflictError, NotFoundError
+from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
 from quantab_platform.store.rejects import storable
-from quantab_platform.store.tables import imports
+from quantab_platform.store.tables import import_streams, imports
 
 State = Literal["running", "finished", "undoing", "undone"]
 
@@ -25,7 +26,6 @@ class Import:
     source: str
     fingerprint: str
     state: State
-    first_commit: int
     started_us: int
     touched_us: int
     position: int
@@ -58,7 +58,6 @@ def begin(commit: Commit, kind: Kind, source: str, fingerprint: str) -> Import:
         source=storable(source),
         fingerprint=fingerprint,
         state="running",
-        first_commit=commit.number,
         started_us=commit.at_us,
         touched_us=commit.at_us,
         position=0,
@@ -104,6 +103,20 @@ def listing(connection: sa.Connection, *states: State) -> list[Import]:
 
 def unfinished(connection: sa.Connection) -> list[Import]:
     return listing(connection, "running", "undoing")
+
+
+def stream_ids(connection: sa.Connection, import_id: int) -> set[int]:
+    """The streams that the import has had rows for."""
+    return set(
+        connection.scalars(
+            sa.select(import_streams.c.stream_id).where(import_streams.c.import_id == import_id)
+        )
+    )
+
+
+def add_streams(connection: sa.Connection, import_id: int, ids: Iterable[int]) -> None:
+    new = list(set(ids) - stream_ids(connection, import_id))
+    bulk.insert(connection, import_streams, {"stream_id": new}, {"import_id": import_id})
 
 
 def _update(commit: Commit, import_id: int, **values: object) -> None:

@@ -1,6 +1,5 @@
 """The one write path for events and exposures, from files and requests alike."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
@@ -10,7 +9,7 @@ import orjson
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Batch
-from quantab_platform.store import blocks, bulk, claims, rows, streams, users
+from quantab_platform.store import blocks, bulk, claims, imports, rows, streams, users
 from quantab_platform.store.columns import Columns, Labels, groups
 from quantab_platform.store.database import Commit
 from quantab_platform.store.rows import KEY, Record
@@ -44,6 +43,8 @@ def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Ou
         if not len(incoming):
             return outcomes
     incoming.resolve(commit, stored)
+    if import_id is not None:
+        imports.add_streams(commit.connection, import_id, incoming.columns["stream_id"])
     incoming.drop(incoming.superseded(), outcomes, Outcome.DUPLICATE)
     replaced = _settle(commit, incoming, outcomes, import_id, stored.last_key)
     if len(incoming):
@@ -194,8 +195,9 @@ def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced
         shared["import_id"] = import_id
     bulk.insert(commit.connection, table, columns, shared)
     arrays = incoming.arrays()
-    gone = Counter(record.stream_id for record in replaced)
     for stream_id, part in groups(np.array(columns["stream_id"])):
         added = arrays.take(part)
         blocks.append(commit.connection, stream_id, added)
-        streams.grew(commit, stream_id, len(added) - gone[stream_id], int(added.times.max()))
+        gone = [record.time_us for record in replaced if record.stream_id == stream_id]
+        oldest_us = min([int(added.times.min()), *gone])
+        streams.grew(commit, stream_id, len(added) - len(gone), oldest_us, int(added.times.max()))

@@ -62,6 +62,12 @@ def matching(
     ]
 
 
+def still_standing(connection: sa.Connection, kind: Kind, page: Sequence[Record]) -> list[Record]:
+    """Those rows of a page, read in an earlier snapshot, that nobody has replaced or removed since."""
+    found = matching(connection, RECORDS[kind], by_column(page, KEY))
+    return [record for position, record in found if record == page[position]]
+
+
 def pages(
     connection: sa.Connection, table: sa.Table, stream_id: int, *conditions: sa.ColumnElement[bool]
 ) -> Iterator[list[Record]]:

@@ -8,7 +8,10 @@ import sqlalchemy as sa
 from quantab_platform.domain.batch import Kind
 from quantab_platform.store import blocks, bulk
 from quantab_platform.store.database import Commit
-from quantab_platform.store.tables import streams
+from quantab_platform.store.tables import changes, streams
+
+_HOUR_US = 3_600_000_000
+_EVERY_HOUR = -(2**31)
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,6 @@ _GROW = (
     streams.update()
     .where(streams.c.id == sa.bindparam("stream"))
     .values(
-        # A stream that was emptied starts afresh.
-        first_commit=sa.case((streams.c.rows == 0, sa.bindparam("commit")), else_=streams.c.first_commit),
         rows=streams.c.rows + sa.bindparam("added"),
         last_commit=sa.bindparam("commit"),
         received_us=sa.bindparam("now"),
@@ -38,6 +39,10 @@ _GROW = (
             (streams.c.newest_us > sa.bindparam("newest"), streams.c.newest_us), else_=sa.bindparam("newest")
         ),
     )
+)
+_NOTE_CHANGE = sa.text(
+    f"INSERT INTO {changes.name} VALUES (:stream, :hour, :commit) "
+    "ON CONFLICT (stream_id, hour) DO UPDATE SET commit_number = excluded.commit_number"
 )
 
 
@@ -51,6 +56,14 @@ def listing(connection: sa.Connection, kind: Kind | None = None) -> list[Stream]
     return [
         Stream(*row) for row in connection.execute(query.where(streams.c.kind == kind) if kind else query)
     ]
+
+
+def last_commit_before(connection: sa.Connection, stream: Stream, end_us: int | None) -> int:
+    """The last commit that may have changed a row from before `end_us`, to the hour; 0 if there is none."""
+    if end_us is None:
+        return stream.last_commit
+    earlier = (changes.c.stream_id == stream.id, changes.c.hour <= (end_us - 1) // _HOUR_US)
+    return connection.scalar(sa.select(sa.func.max(changes.c.commit_number)).where(*earlier)) or 0
 
 
 def ensure(commit: Commit, kind: Kind, names: Iterable[str]) -> dict[str, int]:
@@ -72,7 +85,10 @@ def ensure(commit: Commit, kind: Kind, names: Iterable[str]) -> dict[str, int]:
     return ids
 
 
-def grew(commit: Commit, stream_id: int, added: int, newest_us: int) -> None:
+def grew(commit: Commit, stream_id: int, added: int, oldest_us: int, newest_us: int) -> None:
+    commit.connection.execute(
+        _NOTE_CHANGE, {"stream": stream_id, "hour": oldest_us // _HOUR_US, "commit": commit.number}
+    )
     change = {
         "stream": stream_id,
         "added": added,
@@ -84,6 +100,9 @@ def grew(commit: Commit, stream_id: int, added: int, newest_us: int) -> None:
 
 
 def shrank(commit: Commit, stream_id: int, removed: int) -> None:
+    commit.connection.execute(
+        _NOTE_CHANGE, {"stream": stream_id, "hour": _EVERY_HOUR, "commit": commit.number}
+    )
     commit.connection.execute(
         streams.update()
         .where(streams.c.id == stream_id)

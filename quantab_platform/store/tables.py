@@ -76,6 +76,16 @@ streams = sa.Table(
     sa.UniqueConstraint("kind", "name"),
 )
 
+# For each hour, the last commit whose earliest row lay in it: how late data is noticed without a scan.
+changes = sa.Table(
+    "quantab_changes",
+    metadata,
+    sa.Column("stream_id", sa.Integer, primary_key=True),
+    sa.Column("hour", sa.Integer, primary_key=True),
+    sa.Column("commit_number", sa.BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 
 def _record_columns(*, keyed: bool) -> list[sa.Column[Any]]:
     """What events, exposures and their history share. The owner is the user id, else the anonymous id."""
@@ -152,12 +162,18 @@ imports = sa.Table(
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("fingerprint", sa.Text, nullable=False, index=True),
     sa.Column("state", sa.Text, nullable=False, index=True),
-    sa.Column("first_commit", sa.BigInteger, nullable=False),
     sa.Column("started_us", sa.BigInteger, nullable=False),
     sa.Column("touched_us", sa.BigInteger, nullable=False),
     sa.Column("position", sa.BigInteger, nullable=False),
     sa.Column("counts", sa.JSON, nullable=False),
     sqlite_autoincrement=True,
+)
+
+import_streams = sa.Table(
+    "quantab_import_streams",
+    metadata,
+    sa.Column("import_id", sa.Integer, primary_key=True),
+    sa.Column("stream_id", sa.Integer, primary_key=True),
 )
 
 # The serials of rows that a second import, or a request (no import_id), brought again.

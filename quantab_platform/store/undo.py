@@ -29,7 +29,7 @@ class Undone:
 
 
 def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda rows: None) -> Undone:
-    """Undo in short commits, calling `advance` with each one's rows. After a kill, calling again completes it."""
+    """Undo in short commits, telling `advance` the rows so far. After a kill, calling again completes it."""
     with store.write() as commit:
         record = imports.get(commit.connection, import_id)
         if record.state == "undone":
@@ -37,11 +37,8 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
                 f"Import {import_id} of {record.source} is undone already. Load the file to bring it back."
             )
         imports.set_state(commit, import_id, "undoing")
-        touched = [
-            stream
-            for stream in streams.listing(commit.connection)
-            if stream.last_commit >= record.first_commit
-        ]
+        ids = imports.stream_ids(commit.connection, import_id)
+        touched = [stream for stream in streams.listing(commit.connection) if stream.id in ids]
     others = claims.Claims(import_id)
     totals: Counter[str] = Counter()
     for stream in touched:
@@ -55,7 +52,7 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
             with store.write() as commit:
                 totals.update(_undo_page(commit, stream, page, others))
                 imports.set_state(commit, import_id, "undoing")
-            advance(len(page))
+            advance(totals["removed"] + totals["kept"])
             after = page[-1]
     with store.write() as commit:
         for stream in touched:
@@ -68,9 +65,7 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
 
 def _undo_page(commit: Commit, stream: Stream, page: list[Record], others: claims.Claims) -> dict[str, int]:
     connection, table = commit.connection, RECORDS[stream.kind]
-    # The page was read before this commit's lock, so some of its rows may have been replaced since.
-    found = rows.matching(connection, table, rows.by_column(page, KEY))
-    standing = [record for position, record in found if record == page[position]]
+    standing = rows.still_standing(connection, stream.kind, page)
     kept = _handed_over(connection, standing, others)
     bulk.delete(connection, table, rows.by_column(kept, KEY))
     bulk.insert(connection, table, rows.by_column(kept, rows.fields(table)))
@@ -87,7 +82,7 @@ def _undo_page(commit: Commit, stream: Stream, page: list[Record], others: claim
 
 
 def _handed_over(connection: sa.Connection, records: Sequence[Record], others: claims.Claims) -> list[Record]:
-    """The rows that someone else also brought, now held by the first of them, with the rest still claiming."""
+    """The rows that others also brought, now held by the first of them and claimed by the rest."""
     kept, still_claimed = [], defaultdict(list)
     for record, claimants in zip(records, others.claimants(connection, records), strict=True):
         if claimants:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench calibrate trino
+
+demo: .venv/has-package
+	$(BIN)/quantab demo
+
+test: .venv/has-test
+	$(BIN)/pytest -n auto
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-test
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+calibrate: .venv/has-test
+	$(BIN)/python -m tests.calibration $(ARGS)
+
+trino: .venv/has-test .venv/has-trino
+	$(BIN)/python -m tests.trino $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-package: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,149 @@
+"""Looking after the database: upgrades, backups, moves, checks and retention."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import sqlalchemy as sa
+
+from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.times import from_us, iso
+from quantab_platform.errors import ConflictError, UnsupportedError
+from quantab_platform.lifecycle.files import writing
+from quantab_platform.lifecycle.retention import Expired, apply_retention
+from quantab_platform.store import audit, schema, streams, transfer
+from quantab_platform.store.database import Store, commit_number
+from quantab_platform.store.streams import Stream
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """`previous` is None where the store was created."""
+
+    previous: str | None
+    revision: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    url: str
+    revision: str
+    commit: int
+    streams: list[Stream]
+
+    def to_dict(self) -> dict[str, Any]:
+        listed = [
+            {
+                "kind": stream.kind,
+                "name": stream.name,
+                "rows": stream.rows,
+                "newest": None if stream.newest_us is None else iso(from_us(stream.newest_us)),
+            }
+            for stream in self.streams
+        ]
+        return {**vars(self), "streams": listed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamCheck:
+    """`problem` says how the blocks differed from the rows before any rebuild."""
+
+    kind: Kind
+    name: str
+    rows: int
+    problem: str | None
+    rebuilt: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    streams: list[StreamCheck]
+    file_damage: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.file_damage and all(stream.rebuilt or not stream.problem for stream in self.streams)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+class Database:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def upgrade(self) -> Upgrade:
+        """Create the store, or bring it to this release's schema. Safe to run twice, and twice at once."""
+        return Upgrade(self._store.upgrade(), schema.revisions()[-1])
+
+    def status(self) -> Contents:
+        with self._store.read() as connection:
+            return Contents(
+                url=self._store.where,
+                revision=schema.revisions()[-1],
+                commit=commit_number(connection),
+                streams=streams.listing(connection),
+            )
+
+    def backup(self, path: str | Path) -> Path:
+        """Copy a SQLite store as it stands at one commit, while others go on writing. Any revision will do."""
+        store, target = self._store, Path(path)
+        if store.revision() is None:
+            raise schema.missing(store.where)
+        if store.path is None:
+            raise UnsupportedError(
+                "`db backup` copies SQLite files. For PostgreSQL, run "
+                "`pg_dump --format=custom --table='quantab_*' DATABASE`."
+            )
+        if target.exists():
+            raise ConflictError(f"{target} exists already. Move it away, or choose another name.")
+        with writing(target), TemporaryDirectory(prefix=".backup-", dir=target.parent) as scratch:
+            partial = Path(scratch, "store")
+            partial.touch(mode=store.path.stat().st_mode & 0o777 | 0o200)
+            with store.outside_transaction() as source, closing(sqlite3.connect(partial)) as copy:
+                try:
+                    source.backup(copy)
+                except sqlite3.OperationalError as error:
+                    raise OSError(str(error)) from error
+            partial.rename(target)
+        return target
+
+    def copy(self, database: str | sa.Engine, advance: Callable[[int], object] = lambda rows: None) -> int:
+        """Copy one snapshot of everything into an empty store of either kind, and return the number of rows."""
+        with (
+            closing(Store(database)) as other,
+            self._store.read() as source,
+            other.write(create=True) as commit,
+        ):
+            if not transfer.is_empty(commit.connection):
+                raise ConflictError(f"The store at {other.where} is not empty. Copy into a new database.")
+            return transfer.copy_tables(source, commit.connection, advance)
+
+    def check(self, *, rebuild: bool = False) -> Check:
+        """Compare the column blocks with the rows. With `rebuild`, replace the blocks that differ."""
+        with self._store.read() as connection:
+            damage = audit.file_damage(connection)
+            compared = [
+                (stream, *audit.compare(connection, stream)) for stream in streams.listing(connection)
+            ]
+        checks = []
+        for stream, count, problem in compared:
+            mend = rebuild and problem is not None
+            if mend:
+                with self._store.write() as commit:
+                    audit.rebuild(commit, streams.find(commit.connection, stream.kind, stream.name) or stream)
+            checks.append(
+                StreamCheck(kind=stream.kind, name=stream.name, rows=count, problem=problem, rebuilt=mend)
+            )
+        return Check(checks, damage)
+
+    def prune(self) -> Expired:
+        """Apply the retention setting now. The monitor does so daily."""
+        return apply_retention(self._store)

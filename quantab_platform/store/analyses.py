@@ -1,0 +1,55 @@
+"""Stored analyses, which never change, and the thresholds that they have tried."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from quantab_platform.errors import NotFoundError
+from quantab_platform.store.database import Commit
+from quantab_platform.store.tables import analyses, tried_measures
+
+Body = dict[str, Any]
+
+
+def insert(commit: Commit, experiment: str, kind: str, body: Mapping[str, Any]) -> int:
+    row = {"experiment": experiment, "kind": kind, "created_us": commit.at_us, "body": body}
+    return int(commit.connection.execute(analyses.insert().returning(analyses.c.id), row).scalar_one())
+
+
+def get(connection: sa.Connection, analysis_id: int) -> Body:
+    query = sa.select(analyses.c.body).where(analyses.c.id == analysis_id)
+    body = connection.scalar(query) if 0 < analysis_id < 2**31 else None
+    if body is None:
+        raise NotFoundError(f"There is no analysis {analysis_id}. See `quantab results list`.")
+    return {**body, "id": analysis_id}
+
+
+def listing(
+    connection: sa.Connection,
+    experiment: str | None = None,
+    kind: str | None = None,
+    limit: int | None = None,
+) -> list[Body]:
+    """Newest first."""
+    wanted = {"experiment": experiment, "kind": kind}
+    query = sa.select(analyses.c.id, analyses.c.body).filter_by(
+        **{name: value for name, value in wanted.items() if value}
+    )
+    return [
+        {**body, "id": id_}
+        for id_, body in connection.execute(query.order_by(analyses.c.id.desc()).limit(limit))
+    ]
+
+
+def tried(connection: sa.Connection, experiment: str, as_of: int | None = None) -> set[str]:
+    query = sa.select(tried_measures.c.measure).where(tried_measures.c.experiment == experiment)
+    return set(
+        connection.scalars(query if as_of is None else query.where(tried_measures.c.commit_number <= as_of))
+    )
+
+
+def note_tried(commit: Commit, experiment: str, measures: Iterable[str]) -> None:
+    for measure in set(measures) - tried(commit.connection, experiment):
+        row = {"experiment": experiment, "measure": measure, "commit_number": commit.number}
+        commit.connection.execute(tried_measures.insert(), row)
