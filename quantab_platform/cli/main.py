@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from quantab_platform.cli import common
+from quantab_platform.domain.text import suggestion
 from quantab_platform.errors import QuantabError
 from quantab_platform.version import __version__
 
@@ -79,11 +80,9 @@ class _Quantab(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name in COMMANDS:
             return load_command(cmd_name)
-        if ctx.resilient_parsing or cmd_name.startswith("-"):
-            return None
-        from quantab_platform.domain.text import suggestion
-
-        ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, COMMANDS)}")
+        if not ctx.resilient_parsing and not cmd_name.startswith("-"):
+            ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, COMMANDS)}")
+        return None
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, COMMANDS))

@@ -20,6 +20,7 @@ from quantab_platform.domain.times import (
     parse_duration,
     parse_time,
 )
+from quantab_platform.domain.units import plain_number
 from quantab_platform.errors import InputError, NotFoundError
 
 IdColumn = Literal["user_id", "anonymous_id"]
@@ -55,7 +56,7 @@ class Variant:
         return cls(name.strip(), number)
 
     def __str__(self) -> str:
-        return self.name if self.weight is None else f"{self.name}={self.weight:g}"
+        return self.name if self.weight is None else f"{self.name}={plain_number(self.weight)}"
 
 
 def shares(variants: Sequence[Variant]) -> tuple[float, ...] | None:
@@ -151,7 +152,9 @@ class Experiment:
                 "as in `--variant control=50 --variant treatment=50`."
             )
         check_distinct("variant", self.variant_names)
-        for variants in (self.variants, *(phase.variants for phase in self.phases)):
+        for variants in self.splits:
+            if tuple(variant.name for variant in variants) != self.variant_names:
+                raise InputError(f"Every phase of {self.key!r} must have the same variants. Use a new key.")
             if len({variant.weight is None for variant in variants}) > 1:
                 raise InputError(f"Only some variants of {self.key!r} have a weight. Give all one, or none.")
 
@@ -185,6 +188,11 @@ class Experiment:
         return tuple(variant.name for variant in self.variants)
 
     @property
+    def splits(self) -> tuple[tuple[Variant, ...], ...]:
+        """The variants with their weights, for each phase in turn."""
+        return (self.variants, *(phase.variants for phase in self.phases))
+
+    @property
     def control(self) -> str:
         return self.variants[0].name
 
@@ -192,6 +200,11 @@ class Experiment:
     def all_measures(self) -> tuple[Measure, ...]:
         """The experiment's measures, then those that only a guardrail names."""
         return tuple(dict.fromkeys([*self.measures, *(guardrail.measure for guardrail in self.guardrails)]))
+
+    @property
+    def destination_names(self) -> tuple[str, ...]:
+        """Every destination that the experiment or one of its guardrails notifies."""
+        return tuple(dict.fromkeys(name for each in (self, *self.guardrails) for name in each.notify))
 
     @property
     def phase_count(self) -> int:
@@ -203,7 +216,6 @@ class Experiment:
         if not 1 <= number <= self.phase_count:
             raise NotFoundError(f"{self.key!r} has no phase {phase}. Its latest is {self.phase_count}.")
         starts = [self.start, *(later.start for later in self.phases), None]
-        splits = [self.variants, *(later.variants for later in self.phases)]
         start = starts[number - 1]
         end = min(filter(None, (starts[number], self.end, self.stopped_at)), default=None)
         pauses = tuple(
@@ -211,7 +223,7 @@ class Experiment:
             for pause in self.pauses
             if (start is None or pause.end > start) and (end is None or pause.start < end)
         )
-        return Window(phase=number, start=start, end=end, variants=splits[number - 1], pauses=pauses)
+        return Window(phase=number, start=start, end=end, variants=self.splits[number - 1], pauses=pauses)
 
     def state(self, now: datetime) -> State:
         if self.stopped_at is not None:

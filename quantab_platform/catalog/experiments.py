@@ -1,0 +1,233 @@
+"""Creating experiments and steering them: ramps, phases, stops and resumptions."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date, datetime
+from typing import Any, Unpack
+
+from sqlalchemy import Connection
+
+from quantab_platform.catalog import rules
+from quantab_platform.catalog.descriptions import Revision, revisions
+from quantab_platform.catalog.notes import experiment_notes
+from quantab_platform.catalog.options import (
+    ExperimentOptions,
+    Variants,
+    check_known,
+    read_fields,
+    read_variants,
+)
+from quantab_platform.catalog.schedules import next_due
+from quantab_platform.domain.experiment import Experiment, Pause, Phase, State, Variant
+from quantab_platform.domain.metric import Measure
+from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, shell_word
+from quantab_platform.domain.times import brief_time, parse_time
+from quantab_platform.domain.units import parse_share
+from quantab_platform.errors import ConflictError, InputError
+from quantab_platform.store import definitions, streams
+from quantab_platform.store.database import Commit, Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentSummary:
+    """An experiment as it stands. `exposures` counts stored rows, and is None for a warehouse source."""
+
+    experiment: Experiment
+    state: State
+    version: int
+    exposures: int | None
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.experiment.to_dict(),
+            "state": self.state,
+            "phase": self.experiment.phase_count,
+            "version": self.version,
+            "exposures": self.exposures,
+            "notes": list(self.notes),
+        }
+
+
+class Experiments:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def create(
+        self,
+        key: str,
+        variants: Variants,
+        metrics: Iterable[str | Measure] = (),
+        **options: Unpack[ExperimentOptions],
+    ) -> Experiment:
+        """Register an experiment. `variants` is like `{"control": 50, "treatment": 50}`, control first."""
+        experiment = Experiment(key=key, **_read(options, variants=variants, metrics=metrics))
+        with self._store.write(create=True) as commit:
+            if definitions.find(commit.connection, "experiment", key):
+                raise ConflictError(
+                    f"The experiment {key!r} already exists. Change it with "
+                    f"`quantab experiment set {shell_word(key)}`, or choose another key."
+                )
+            return save(commit, experiment, "create")
+
+    def set(
+        self,
+        key: str,
+        *,
+        variants: Variants | None = None,
+        metrics: Iterable[str | Measure] | None = None,
+        correct: str | None = None,
+        **options: Unpack[ExperimentOptions],
+    ) -> Experiment:
+        """Change the given options. `correct` is the reason to mend a wrong description of what ran."""
+        fields = _read(options, variants=variants, metrics=metrics)
+        with editing(self._store, key) as (commit, old):
+            fields["schedules"] = {**old.schedules, **fields.get("schedules", {})}
+            note = rules.note_for("set", correct)
+            return save(commit, replace(old, **fields), note, correction=correct is not None)
+
+    def ramp(self, key: str, coverage: str | float) -> Experiment:
+        """Let a larger share of users enter. Nobody changes variant."""
+        share = parse_share("coverage", coverage)
+        with editing(self._store, key) as (commit, old):
+            if share < old.coverage:
+                raise rules.lower_coverage(old)
+            _require_open(old, commit.at)
+            return save(commit, replace(old, coverage=share), "ramp")
+
+    def phase(self, key: str, variants: Variants = (), start: str | date | None = None) -> Experiment:
+        """Open a new window from `start` (by default now), in which the split is `variants`."""
+        with editing(self._store, key) as (commit, old):
+            begins = _past_time("A phase", start, commit.at)
+            _require_open(old, begins)
+            phase = Phase(start=begins, variants=_reweighted(old, read_variants(variants)))
+            return save(commit, replace(old, phases=(*old.phases, phase)), "phase")
+
+    def stop(self, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:
+        with self._store.write() as commit:
+            return stop(commit, key, reason, at)
+
+    def resume(self, key: str) -> Experiment:
+        """Serve the variants again. The time since the stop is recorded as a pause."""
+        with editing(self._store, key) as (commit, old):
+            if old.stopped_at is None:
+                return old
+            pauses = (*old.pauses, Pause(start=old.stopped_at, end=max(old.stopped_at, commit.at)))
+            resumed = replace(old, stopped_at=None, stop_reason=None, pauses=pauses)
+            _require_open(resumed, commit.at)
+            return save(commit, resumed, "resume")
+
+    def get(self, key: str) -> Experiment:
+        with self._store.read() as connection:
+            return definitions.experiment(connection, key)
+
+    def show(self, key: str) -> ExperimentSummary:
+        with self._store.read() as connection:
+            return _summary(connection, definitions.experiment(connection, key), self._store.now())
+
+    def history(self, key: str) -> Sequence[Revision]:
+        with self._store.read() as connection:
+            definitions.experiment(connection, key)
+            return revisions(definitions.history(connection, "experiment", key))
+
+    def list(self) -> Sequence[ExperimentSummary]:
+        with self._store.read() as connection:
+            return [
+                _summary(connection, each, self._store.now()) for each in definitions.experiments(connection)
+            ]
+
+
+@contextmanager
+def editing(store: Store, key: str) -> Iterator[tuple[Commit, Experiment]]:
+    """A commit, and the experiment as it stands in it: no other change can come between."""
+    with store.write() as commit:
+        yield commit, definitions.experiment(commit.connection, key)
+
+
+def save(commit: Commit, experiment: Experiment, note: str, *, correction: bool = False) -> Experiment:
+    """Store a new version if anything changed, unless that would invalidate the experiment's data."""
+    connection = commit.connection
+    old = definitions.find(connection, "experiment", experiment.key)
+    if old is not None and rules.has_data(connection, old, commit.at):
+        experiment = rules.check_experiment(old, experiment, commit.at, correction=correction)
+    check_references(connection, experiment)
+    for schedule in experiment.schedules.values():
+        next_due(schedule, commit.at)
+    if experiment != old:
+        definitions.save(commit, experiment, note)
+    return experiment
+
+
+def check_references(connection: Connection, experiment: Experiment) -> None:
+    """Refuse an experiment whose source, destinations or tolerances do not fit the rest of the store."""
+    if experiment.source is not None:
+        definitions.source(connection, experiment.source)
+    for name in experiment.destination_names:
+        definitions.destination(connection, name)
+    rules.check_tolerances(connection, experiment)
+
+
+def stop(commit: Commit, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:
+    """Stop an experiment inside the caller's commit. One that is already stopped keeps its time and reason."""
+    old = definitions.experiment(commit.connection, key)
+    if old.stopped_at is not None:
+        return old
+    moment = _past_time("A stop", at, commit.at)
+    earliest = max(filter(None, [old.window().start, *(pause.end for pause in old.pauses)]), default=None)
+    if at is not None and earliest is not None and moment <= earliest:
+        raise InputError(f"{key!r} has been running since {brief_time(earliest)}. Give a later time.")
+    # A rollback is urgent, so nothing about its reason or the rest of the definition may refuse it.
+    stopped = replace(old, stopped_at=moment, stop_reason=reason and printable(reason)[:MAX_TEXT_LENGTH])
+    definitions.save(commit, stopped, "stop")
+    return stopped
+
+
+def _read(options: Mapping[str, Any], **lists: Any) -> dict[str, Any]:
+    check_known("option", options, ExperimentOptions.__annotations__)
+    return read_fields({**options, **{name: value for name, value in lists.items() if value is not None}})
+
+
+def _past_time(what: str, given: str | date | None, now: datetime) -> datetime:
+    moment = now if given is None else parse_time(given)
+    if moment > now:
+        raise InputError(
+            f"{what} records what has happened, and {brief_time(moment)} is in the future. "
+            "Give an earlier time, or none for now."
+        )
+    return moment
+
+
+def _require_open(experiment: Experiment, at: datetime) -> None:
+    if experiment.end is not None and experiment.end <= at:
+        raise ConflictError(
+            f"{experiment.key!r} ended at {brief_time(experiment.end)}. Create an experiment with a new key."
+        )
+    if experiment.stopped_at is not None and experiment.stopped_at <= at:
+        raise ConflictError(
+            f"{experiment.key!r} was stopped at {brief_time(experiment.stopped_at)}. "
+            f"Run `quantab experiment resume {shell_word(experiment.key)}` first."
+        )
+
+
+def _reweighted(experiment: Experiment, variants: Sequence[Variant]) -> tuple[Variant, ...]:
+    """The given variants in the experiment's order, or its present split when none are given."""
+    if not variants:
+        return experiment.window().variants
+    if sorted(variant.name for variant in variants) != sorted(experiment.variant_names):
+        raise InputError(
+            f"A phase gives new weights to the same variants: {', '.join(experiment.variant_names)}. "
+            "Name each once. For other variants, create an experiment with a new key."
+        )
+    return tuple(sorted(variants, key=lambda variant: experiment.variant_names.index(variant.name)))
+
+
+def _summary(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentSummary:
+    stream = streams.find(connection, "exposures", experiment.key)
+    return ExperimentSummary(
+        experiment=experiment,
+        state=experiment.state(now),
+        version=definitions.version(connection, "experiment", experiment.key),
+        exposures=None if experiment.source else stream.rows if stream else 0,
+        notes=tuple(experiment_notes(connection, experiment)),
+    )

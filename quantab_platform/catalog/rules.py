@@ -1,0 +1,134 @@
+"""Which changes would invalidate the data that an experiment has collected."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from sqlalchemy import Connection
+
+from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.experiment import Experiment, Variant, shares
+from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.text import check_text, shell_word
+from quantab_platform.domain.times import brief_time
+from quantab_platform.domain.units import format_share
+from quantab_platform.errors import ConflictError, InputError
+from quantab_platform.store import definitions, streams
+
+_NEW_KEY = "Create an experiment with a new key instead."
+
+# Each describes how the product ran, so a mistake in one can be corrected.
+_FACTS = {
+    "variant_names": ("variants", "its users were assigned among the old ones"),
+    "id_column": ("id", "its users were randomized by the old one"),
+    "start": ("start", "that decides which users entered"),
+    "lookback": ("lookback", "that decides which events count"),
+    "source": ("source", "its earlier results came from other data"),
+}
+# Each is a choice of test, which holds its error rate only if it was made before the data.
+_CHOICES = {
+    "alpha": "alpha",
+    "planned_events": "planned events",
+    "variance_reduction": "variance reduction",
+}
+
+
+def has_rows(connection: Connection, kind: Kind, name: str) -> bool:
+    stream = streams.find(connection, kind, name)
+    return stream is not None and stream.rows > 0
+
+
+def has_data(connection: Connection, experiment: Experiment, now: datetime) -> bool:
+    """Whether anyone may have been exposed. A warehouse is not asked: from its start, the answer is yes."""
+    if experiment.source is not None:
+        return experiment.start is None or experiment.start <= now
+    return has_rows(connection, "exposures", experiment.key)
+
+
+def check_experiment(old: Experiment, new: Experiment, now: datetime, *, correction: bool) -> Experiment:
+    """The definition to store when an experiment that has data changes from `old` to `new`."""
+    if not correction:
+        _check_facts(old, new)
+    for field, what in _CHOICES.items():
+        if getattr(old, field) != getattr(new, field):
+            raise _refusal(old, what, "a test chosen after seeing the data loses its error rate", _NEW_KEY)
+    if new.coverage < old.coverage and not correction:
+        raise lower_coverage(old)
+    if new.end == old.end:
+        return new
+    if old.end is not None and old.end <= now and (new.end is None or new.end > old.end):
+        raise ConflictError(
+            f"{old.key!r} reached its end at {brief_time(old.end)}, so the end cannot move later: extending "
+            f"a test after seeing its result makes false positives likelier. {_NEW_KEY}"
+        )
+    return replace(new, end_moved=True)
+
+
+def _check_facts(old: Experiment, new: Experiment) -> None:
+    key = shell_word(old.key)
+    correct = f"If the definition was simply wrong, use `quantab experiment set {key} --correct REASON`."
+    for field, (what, why) in _FACTS.items():
+        if getattr(old, field) != getattr(new, field):
+            raise _refusal(old, what, why, f"{_NEW_KEY} {correct}")
+    if not same_split(old.variants, new.variants):
+        advice = (
+            f"To let more users in, use `quantab experiment ramp {key} 50%`. If a flag system changed the "
+            f"split, record that with `quantab experiment phase {key} --variant NAME=WEIGHT ...`. {correct}"
+        )
+        raise _refusal(old, "weights", "users would move between variants", advice)
+
+
+def same_split(first: Sequence[Variant], second: Sequence[Variant]) -> bool:
+    """Whether the same variants get the same shares, as they do under 1:1 and 50:50."""
+    names = [[variant.name for variant in each] for each in (first, second)]
+    splits = [[round(share, 12) for share in shares(each) or ()] for each in (first, second)]
+    return names[0] == names[1] and splits[0] == splits[1]
+
+
+def _refusal(experiment: Experiment, what: str, why: str, advice: str) -> ConflictError:
+    return ConflictError(f"{experiment.key!r} has data, so its {what} cannot change: {why}. {advice}")
+
+
+def lower_coverage(experiment: Experiment) -> ConflictError:
+    return ConflictError(
+        f"The coverage of {experiment.key!r} cannot fall below {format_share(experiment.coverage)}: users "
+        "who had entered would go back to control, and still be counted in their variant. "
+        f"To roll back, use `quantab experiment stop {shell_word(experiment.key)}`."
+    )
+
+
+def check_metric(old: Metric, new: Metric, experiment: Experiment) -> None:
+    """Refuse to change what a resolved metric means under an experiment that is collecting it."""
+    changed = {
+        "cap": old.cap != new.cap,
+        "step": old.step != new.step,
+        "filter": (old.stream, old.where) != (new.stream, new.where),
+        "unit": old.unit not in ("", new.unit),
+    }
+    if what := " and ".join(name for name, differs in changed.items() if differs):
+        raise ConflictError(
+            f"The {what} of {old.name!r} cannot change while {experiment.key!r} is measuring it: its results "
+            "would change after they were seen. Wait for the end, or stop it with "
+            f"`quantab experiment stop {shell_word(experiment.key)}`. If the definition was simply wrong, "
+            "use `quantab metric set NAME --correct REASON`."
+        )
+
+
+def check_tolerances(connection: Connection, experiment: Experiment) -> None:
+    """Refuse a guardrail whose tolerance cannot be expressed in its metric's unit."""
+    for guardrail in experiment.guardrails:
+        metric = definitions.metric(connection, guardrail.measure.metric)
+        try:
+            guardrail.tolerance.margin(metric, guardrail.measure.statistic)
+        except InputError as error:
+            raise InputError(f"The guardrail on {guardrail.measure} of {experiment.key!r}: {error}") from None
+
+
+def note_for(action: str, correction: str | None) -> str:
+    """What the history says of a change. A correction must give its reason."""
+    if correction is None:
+        return action
+    if not correction.strip():
+        raise InputError("A correction needs a reason, which is kept in the history. Say what was wrong.")
+    check_text("reason", correction)
+    return f"correct: {correction}"

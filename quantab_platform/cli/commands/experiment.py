@@ -1,0 +1,300 @@
+"""`quantab experiment`."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from quantab_platform.cli.common import (
+    ExperimentKey,
+    JsonOption,
+    open_platform,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+)
+from quantab_platform.cli.definitions import CorrectOption, changes, given, print_history, print_notes
+from quantab_platform.domain.text import parse_pairs, shell_word
+from quantab_platform.domain.times import brief_time, parse_duration, parse_time
+from quantab_platform.domain.units import format_share
+
+if TYPE_CHECKING:
+    from quantab_platform.catalog.experiments import ExperimentSummary
+
+app = typer.Typer(help="Create, ramp, stop and inspect experiments. Times without a zone are UTC.")
+
+
+def _option(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text)
+
+
+_VARIANT = _option("--variant", "NAME=WEIGHT", "A variant and its weight. Repeat it, with control first.")
+
+Variants = Annotated[list[str] | None, _VARIANT]
+Metrics = Annotated[
+    list[str] | None,
+    _option("--metric", "METRIC:STATISTIC", "What to compare, as page_load:p90. Repeatable."),
+]
+Start = Annotated[str | None, _option("--start", "TIME", "A time, or now. The first exposure, unless given.")]
+End = Annotated[str | None, _option("--end", "TIME", "A time, or a wait from now such as +14d.")]
+Coverage = Annotated[str | None, _option("--coverage", "SHARE", "Users who enter. 100%, unless given.")]
+Id = Annotated[
+    Literal["user_id", "anonymous_id"] | None,
+    typer.Option("--id", help="The id that is randomized. user_id, unless given."),
+]
+Lookback = Annotated[
+    str | None, _option("--lookback", "DURATION", "Also count events this long before a user's exposure.")
+]
+Description = Annotated[str | None, _option("--description", "TEXT", "What is being tested.")]
+Owner = Annotated[str | None, _option("--owner", "TEXT", "Who answers for it. Named in alerts.")]
+Runbook = Annotated[str | None, _option("--runbook", "URL", "What to do on an alert. Linked in alerts.")]
+Notify = Annotated[list[str] | None, _option("--notify", "NAME", "A destination for its alerts. Repeatable.")]
+LiveAA = Annotated[
+    bool | None,
+    typer.Option("--live-aa/--no-live-aa", help="The variants are the same: alert if they differ."),
+]
+Schedules = Annotated[
+    list[str] | None,
+    _option("--schedule", "JOB=WHEN", "Run analysis, aa or guardrails at an interval, by cron line, or off."),
+]
+QuietAfter = Annotated[
+    str | None, _option("--quiet-after", "DURATION", "When data counts as stale. 6h, unless given.")
+]
+Alpha = Annotated[float | None, _option("--alpha", "RATE", "The false-positive rate. 0.05, unless given.")]
+PlannedEvents = Annotated[
+    int | None,
+    _option("--planned-events", "N", "Where always-valid intervals are tightest. 10000, unless given."),
+]
+VarianceReduction = Annotated[
+    bool | None,
+    typer.Option(
+        "--variance-reduction/--no-variance-reduction", help="Use users' earlier events. On, unless given."
+    ),
+]
+SourceName = Annotated[
+    str | None, _option("--source", "NAME", "A warehouse from config that holds its data.")
+]
+
+_CLEARED: dict[str, Any] = {
+    **dict.fromkeys(("start", "end", "description", "owner", "runbook", "source")),
+    "notify": (),
+}
+
+
+@app.command()
+def create(
+    ctx: typer.Context,
+    key: ExperimentKey,
+    variants: Annotated[list[str], _VARIANT],
+    metrics: Metrics = None,
+    start: Start = None,
+    end: End = None,
+    coverage: Coverage = None,
+    id: Id = None,
+    lookback: Lookback = None,
+    description: Description = None,
+    owner: Owner = None,
+    runbook: Runbook = None,
+    notify: Notify = None,
+    live_aa: LiveAA = None,
+    schedules: Schedules = None,
+    quiet_after: QuietAfter = None,
+    alpha: Alpha = None,
+    planned_events: PlannedEvents = None,
+    variance_reduction: VarianceReduction = None,
+    source: SourceName = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Register an experiment."""
+    with open_platform() as platform:
+        platform.experiments.create(key, **_definition_options(ctx.params, platform.store.now()))
+        _print(platform.experiments.show(key), as_json, f"Created the experiment {key}.", in_full=True)
+
+
+@app.command("set")
+def change(
+    ctx: typer.Context,
+    key: ExperimentKey,
+    variants: Variants = None,
+    metrics: Metrics = None,
+    start: Start = None,
+    end: End = None,
+    coverage: Coverage = None,
+    id: Id = None,
+    lookback: Lookback = None,
+    description: Description = None,
+    owner: Owner = None,
+    runbook: Runbook = None,
+    notify: Notify = None,
+    live_aa: LiveAA = None,
+    schedules: Schedules = None,
+    quiet_after: QuietAfter = None,
+    alpha: Alpha = None,
+    planned_events: PlannedEvents = None,
+    variance_reduction: VarianceReduction = None,
+    source: SourceName = None,
+    clear: Annotated[list[str] | None, _option("--clear", "OPTION", f"Unset {', '.join(_CLEARED)}.")] = None,
+    correct: CorrectOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Change an experiment's options.
+
+    --variant, --metric and --notify each replace the whole list. A change that would invalidate the
+    experiment's data is refused.
+    """
+    from quantab_platform.catalog.descriptions import differences
+
+    with open_platform() as platform:
+        options = changes(_definition_options(ctx.params, platform.store.now()), clear, _CLEARED)
+        before = platform.experiments.get(key)
+        changed = differences(before, platform.experiments.set(key, correct=correct, **options))
+        headline = "\n  ".join([f"Changed {key}.", *map(str, changed)]) if changed else "Nothing changed."
+        _print(platform.experiments.show(key), as_json, headline)
+
+
+@app.command()
+def ramp(
+    key: ExperimentKey,
+    share: Annotated[
+        str | None, typer.Argument(metavar="SHARE", help="The new coverage, such as 20%.")
+    ] = None,
+    coverage: Annotated[str | None, _option("--coverage", "SHARE", "The same, as an option.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Let more users enter. Nobody changes variant."""
+    wanted = share or coverage
+    if wanted is None or (share and coverage):
+        raise typer.BadParameter(f"Give one coverage, as in `quantab experiment ramp {shell_word(key)} 20%`.")
+    with open_platform() as platform:
+        ramped = platform.experiments.ramp(key, wanted)
+        _print(
+            platform.experiments.show(key),
+            as_json,
+            f"{key} now covers {format_share(ramped.coverage)} of users.",
+        )
+
+
+@app.command()
+def phase(
+    key: ExperimentKey,
+    variants: Variants = None,
+    start: Annotated[
+        str | None, _option("--start", "TIME", "When the split changed. Now, unless given.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Open a new window, after a flag system changed the split.
+
+    Phases are never pooled: analyses and guardrails start afresh. Without --variant the weights stay.
+    """
+    with open_platform() as platform:
+        begins = _moment(start, platform.store.now())
+        window = platform.experiments.phase(key, variants or (), begins).window()
+        split = ", ".join(map(str, window.variants))
+        _print(platform.experiments.show(key), as_json, f"{key} is now in phase {window.phase}: {split}.")
+
+
+@app.command()
+def stop(
+    key: ExperimentKey,
+    reason: Annotated[str | None, _option("--reason", "TEXT", "Why. It is kept in the history.")] = None,
+    at: Annotated[str | None, _option("--at", "TIME", "When it was rolled back. Now, unless given.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop an experiment: clients serve control, and later events do not count."""
+    with open_platform() as platform:
+        now = platform.store.now()
+        stopped_at = platform.experiments.stop(key, reason, _moment(at, now)).stopped_at or now
+        _print(platform.experiments.show(key), as_json, f"{key} is stopped as of {brief_time(stopped_at)}.")
+
+
+@app.command()
+def resume(key: ExperimentKey, as_json: JsonOption = False) -> None:
+    """Resume a stopped experiment. Users return to the variants that they had."""
+    with open_platform() as platform:
+        platform.experiments.resume(key)
+        summary = platform.experiments.show(key)
+    _print(summary, as_json, f"{key} is {summary.state}.")
+
+
+@app.command("list")
+def list_all(as_json: JsonOption = False) -> None:
+    """List the experiments."""
+    with open_platform() as platform:
+        summaries = platform.experiments.list()
+    if as_json:
+        print_json({"experiments": [summary.to_dict() for summary in summaries]})
+        return
+    print_table(
+        ("experiment", "state", "coverage", "exposures", "variants", "metrics"),
+        map(_row, summaries),
+        empty="No experiments yet. Register one with `quantab experiment create`.",
+    )
+
+
+@app.command()
+def show(key: ExperimentKey, as_json: JsonOption = False) -> None:
+    """Show an experiment's definition and state."""
+    with open_platform() as platform:
+        _print(platform.experiments.show(key), as_json, f"Experiment {key}", in_full=True)
+
+
+@app.command()
+def history(key: ExperimentKey, as_json: JsonOption = False) -> None:
+    """Show every change to an experiment and its guardrails."""
+    with open_platform() as platform:
+        revisions = platform.experiments.history(key)
+    if as_json:
+        print_json({"versions": [revision.to_dict() for revision in revisions]})
+    else:
+        print_history(revisions)
+
+
+def _definition_options(parameters: Mapping[str, Any], now: datetime) -> dict[str, Any]:
+    """The typed options that are part of the definition, as the catalog takes them."""
+    others = ("key", "clear", "correct", "as_json")
+    options = given(**{name: v for name, v in parameters.items() if name not in others and v not in ((), [])})
+    for name in options.keys() & {"start", "end"}:
+        options[name] = _moment(options[name], now)
+    if "schedules" in options:
+        options["schedules"] = parse_pairs("schedule", options["schedules"])
+    return options
+
+
+def _moment(text: str | None, now: datetime) -> datetime | None:
+    if text is None:
+        return None
+    if text.startswith("+"):
+        return now + parse_duration(text[1:])
+    return now if text.lower() == "now" else parse_time(text)
+
+
+def _row(summary: "ExperimentSummary") -> tuple[object, ...]:
+    experiment = summary.experiment
+    variants, measures = (
+        ", ".join(map(str, each)) for each in (experiment.window().variants, experiment.measures)
+    )
+    return (
+        experiment.key,
+        summary.state,
+        format_share(experiment.coverage),
+        summary.exposures,
+        variants,
+        measures,
+    )
+
+
+def _print(summary: "ExperimentSummary", as_json: bool, headline: str, *, in_full: bool = False) -> None:
+    from quantab_platform.catalog.descriptions import describe
+
+    if as_json:
+        print_json(summary)
+    else:
+        say(headline)
+        if in_full:
+            print_fields(
+                {"state": summary.state, "exposures": summary.exposures, **describe(summary.experiment)}
+            )
+    print_notes(summary.notes)
