@@ -78,8 +78,12 @@ class Health:
         return {problem.code for problem in self.problems}
 
     @property
+    def withholding(self) -> tuple[Note, ...]:
+        return tuple(problem for problem in self.problems if problem.code in WITHHOLDING)
+
+    @property
     def trustworthy(self) -> bool:
-        return not self.codes & WITHHOLDING
+        return not self.withholding
 
     @property
     def blocks_safe(self) -> bool:

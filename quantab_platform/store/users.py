@@ -96,3 +96,9 @@ def forget(commit: Commit, ids: Sequence[str]) -> None:
 
 def _digest(salt: str, text: str) -> str:
     return hashlib.sha256(f"{salt}{text}".encode(errors="surrogatepass")).hexdigest()
+
+
+def erased_since(connection: sa.Connection, since_us: int) -> int:
+    return connection.execute(
+        sa.select(sa.func.count()).where(tombstones.c.erased_us >= since_us)
+    ).scalar_one()

@@ -1,0 +1,115 @@
+"""Comparing each treatment with control on one metric's events."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from quantab_platform.analysis.evidence import Events
+from quantab_platform.analysis.family import Family
+from quantab_platform.analysis.study import Study
+from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.errors import UnsupportedError
+from quantab_platform.stats import multiplicity, registry, sequential
+from quantab_platform.stats.compare import compare_reduced
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.reducer import Activity, Reducer
+from quantab_platform.stats.results import Horizon, Note, Result
+
+# Stricter than an analysis, so that the note stays rare enough to be read.
+_ACTIVITY_ALPHA = 0.01
+_ACTIVITY_USERS = 30
+_CURVE_RANGE = (Statistic.parse("p5"), Statistic.parse("p99"))
+
+
+def corrected(study: Study, horizon: Horizon, comparisons: int) -> Options:
+    """Options for one of so many comparisons of each treatment with control."""
+    treatments = len(study.experiment.variants) - 1
+    return multiplicity.correct(
+        study.options(horizon), variants=treatments, measures=comparisons, phases=study.window.phase
+    )
+
+
+def check_method(method: str | None, measures: Sequence[Measure]) -> None:
+    """A named method serves the statistics that it can, and the rest keep their defaults."""
+    if method is None:
+        return
+    spec = registry.get(method)
+    if spec.independent:
+        raise UnsupportedError(
+            f"The method {method} assumes that events are independent, which one user's are not, so it cannot "
+            "decide an experiment. Leave --method out, or see it beside the default with `quantab compare`."
+        )
+    if not any(measure.statistic.kind in spec.kinds for measure in measures):
+        registry.choose(measures[0].statistic, method)
+
+
+@dataclass(frozen=True)
+class Comparer:
+    study: Study
+    options: Options
+    family: Family
+
+    def results(self, metric: Metric, measures: Sequence[Measure], events: Events) -> list[Result]:
+        statistics = [measure.statistic for measure in measures]
+        return [
+            result
+            for treatment in self.study.experiment.variant_names[1:]
+            for result in events.reduce(
+                treatment, statistics, partial(self._compare, metric, measures, treatment)
+            )
+        ]
+
+    def curves(self, metric: Metric, events: Events) -> list[dict[str, Any]]:
+        from quantab_platform.stats.curve import effect_curve
+
+        control, *treatments = self.study.experiment.variant_names
+        work = partial(effect_curve, options=replace(self.options, step=metric.step, cap=metric.cap))
+        return [
+            {
+                "metric": metric.name,
+                "variants": [control, treatment],
+                **events.reduce(treatment, _CURVE_RANGE, work).to_dict(),
+            }
+            for treatment in treatments
+        ]
+
+    def _compare(
+        self, metric: Metric, measures: Sequence[Measure], treatment: str, reducer: Reducer
+    ) -> list[Result]:
+        options, method = replace(self.options, step=metric.step, cap=metric.cap), self.study.request.method
+        activity = _activity_notes(*reducer.activity(), options)
+        results = []
+        for measure in measures:
+            named = method if method and measure.statistic.kind in registry.get(method).kinds else None
+            variants = (self.study.experiment.control, treatment)
+            result = compare_reduced(
+                reducer, measure.statistic, options, method=named, metric=metric.name, variants=variants
+            )
+            results.append(result.with_notes(*self.family.notes(measure), *activity))
+        return results
+
+
+def _activity_notes(control: Activity, treatment: Activity, options: Options) -> list[Note]:
+    """A note if the variant changed how many events a user produces."""
+    if min(control.users, treatment.users) < _ACTIVITY_USERS:
+        return []
+    before, after = (arm.events / arm.users for arm in (control, treatment))
+    variance = sum(
+        (arm.squares / arm.users - (arm.events / arm.users) ** 2) / (arm.users - 1)
+        for arm in (control, treatment)
+    )
+    if before == after:
+        return []
+    z = (after - before) / math.sqrt(variance) if variance > 0 else math.inf
+    if abs(z) < sequential.critical_value(
+        replace(options, alpha=_ACTIVITY_ALPHA), control.events + treatment.events
+    ):
+        return []
+    message = (
+        f"The variant changed the events per user from {before:.2f} to {after:.2f} (z-test on users). "
+        "A different mix of events can move the statistic without any one of them changing."
+    )
+    return [Note("events-per-user", message)]

@@ -1,0 +1,110 @@
+"""One look at an experiment's guardrails. Keeping their states, and alerting, is the monitor's job."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from quantab_platform.analysis import health as health_checks
+from quantab_platform.analysis.comparing import corrected
+from quantab_platform.analysis.family import Family, family
+from quantab_platform.analysis.model import BLOCKING_SAFE, Analysis, Health, Request, Standing
+from quantab_platform.analysis.run import own_results
+from quantab_platform.analysis.study import Study, open_study
+from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.stats import health as tests
+from quantab_platform.stats.guardrail import judge
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.reducer import Reducer
+from quantab_platform.store.database import Store
+
+# Below this fraction of control's share of measured users, a variant has broken the page or its measuring.
+_SILENT_SHARE = 0.5
+
+
+def evaluate(store: Store, key: str, earlier: Analysis | None = None) -> Analysis:
+    """Judge every guardrail for every treatment. The analysis is not stored."""
+    with open_study(store, key, Request(), earlier) as study:
+        measures = [guardrail.measure for guardrail in study.experiment.guardrails]
+        members = family(study, measures, measures)
+        options = corrected(study, "anytime", max(members.size, 1))
+        standings, counts = [], {}
+        for metric, group in study.by_metric(study.experiment.all_measures):
+            events, guarded = (
+                study.evidence.events(metric),
+                [measure for measure in group if measure in measures],
+            )
+            for treatment in study.experiment.variant_names[1:] if guarded else ():
+                work = partial(_judge, study, options, members, metric, guarded, treatment)
+                standings += events.reduce(treatment, [measure.statistic for measure in guarded], work)
+            counts[metric.name] = events.counts()
+            del events
+        health = health_checks.assess(study, counts, own_results(study))
+        standings.sort(key=lambda standing: measures.index(standing.guardrail.measure))
+        final = tuple(_with_health(standing, health) for standing in standings)
+        return study.analysis(
+            "guardrails", health, results=tuple(standing.result for standing in final), standings=final
+        )
+
+
+def _judge(
+    study: Study,
+    options: Options,
+    members: Family,
+    metric: Metric,
+    measures: Sequence[Measure],
+    treatment: str,
+    reducer: Reducer,
+) -> list[Standing]:
+    standings = []
+    for guardrail in study.experiment.guardrails:
+        if guardrail.measure not in measures:
+            continue
+        statistic, tolerance = guardrail.measure.statistic, guardrail.tolerance
+        found = judge(
+            reducer,
+            statistic,
+            replace(options, step=metric.step, cap=metric.cap),
+            better=metric.better,
+            tolerance=tolerance.margin(metric, statistic),
+            relative=tolerance.relative,
+            metric=metric.name,
+            variants=(study.experiment.control, treatment),
+        )
+        result = found.result.with_notes(*members.notes(guardrail.measure))
+        standings.append(
+            Standing(
+                guardrail=guardrail,
+                result=result,
+                state=found.state,
+                harm=found.harm,
+                detectable=found.detectable,
+            )
+        )
+    return standings
+
+
+def _with_health(standing: Standing, health: Health) -> Standing:
+    """Bad health blocks `safe`, and never hides a breach."""
+    standing = replace(standing, result=health_checks.marked(standing.result, health))
+    if standing.state != "breached" and (why := _silence(standing, health)):
+        return replace(standing, state="breached", why=why)
+    if standing.state == "safe" and health.blocks_safe:
+        failed = ", ".join(sorted(health.codes & BLOCKING_SAFE))
+        return replace(
+            standing, state="watching", why=f"Within tolerance, but the data failed a check ({failed})."
+        )
+    return standing
+
+
+def _silence(standing: Standing, health: Health) -> str | None:
+    arms = (standing.result.control, standing.result.treatment)
+    exposed, measured = [health.exposed_users[arm.variant] for arm in arms], [arm.users for arm in arms]
+    if not all(exposed) or measured[1] / exposed[1] >= _SILENT_SHARE * measured[0] / exposed[0]:
+        return None
+    p_value = tests.event_coverage(exposed, measured)
+    if p_value is None or p_value >= tests.ALPHA:
+        return None
+    return (
+        f"Only {measured[1]:,} of the {exposed[1]:,} users in {arms[1].variant} sent any {standing.result.metric}, "
+        f"against {measured[0]:,} of {exposed[0]:,} in {arms[0].variant} (sequential test on users)."
+    )

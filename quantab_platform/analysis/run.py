@@ -1,0 +1,177 @@
+"""Analysing an experiment: every measure and treatment, with segments and effect curves on request."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from quantab_platform.analysis import health as health_checks
+from quantab_platform.analysis.comparing import Comparer, check_method, corrected
+from quantab_platform.analysis.evidence import Counts
+from quantab_platform.analysis.family import Family, family, own_measures
+from quantab_platform.analysis.model import Analysis, Request, Segment
+from quantab_platform.analysis.results import save
+from quantab_platform.analysis.study import Study, open_study
+from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.settings import check_dimension
+from quantab_platform.domain.text import shell_word
+from quantab_platform.errors import InputError
+from quantab_platform.stats.results import Note, Result
+from quantab_platform.store import definitions
+from quantab_platform.store.database import Store
+
+# More cells than this cannot be read, and would leave each too little of the error rate.
+MAX_SEGMENTS = 20
+
+
+def analyze(
+    store: Store,
+    key: str,
+    *,
+    measures: Sequence[str] = (),
+    method: str | None = None,
+    by: str | None = None,
+    where: Mapping[str, str] | None = None,
+    phase: int | None = None,
+    curves: bool = False,
+    resamples: int = 1000,
+    seed: int | None = None,
+) -> Analysis:
+    """Analyse an experiment, and store the analysis."""
+    request = Request(
+        measures=tuple(
+            dict.fromkeys(
+                str(Measure.parse(text)) for text in ([measures] if isinstance(measures, str) else measures)
+            )
+        ),
+        method=method,
+        by=by and by.lower(),
+        where={dimension.lower(): str(value) for dimension, value in (where or {}).items()},
+        phase=phase,
+        curves=curves,
+        resamples=resamples,
+        seed=seed,
+    )
+    analysis = compute(store, key, request)
+    with store.write() as commit:
+        return save(commit, analysis)
+
+
+def compute(
+    store: Store, key: str, request: Request | None = None, earlier: Analysis | None = None
+) -> Analysis:
+    """An analysis that is not yet stored. With `earlier`, of the data as it stood for that one."""
+    request = request or Request()
+    if request.seed is None and request.method is not None:
+        request = replace(request, seed=secrets.randbits(32))
+    with open_study(store, key, request, earlier) as study:
+        measures = _measures(study)
+        whole = family(study, measures, own_measures(study.experiment))
+        main = whole.sliced(measures, len(measures)) if request.where else whole
+        results, counts, curves = _whole(study, measures, comparer(study, main))
+        segments, notes = _segments(study, measures, whole) if request.by else ([], [])
+        as_declared = not (request.measures or request.where)
+        own = results if as_declared else own_results(study)
+        health = health_checks.assess(study, counts, own)
+
+        def marked(found: Sequence[Result]) -> tuple[Result, ...]:
+            return tuple(health_checks.marked(result, health) for result in found)
+
+        return study.analysis(
+            "analysis"
+            if as_declared and study.window.phase == study.experiment.phase_count
+            else "exploratory",
+            health,
+            results=marked(results),
+            segments=tuple(replace(segment, results=marked(segment.results)) for segment in segments),
+            curves=tuple(curves),
+            notes=tuple(notes),
+        )
+
+
+def comparer(study: Study, members: Family) -> Comparer:
+    horizon = study.experiment.horizon(study.now, study.window.phase)
+    return Comparer(study, corrected(study, horizon, members.size), members)
+
+
+def own_results(study: Study) -> list[Result]:
+    """What the health check needs of a live A/A: its declared measures, compared as `analyze` does."""
+    measures = own_measures(study.experiment) if study.experiment.live_aa else ()
+    if not measures:
+        return []
+    compare = comparer(study, family(study, measures, measures))
+    return [
+        result
+        for metric, group in study.by_metric(measures)
+        for result in compare.results(metric, group, study.evidence.events(metric))
+    ]
+
+
+def _measures(study: Study) -> Sequence[Measure]:
+    """The measures to compare, once the request is known to make sense."""
+    request, experiment = study.request, study.experiment
+    measures = [Measure.parse(text) for text in request.measures] or own_measures(experiment)
+    if not measures:
+        raise InputError(
+            f"{experiment.key!r} has no metric. Add one with "
+            f"`quantab experiment set {shell_word(experiment.key)} --metric page_load:p90`."
+        )
+    check_method(request.method, measures)
+    for dimension in filter(None, (request.by, *request.where)):
+        check_dimension(dimension)
+    return measures
+
+
+def _filtered(study: Study, metric: Metric) -> Metric:
+    for dimension, value in study.request.where.items():
+        if metric.where.get(dimension, value) != value:
+            raise InputError(
+                f"The metric {metric.name!r} has only events with {dimension}={metric.where[dimension]}, "
+                f"so none has {dimension}={value}. Choose other metrics with --metric."
+            )
+    where = {**metric.where, **study.request.where}
+    return replace(metric, base=metric.stream, where=where) if where else metric
+
+
+def _whole(
+    study: Study, measures: Sequence[Measure], compare: Comparer
+) -> tuple[list[Result], dict[str, Counts], list[dict[str, object]]]:
+    """One metric's events are in memory at a time. Health is judged on them before any --where."""
+    results, counts, curves = [], {}, []
+    for metric, group in study.by_metric(measures):
+        if study.request.where:
+            counts[metric.name] = study.evidence.events(metric).counts()
+        events = study.evidence.events(_filtered(study, metric))
+        results += compare.results(metric, group, events)
+        curves += compare.curves(metric, events) if study.request.curves else []
+        if not study.request.where:
+            counts[metric.name] = events.counts()
+        del events
+    place = {str(measure): position for position, measure in enumerate(measures)}
+    return sorted(results, key=lambda result: place[f"{result.metric}:{result.statistic}"]), counts, curves
+
+
+def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> tuple[list[Segment], list[Note]]:
+    dimension, groups, notes = str(study.request.by), [], []
+    for metric, group in study.by_metric(measures):
+        cells, total = study.evidence.segments(_filtered(study, metric), dimension, MAX_SEGMENTS)
+        groups.append((metric, group, cells))
+        if total > len(cells):
+            message = f"{metric.name} has {total:,} values of {dimension}; these are the {len(cells)} with most events."
+            notes.append(Note("segments-left-out", f"{message} Pick another with --where {dimension}=VALUE."))
+        elif cells and not any(cells):
+            notes.append(
+                Note(
+                    "dimension-unknown",
+                    f"No {metric.name} event has a {dimension}. Dimensions kept: {', '.join(definitions.dimensions(study.connection))}.",
+                )
+            )
+    compare = comparer(
+        study, whole.sliced(measures, sum(len(group) * len(cells) for _, group, cells in groups))
+    )
+    found: dict[str, list[Result]] = {}
+    for metric, group, cells in groups:
+        for value in list(cells):
+            found.setdefault(value, []).extend(compare.results(metric, group, cells.pop(value)))
+    return [
+        Segment(dimension=dimension, value=value, results=tuple(results)) for value, results in found.items()
+    ], notes

@@ -1,0 +1,146 @@
+import os
+import resource
+import signal
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+
+from quantab_platform import Platform
+from quantab_platform.errors import StoreError, StoreUnavailableError
+from quantab_platform.store import engines
+from quantab_platform.store.locking import Turns
+from tests.benchmarks.harness import QUANTAB
+from tests.support.data import add_events
+from tests.support.postgres import PASSWORD, free_port
+
+
+def stored_rows(url):
+    with Platform(url) as platform:
+        check = platform.db.check()
+    assert check.ok
+    return sum(stream.rows for stream in check.streams)
+
+
+def events_file(folder, count):
+    lines = (f"u{row % 5000},load,{row},2026-03-02T00:00:00Z,e{row}\n" for row in range(count))
+    (folder / "events.csv").write_text("user_id,metric,value,timestamp,event_id\n" + "".join(lines))
+    return folder / "events.csv"
+
+
+def test_a_full_database_says_so_and_recovers(sqlite_url):
+    with Platform(sqlite_url) as platform:
+        add_events(platform.store, "load", [1], 1)
+        with platform.store.outside_transaction() as sqlite:
+            sqlite.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(StoreUnavailableError, match="disk is full"):
+            add_events(platform.store, "load", range(5000), 1)
+        platform.store.engine.dispose()
+        add_events(platform.store, "load", range(5000), 1)
+    assert stored_rows(sqlite_url) == 5001
+
+
+def test_an_import_that_runs_out_of_space_can_be_completed(sqlite_url, tmp_path):
+    command = [QUANTAB, "--db", sqlite_url, "ingest", "events", events_file(tmp_path, 120_000)]
+
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6_000_000, 6_000_000))
+
+    failed = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
+    assert (failed.returncode, "space" in failed.stderr, "Traceback" in failed.stderr) == (1, True, False)
+    assert stored_rows(sqlite_url) < 120_000
+    subprocess.run(command, check=True, capture_output=True)
+    assert stored_rows(sqlite_url) == 120_000
+
+
+def test_ctrl_c_ends_an_import_cleanly_and_it_can_be_completed(database_url, platform, tmp_path):
+    command = [QUANTAB, "--db", database_url, "ingest", "events", events_file(tmp_path, 200_000)]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not platform.db.status().streams and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+    assert (process.returncode, "Interrupted" in errors, "Traceback" in errors) == (130, True, False)
+    assert 0 < stored_rows(database_url) < 200_000
+    subprocess.run(command, check=True, capture_output=True)
+    assert stored_rows(database_url) == 200_000
+
+
+def test_a_locked_store_can_be_read_and_says_why_it_cannot_be_written(sqlite_url, monkeypatch):
+    monkeypatch.setattr(engines, "LOCK_WAIT_SECONDS", 0.05)
+    with Platform(sqlite_url) as platform:
+        add_events(platform.store, "load", [1], 1)
+        with closing(sqlite3.connect(platform.store.path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            assert stored_rows(sqlite_url) == 1
+            with pytest.raises(StoreUnavailableError, match="locked by another program"):
+                add_events(platform.store, "load", [2], 2)
+        with (
+            Turns(platform.store.path).take(),
+            pytest.raises(StoreUnavailableError, match="another quantab process"),
+        ):
+            add_events(platform.store, "load", [2], 2)
+        assert add_events(platform.store, "load", [2], 2) == ["accepted"]
+
+
+def test_a_read_only_store_can_be_read_and_says_why_it_cannot_be_written(platform, database_url):
+    add_events(platform.store, "load", [1], 1)
+    path = platform.store.path
+    url = (
+        f"sqlite:///file:{path}?mode=ro&uri=true"
+        if path
+        else f"{database_url}?options=-c default_transaction_read_only=on"
+    )
+    assert stored_rows(url) == 1
+    with Platform(url) as read_only, pytest.raises(StoreUnavailableError, match="read-only"):
+        add_events(read_only.store, "load", [2], 2)
+
+
+def test_a_file_that_is_no_database_is_left_alone(sqlite_url, tmp_path):
+    content = os.urandom(4096)
+    (tmp_path / "quantab.db").write_bytes(content)
+    with Platform(sqlite_url) as platform, pytest.raises(StoreError, match="not a SQLite database"):
+        platform.metrics.add("load")
+    assert (tmp_path / "quantab.db").read_bytes() == content
+
+
+def test_a_lost_postgresql_connection_fails_one_commit_and_the_next_works(postgres_url):
+    with Platform(postgres_url) as platform:
+        add_events(platform.store, "load", [1], 1)
+        with pytest.raises(StoreUnavailableError), platform.store.write() as commit:
+            commit.connection.execute(sa.text("SELECT pg_terminate_backend(pg_backend_pid())"))
+        add_events(platform.store, "load", [2], 2)
+    assert stored_rows(postgres_url) == 2
+
+
+def test_a_database_password_reaches_no_output(postgres, cli, tmp_path):
+    from typer.testing import CliRunner
+
+    from quantab_platform.cli.main import app
+
+    urls = [
+        postgres.url(),
+        postgres.url("missing"),
+        postgres.url().replace(PASSWORD, PASSWORD + "-wrong"),
+        postgres.url().replace(PASSWORD, f"x@{PASSWORD}"),
+        postgres.url().replace(str(postgres.port), str(free_port())),
+        postgres.url().replace("postgresql:", "mysql:"),
+        postgres.url().replace("://", ":/"),
+        postgres.url().replace(f":{PASSWORD}", "") + f"?password={PASSWORD}&unknown_option=1",
+        postgres.url().replace(f"@127.0.0.1:{postgres.port}", ""),
+    ]
+    for url in urls:
+        done = CliRunner().invoke(app, ["--db", url, "db", "status"], catch_exceptions=False)
+        assert (done.exit_code, PASSWORD in done.output) == (1, False), done.output
+    for command in (["db", "upgrade"], ["db", "status"], ["db", "status", "--json"], ["status", "--json"]):
+        done = cli(*command)
+        assert (done.exit_code, PASSWORD in done.output) == (0, False)
