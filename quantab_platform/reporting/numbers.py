@@ -1,0 +1,122 @@
+"""Numbers for people: as many digits as the uncertainty supports, with their unit."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.stats.results import Interval, Result
+
+MISSING = "-"
+_MOST_DECIMALS = 9
+_LARGEST_SPELLED_OUT = 1e15
+_SMALLEST_P_VALUE = 0.0001
+
+
+def decimals_for(size: float, digits: int) -> int:
+    """The decimal places that show `digits` significant digits of `size`. Whole numbers are never rounded."""
+    if size == 0 or not math.isfinite(size):
+        return 0
+    return max(0, digits - 1 - math.floor(math.log10(abs(size))))
+
+
+def number(value: float, decimals: int | None = None, *, signed: bool = False) -> str:
+    """Format to `decimals` places, or to four digits. Only zero itself is ever shown as zero."""
+    sign = "+" if signed and value else ""
+    if math.isinf(value):
+        return f"{value:{sign}}"
+    places = decimals_for(value, 4) if decimals is None else decimals
+    if value and not round(value, places):
+        places = decimals_for(value, 1)
+    if places > _MOST_DECIMALS or abs(value) >= _LARGEST_SPELLED_OUT:
+        return f"{value:{sign}.4g}"
+    text = f"{value:{sign}z,.{places}f}"
+    return text.rstrip("0").rstrip(".") if decimals is None and places else text
+
+
+def percent(share: float | None, decimals: int = 1) -> str:
+    return MISSING if share is None else f"{number(100 * share, decimals)}%"
+
+
+def confidence(alpha: float) -> str:
+    """The level of an interval, with enough digits that it never reads 100%."""
+    return f"{100 * (1 - alpha):.{decimals_for(100 * alpha, 3)}f}".rstrip("0").rstrip(".") + "%"
+
+
+def p_value(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"<{_SMALLEST_P_VALUE}" if value < _SMALLEST_P_VALUE else number(value, decimals_for(value, 2))
+
+
+def p_statement(value: float) -> str:
+    return f"p < {_SMALLEST_P_VALUE}" if value < _SMALLEST_P_VALUE else f"p = {p_value(value)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How to write one comparison's numbers. A share is multiplied by 100, and changes by points."""
+
+    unit: str = ""
+    change_unit: str = ""
+    factor: float = 1
+    decimals: int | None = None
+
+    @classmethod
+    def of(cls, result: Result, metric: Metric | None = None) -> Self:
+        return cls.for_statistic(result.statistic, metric).fitted(result.difference)
+
+    @classmethod
+    def for_statistic(cls, statistic: str | Statistic, metric: Metric | None = None) -> Self:
+        if Statistic.parse(statistic).kind == "over":
+            return cls.share()
+        unit = metric.unit if metric else ""
+        return cls(unit, "points" if unit == "%" else unit)
+
+    @classmethod
+    def share(cls) -> Self:
+        return cls("%", "points", 100)
+
+    @classmethod
+    def relative(cls) -> Self:
+        return cls("%", "%", 100)
+
+    def fitted(self, interval: Interval | None) -> Self:
+        """This scale with two digits of the interval's margin, since further ones would be noise."""
+        if interval is None:
+            return self
+        margins = (interval.estimate - interval.low, interval.high - interval.estimate)
+        margin = min((size for size in margins if 0 < size < math.inf), default=None)
+        decimals = None if margin is None else decimals_for(margin * self.factor, 2)
+        return type(self)(self.unit, self.change_unit, self.factor, decimals)
+
+    def bare(self, value: float, *, signed: bool = False) -> str:
+        return number(value * self.factor, self.decimals, signed=signed)
+
+    def level(self, value: float | None) -> str:
+        """An arm's own value: `3,506 ms`."""
+        return MISSING if value is None else _with_unit(self.bare(value), self.unit)
+
+    def change(self, value: float, *, signed: bool = True) -> str:
+        """A difference: `+126 ms`."""
+        return _with_unit(self.bare(value, signed=signed), self.change_unit)
+
+    def bounds(self, interval: Interval) -> str:
+        return f"[{self.bare(interval.low, signed=True)}, {self.bare(interval.high, signed=True)}]"
+
+    def interval(self, interval: Interval | None) -> str:
+        """A difference with its bounds: `+126 ms [+11, +241]`."""
+        return MISSING if interval is None else f"{self.change(interval.estimate)} {self.bounds(interval)}"
+
+
+def relative_interval(interval: Interval | None) -> str:
+    return Scale.relative().fitted(interval).interval(interval)
+
+
+def _with_unit(text: str, unit: str) -> str:
+    return f"{text}{unit}" if unit in ("", "%") else f"{text} {unit}"
