@@ -49,7 +49,7 @@ class Cohort:
     """Lookup tables by `key - base`. Their first and last places stand for every key outside their range.
 
     Attributes:
-        arms: The variant's position; one past the last for an excluded user, and two past for an unexposed one.
+        arms: The variant's position; one past the last if excluded, and two past if never exposed.
         codes: The user's number within their arm.
         opens: The time from which the user's events count: their entry less the lookback.
         untouched: The same for their first exposure ever. An earlier phase's events are no fair history.
@@ -112,7 +112,7 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
 def _sift(
     parts: Iterable[Columns], experiment: Experiment, span: Span
 ) -> tuple[list[Columns], list[Columns], Exposed]:
-    """The exposures that count, those that came before the window or in a pause, and a tally of the strays."""
+    """The exposures that count, those from before the window or in a pause, and a tally of strays."""
     stop_us = to_us(experiment.stopped_at) if experiment.stopped_at else NEVER
     inside, earlier, late, missing_id = [], [], [np.empty(0, np.int64)], 0
     for part in parts:

@@ -39,7 +39,8 @@ def check_method(method: str | None, measures: Sequence[Measure]) -> None:
     spec = registry.get(method)
     if spec.independent:
         raise UnsupportedError(
-            f"The method {method} assumes that events are independent, which one user's are not, so it cannot "
+            f"The method {method} assumes that events are independent, which one user's are not, "
+            "so it cannot "
             "decide an experiment. Leave --method out, or see it beside the default with `quantab compare`."
         )
     if not any(measure.statistic.kind in spec.kinds for measure in measures):

@@ -34,7 +34,7 @@ class Exposed:
 
     Attributes:
         users: Those who count, for every declared variant.
-        entries: The same users by time of entry: a row for each bucket that has any, a column for each variant.
+        entries: The same users by time of entry: a row for each bucket with any, a column a variant.
         multiple: Users exposed to more than one variant, declared or not.
         unknown: Users exposed to each undeclared variant, for the commonest of those.
         missing_id: Exposures in the window that lack the id which the experiment randomizes.
@@ -57,9 +57,10 @@ class Exposed:
 class Counts:
     """What became of one metric's events. `users`, `events` and `capped` have every declared variant.
 
-    `dropped` has the first reason that fits each event: outside_window, missing_id, not_exposed, excluded_user,
-    before_exposure, paused. The fortnight before the window is read for history, so it is not outside_window.
-    A source may leave out a reason that it cannot count cheaply. `newest_us` is the newest event that counts.
+    `dropped` has the first reason that fits each event: outside_window, missing_id, not_exposed,
+    excluded_user, before_exposure, paused. The fortnight before the window is read for history, so it is not
+    outside_window. A source may leave out a reason that it cannot count cheaply. `newest_us` is the newest
+    event that counts.
     """
 
     users: Mapping[str, int]
@@ -112,7 +113,8 @@ def open_evidence(
         return
     if as_of is not None:
         raise UnsupportedError(
-            f"{experiment.key!r} reads from the source {experiment.source!r}, which keeps no history of its rows, "
+            f"{experiment.key!r} reads from the source {experiment.source!r}, "
+            "which keeps no history of its rows, "
             "so an earlier analysis cannot be recomputed. Run `quantab analyze` for the data as it is now."
         )
     from quantab_platform.analysis.warehouse.evidence import open_source

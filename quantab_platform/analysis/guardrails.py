@@ -105,6 +105,7 @@ def _silence(standing: Standing, health: Health) -> str | None:
     if p_value is None or p_value >= tests.ALPHA:
         return None
     return (
-        f"Only {measured[1]:,} of the {exposed[1]:,} users in {arms[1].variant} sent any {standing.result.metric}, "
+        f"Only {measured[1]:,} of the {exposed[1]:,} users in {arms[1].variant} sent any "
+        f"{standing.result.metric}, "
         f"against {measured[0]:,} of {exposed[0]:,} in {arms[0].variant} (sequential test on users)."
     )

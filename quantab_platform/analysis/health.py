@@ -161,13 +161,15 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
     if health.multiple_exposures > MAX_MULTIPLE_SHARE * (entered + health.multiple_exposures):
         yield Note(
             "multiple-exposures",
-            f"{health.multiple_exposures:,} users saw more than one variant, which is over {MAX_MULTIPLE_SHARE:.0%}. "
+            f"{health.multiple_exposures:,} users saw more than one variant, "
+            f"which is over {MAX_MULTIPLE_SHARE:.0%}. "
             "They are left out. Check that assignment is sticky, and uses the id that is logged.",
         )
     if health.unknown_variants:
         yield Note(
             "unknown-variants",
-            f"Users in variants that the experiment does not declare are left out: {_listed(health.unknown_variants)}.",
+            "Users in variants that the experiment does not declare are left out: "
+            f"{_listed(health.unknown_variants)}.",
         )
     if health.exposures_missing_id:
         yield Note(
@@ -206,5 +208,6 @@ def _metric_problems(study: Study, name: str, metric: MetricHealth, health: Heal
     if latest and metric.newest_event and is_stale(study.experiment, metric.newest_event, study.now):
         yield Note(
             "stale",
-            f"The newest {name} event that counts is from {brief_time(metric.newest_event)}. The feed may have stopped.",
+            f"The newest {name} event that counts is from {brief_time(metric.newest_event)}. "
+            "The feed may have stopped.",
         )

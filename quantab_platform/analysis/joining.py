@@ -29,7 +29,7 @@ _NOTHING = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int32))
 
 @dataclass(kw_only=True)
 class Joined:
-    """By arm, the events that count and those from before exposure. `segments` numbers a dimension's values."""
+    """By arm, the events that count and those from before exposure. `segments` numbers the labels."""
 
     current: list[Piece] = field(default_factory=list)
     history: list[Piece] = field(default_factory=list)

@@ -156,13 +156,17 @@ def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> tuple
         cells, total = study.evidence.segments(_filtered(study, metric), dimension, MAX_SEGMENTS)
         groups.append((metric, group, cells))
         if total > len(cells):
-            message = f"{metric.name} has {total:,} values of {dimension}; these are the {len(cells)} with most events."
+            message = (
+                f"{metric.name} has {total:,} values of {dimension}; "
+                f"these are the {len(cells)} with most events."
+            )
             notes.append(Note("segments-left-out", f"{message} Pick another with --where {dimension}=VALUE."))
         elif cells and not any(cells):
             notes.append(
                 Note(
                     "dimension-unknown",
-                    f"No {metric.name} event has a {dimension}. Dimensions kept: {', '.join(definitions.dimensions(study.connection))}.",
+                    f"No {metric.name} event has a {dimension}. Dimensions kept: "
+                    f"{', '.join(definitions.dimensions(study.connection))}.",
                 )
             )
     compare = comparer(

@@ -93,7 +93,7 @@ class Database:
             )
 
     def backup(self, path: str | Path) -> Path:
-        """Copy a SQLite store as it stands at one commit, while others go on writing. Any revision will do."""
+        """Copy a SQLite store of any revision as it stands at one commit, while others go on writing."""
         store, target = self._store, Path(path)
         if store.revision() is None:
             raise schema.missing(store.where)
@@ -116,7 +116,7 @@ class Database:
         return target
 
     def copy(self, database: str | sa.Engine, advance: Callable[[int], object] = lambda rows: None) -> int:
-        """Copy one snapshot of everything into an empty store of either kind, and return the number of rows."""
+        """Copy one snapshot of everything into an empty store, and return the number of rows."""
         with (
             closing(Store(database)) as other,
             self._store.read() as source,

@@ -13,5 +13,6 @@ def writing(path: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot write {path}: {error.strerror or error}. Check the folder, its permissions and its free space."
+            f"Cannot write {path}: {error.strerror or error}. Check the folder, "
+            "its permissions and its free space."
         ) from error

@@ -53,7 +53,8 @@ def lookup(
     if connection.dialect.name == "postgresql":
         # OFFSET 0 keeps the subquery whole, so each key is one index probe whatever the statistics say.
         query = (
-            f"SELECT at - 1, found.* FROM unnest({_arrays(table, keys)}) WITH ORDINALITY AS k({aliases}, at), "
+            f"SELECT at - 1, found.* FROM unnest({_arrays(table, keys)}) WITH ORDINALITY AS k({aliases}, "
+            "at), "
             f"LATERAL (SELECT {selected} FROM {table.name} WHERE {matches} OFFSET 0) AS found"
         )
         return list(driver(connection).execute(query, [list(column) for column in keys.values()]))

@@ -1,7 +1,7 @@
 """Which stored rows were brought again by someone else, so that undoing their first import keeps them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import sqlalchemy as sa
@@ -11,12 +11,13 @@ from quantab_platform.store.rows import Record
 from quantab_platform.store.tables import claims, imports
 
 
-def add(connection: sa.Connection, import_id: int | None, repeated: Sequence[Record]) -> None:
-    """Note that an import, or a request (None), also brought these rows. Requests are never undone."""
+def add(connection: sa.Connection, import_id: int | None, repeated: Iterable[tuple[int | None, int]]) -> None:
+    """Note that an import, or a request (None), also brought the rows with these holders and serials."""
     serials = defaultdict(list)
-    for record in repeated:
-        if record.import_id not in (None, import_id):
-            serials[record.import_id].append(record.serial)
+    for holder, serial in repeated:
+        # Requests are never undone, so their rows need no claim.
+        if holder not in (None, import_id):
+            serials[holder].append(serial)
     for holder_id, claimed in serials.items():
         packed = pack_integers(np.array(claimed, np.int64))
         connection.execute(claims.insert().values(holder_id=holder_id, import_id=import_id, serials=packed))

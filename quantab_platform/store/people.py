@@ -56,7 +56,7 @@ def erase(commit: Commit, held: Holdings) -> None:
 
 
 def _circle(connection: sa.Connection, key: int) -> tuple[set[int], set[int]]:
-    """The keys of one person, and those shared with others. A device that several users share is no one's own."""
+    """One person's keys, and those shared with others. A device of several users is no one's own."""
     own, shared = {key}, set()
     owners, _ = users.linked(connection, key)
     (own if len(owners) == 1 else shared).update(owners)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Batch
 from quantab_platform.store import blocks, bulk, claims, imports, rows, streams, users
-from quantab_platform.store.columns import Columns, Labels, groups
+from quantab_platform.store.columns import Columns, Integers, Labels, groups
 from quantab_platform.store.database import Commit
 from quantab_platform.store.rows import KEY, Record
 from quantab_platform.store.tables import RECORDS, counter
@@ -20,6 +21,7 @@ _TAKE_SERIALS = (
     .values(last_serial=counter.c.last_serial + sa.bindparam("count"))
     .returning(counter.c.last_serial)
 )
+_READING = ("user_key", "anonymous_key", "label", "value")
 
 
 class Outcome(StrEnum):
@@ -113,9 +115,19 @@ class _Incoming:
         if len(set(self.columns["identity"])) == len(self):
             return set()
         keys = list(zip(*(self.columns[name] for name in KEY), strict=True))
-        client_times = np.subtract(self.columns["time_us"], self.columns.get("skew_us", 0))
-        latest = {keys[row]: row for row in np.argsort(client_times, kind="stable").tolist()}
+        latest = {keys[row]: row for row in np.argsort(self.client_times(), kind="stable").tolist()}
         return set(range(len(self))).difference(latest.values())
+
+    def keys(self, chosen: Sequence[int]) -> dict[str, list[Any]]:
+        return {name: list(map(self.columns[name].__getitem__, chosen)) for name in KEY}
+
+    def readings(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
+        """Each row's values for these columns, with the time as the sender gave it."""
+        columns = {**self.columns, "time_us": self.client_times().tolist()}
+        return list(zip(*(columns.get(name, repeat(None)) for name in names), strict=False))
+
+    def client_times(self) -> Integers:
+        return np.subtract(self.columns["time_us"], self.columns.get("skew_us", 0), dtype=np.int64)
 
     def record(self, row: int, commit: Commit, import_id: int | None) -> Record:
         known: dict[str, Any] = {"skew_us": 0, "anonymous_key": None, "label": None}
@@ -123,9 +135,10 @@ class _Incoming:
         return Record(**known, received_us=commit.at_us, commit_number=commit.number, import_id=import_id)
 
     def arrays(self) -> Columns:
-        def keys(name: str) -> Any:
-            column = self.columns.get(name, [0] * len(self))
-            return np.array([key or 0 for key in column] if None in column else column, np.int64)
+        def keys(name: str) -> Integers:
+            if name not in self.columns:
+                return np.zeros(len(self), np.int64)
+            return np.array([key or 0 for key in self.columns[name]], np.int64)
 
         return Columns(
             users=keys("user_key"),
@@ -134,7 +147,7 @@ class _Incoming:
             amounts=np.array(self.columns["value"], np.float64)
             if self.kind == "events"
             else np.zeros(len(self)),
-            serials=np.array(self.columns["serial"], np.int64),
+            serials=np.fromiter(self.columns["serial"], np.int64, len(self)),
             labels={name: Labels.of(texts) for name, texts in self.labels.items()},
         )
 
@@ -150,37 +163,50 @@ def _as_json(labels: Mapping[str, Sequence[str | None]]) -> list[str | None] | N
     return list(map(texts.__getitem__, combinations))
 
 
+def _repeats(
+    commit: Commit, incoming: _Incoming, import_id: int | None, last_old_key: int
+) -> tuple[set[int], list[int]]:
+    """The rows that are stored just as they are, and those whose identity is stored with other content."""
+    # A user who is new in this commit has no stored rows to look for.
+    candidates = [row for row, owner in enumerate(incoming.columns["owner_key"]) if owner <= last_old_key]
+    table = RECORDS[incoming.kind]
+    compared = [name for name in _READING if name in table.c]
+    wanted = ["import_id", "serial", "time_us", "skew_us", *compared]
+    found = bulk.lookup(commit.connection, table, incoming.keys(candidates), wanted)
+    readings = incoming.readings(["time_us", *compared]) if found else []
+    repeated, revised, claimed = set(), [], []
+    for position, holder_id, serial, time_us, skew_us, *reading in found:
+        row = candidates[position]
+        if (time_us - skew_us, *reading) == readings[row]:
+            repeated.add(row)
+            claimed.append((holder_id, serial))
+        else:
+            revised.append(row)
+    claims.add(commit.connection, import_id, claimed)
+    return repeated, revised
+
+
 def _settle(
     commit: Commit, incoming: _Incoming, outcomes: list[Outcome], import_id: int | None, last_old_key: int
 ) -> list[Record]:
     """Decide between incoming and stored rows of one identity, and return the stored ones that lost."""
-    # A user who is new in this commit has no stored rows to look for.
-    candidates = [row for row, owner in enumerate(incoming.columns["owner_key"]) if owner <= last_old_key]
-    keys = {name: list(map(incoming.columns[name].__getitem__, candidates)) for name in KEY}
-    replaced, outdated, repeated, losers = [], [], [], set()
-    for position, old in rows.matching(commit.connection, RECORDS[incoming.kind], keys):
-        row = candidates[position]
+    losers, revised = _repeats(commit, incoming, import_id, last_old_key)
+    replaced, waiting = [], []
+    for position, old in rows.matching(commit.connection, RECORDS[incoming.kind], incoming.keys(revised)):
+        row = revised[position]
         new = incoming.record(row, commit, import_id)
-        same_reading = (new.client_us, new.value) == (old.client_us, old.value)
         if new.client_us < old.client_us:
             losers.add(row)
-            outdated.append((new, old))
-        elif same_reading and (new.label, new.user_key, new.anonymous_key) == (
-            old.label,
-            old.user_key,
-            old.anonymous_key,
-        ):
-            losers.add(row)
-            repeated.append(old)
+            # What lost to another import is kept, so that it can take over if that import is undone.
+            if old.import_id not in (None, import_id):
+                waiting.append(new)
         else:
             replaced.append(old)
-            if same_reading:
+            if (new.client_us, new.value) == (old.client_us, old.value):
                 outcomes[incoming.columns["position"][row]] = Outcome.DUPLICATE
-    # What lost to another import is kept track of, so that it can take over if that import is undone.
-    waiting = [new for new, old in outdated if old.import_id not in (None, import_id)]
-    claims.add(commit.connection, import_id, repeated)
-    rows.remember(commit, replaced + waiting)
-    rows.remove(commit.connection, incoming.kind, replaced)
+    if revised:
+        rows.remember(commit, replaced + waiting)
+        rows.remove(commit.connection, incoming.kind, replaced)
     incoming.drop(losers, outcomes, Outcome.DUPLICATE)
     return replaced
 

@@ -88,7 +88,7 @@ def _handed_over(connection: sa.Connection, records: Sequence[Record], others: c
         if claimants:
             kept.append(record._replace(import_id=claimants[0]))
             for claimant in claimants[1:]:
-                still_claimed[claimant].append(kept[-1])
+                still_claimed[claimant].append((claimants[0], record.serial))
     for claimant, claimed in still_claimed.items():
         claims.add(connection, claimant, claimed)
     return kept

@@ -14,7 +14,7 @@ QUANTAB = str(Path(sys.executable).with_name("quantab"))
 
 @dataclass(frozen=True)
 class Row:
-    """`target` is the least acceptable baseline_seconds / seconds: 2 for twice as fast, 0.25 for at most 4 times the time."""
+    """`target` is the least acceptable speed-up: 2 for twice as fast, 0.25 for at most 4 times the time."""
 
     work: str
     baseline: str
@@ -61,8 +61,9 @@ _LAUNCHER = """
 import os, sys, time
 started = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+seconds = time.perf_counter() - started
 with open(sys.argv[1], "w") as figures:
-    print(time.perf_counter() - started, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status), file=figures)
+    print(seconds, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status), file=figures)
 """
 
 

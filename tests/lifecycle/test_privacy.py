@@ -92,7 +92,7 @@ def test_retention_is_off_by_default(platform, store, clock):
 
 
 def test_retention_waits_for_an_experiment_and_then_takes_the_ids_too(platform, store, clock, tmp_path):
-    (tmp_path / "settings.toml").write_text('[settings]\nretention = "30d"\n')
+    (tmp_path / "settings.toml").write_text('[store]\nretention = "30d"\n')
     platform.apply(tmp_path / "settings.toml")
     platform.experiments.create("test", ["control", "treatment"], ["load:p50"])
     add_exposures(store, "test", ["in"], "control")

@@ -77,7 +77,10 @@ def test_a_retry_with_another_clock_correction_is_a_duplicate(store):
 
 def test_rows_are_open_to_plain_sql(store):
     add_events(store, "load", ["007", "7"], [1.5, 2.5], device=["mobile", None])
-    query = "SELECT external_id, value, dimensions FROM quantab_events JOIN quantab_users USING (user_key) ORDER BY value"
+    query = (
+        "SELECT external_id, value, dimensions FROM quantab_events JOIN quantab_users USING (user_key) "
+        "ORDER BY value"
+    )
     with store.read() as connection:
         assert connection.execute(sa.text(query)).all() == [
             ("007", 1.5, '{"device":"mobile"}'),

@@ -27,7 +27,7 @@ def free_port():
 
 
 class Postgres:
-    """`with Postgres() as server:` starts one. Without `durable` it skips fsync, which only a power cut would show."""
+    """Runs inside a `with` block. Unless `durable`, it skips fsync, which only a power cut would show."""
 
     def __init__(self, *, durable=False, settings=()):
         self._settings = [*settings, *([] if durable else ["fsync=off"])]

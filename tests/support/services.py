@@ -4,7 +4,7 @@ import pytest
 
 
 def require(present, what):
-    """Skip visibly without a program that the test needs. CI sets the variable, so nothing is skipped there."""
+    """Skip visibly without a program that the test needs. CI sets the variable, and fails instead."""
     if present:
         return
     if os.environ.get("QUANTAB_REQUIRE_SERVICES") == "1":

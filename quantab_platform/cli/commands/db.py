@@ -101,7 +101,8 @@ def prune(as_json: JsonOption = False) -> None:
         say("Retention is off, so nothing was deleted. Set `retention` in a config file, and apply it.")
     else:
         say(
-            f"Deleted {expired.events:,} events, {expired.exposures:,} exposures and {expired.rejects:,} rejects."
+            f"Deleted {expired.events:,} events, "
+            f"{expired.exposures:,} exposures and {expired.rejects:,} rejects."
         )
         if expired.kept_for:
             say(f"Data older than {expired.retention} stays for: {', '.join(expired.kept_for)}.")

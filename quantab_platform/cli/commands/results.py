@@ -60,14 +60,14 @@ def list_(
 @app.command()
 def show(analysis_id: AnalysisId, as_json: JsonOption = False) -> None:
     """Show a stored analysis as it was made."""
-    from quantab_platform.reporting.tables import analysis_text
+    from quantab_platform.reporting.tables import render_analysis
 
     with open_platform() as platform:
         analysis = platform.results.get(analysis_id)
     if as_json:
         print_json(analysis)
     else:
-        say(analysis_text(analysis))
+        say(render_analysis(analysis))
 
 
 @app.command()

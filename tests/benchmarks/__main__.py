@@ -1,0 +1,97 @@
+"""Runs the benchmarks, each in a process of its own, and prints one table. Run it on an idle Linux machine."""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from importlib import import_module
+from pathlib import Path
+
+TOPICS = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+SIZES = ("small", "usual", "tenfold")
+HEADERS = (
+    "Work",
+    "Size",
+    "Data",
+    "Time",
+    "Baseline",
+    "Its time",
+    "Speed-up",
+    "Target",
+    "Peak MB (baseline's)",
+    "Note",
+)
+
+
+def _module(topic):
+    return import_module(f"tests.benchmarks.bench_{topic}")
+
+
+def _cases(arguments):
+    """Every size on plain data, and every other shape at the usual size, unless both were chosen."""
+    for topic in arguments.topics or TOPICS:
+        shapes = getattr(_module(topic), "SHAPES", ("plain", "ties", "active"))
+        for size in arguments.size or getattr(_module(topic), "SIZES", SIZES):
+            wanted = arguments.shape or (shapes if size == "usual" else ["plain"])
+            yield from ((topic, size, shape) for shape in wanted if shape in shapes)
+
+
+def _seconds(seconds):
+    return (
+        f"{seconds * 1000:.3g} ms"
+        if seconds < 0.1
+        else f"{seconds:,.2f} s"
+        if seconds < 100
+        else f"{seconds:,.0f} s"
+    )
+
+
+def _line(row, size, shape):
+    ratio = f"{row.ratio:,.0f}×" if row.ratio >= 100 else f"{row.ratio:.2f}×"
+    target = (
+        "" if row.target is None else f"{row.target:.3g}× {'met' if row.ratio >= row.target else 'MISSED'}"
+    )
+    memory = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
+    memory += "" if row.baseline_peak_mb is None else f" ({row.baseline_peak_mb:,.0f})"
+    cells = (
+        row.work,
+        size,
+        shape,
+        _seconds(row.seconds),
+        row.baseline,
+        _seconds(row.baseline_seconds),
+        ratio,
+        target,
+        memory,
+        row.note,
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument(
+        "topics", nargs="*", metavar="TOPIC", help=f"any of {', '.join(TOPICS)}; all by default"
+    )
+    parser.add_argument("--size", action="append", choices=SIZES)
+    parser.add_argument("--shape", action="append", help="plain, ties, active, crowded or batches")
+    parser.add_argument("--folder", type=Path, help="keep the generated data here, for the next run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.topics) - set(TOPICS):
+        parser.error(f"no such topic: {', '.join(unknown)}")
+    print(f"| {' | '.join(HEADERS)} |\n{'|---' * len(HEADERS)}|", flush=True)
+    missed = 0
+    with nullcontext(arguments.folder) if arguments.folder else tempfile.TemporaryDirectory() as folder:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for topic, size, shape in _cases(arguments):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                for row in process.submit(_module(topic).run, size, shape, Path(folder).resolve()).result():
+                    print(_line(row, size, shape), flush=True)
+                    missed += row.target is not None and row.ratio < row.target
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
