@@ -10,7 +10,8 @@ from quantab_platform.catalog import experiments, metrics
 from quantab_platform.catalog.config import Config, load, located
 from quantab_platform.catalog.descriptions import Difference, differences
 from quantab_platform.catalog.merging import APPLY_NOTE, merge_experiment, merge_metric
-from quantab_platform.catalog.notes import experiment_notes, metric_notes
+from quantab_platform.catalog.notes import experiment_notes, metric_notes, settings_notes
+from quantab_platform.domain.settings import Settings
 from quantab_platform.errors import ConflictError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
@@ -51,7 +52,7 @@ def apply(store: Store, path: str | Path, dry_run: bool = False) -> Applied:
     """Create and update what the file defines. Definitions that it does not mention are left alone."""
     config = load(Path(path))
     with _rehearsal(store) if dry_run else store.write(create=True) as commit, located(str(path)):
-        changes = [*_put_settings(commit, config), *_put_metrics(commit, config)]
+        changes = [*_put_whole(commit, config), *_put_metrics(commit, config)]
         changes += _put_experiments(commit, config)
         changes += _remove_destinations(commit, config)
         for experiment in definitions.experiments(commit.connection):
@@ -80,14 +81,16 @@ def _change(old: Definition | None, new: Definition, notes: Sequence[str] = ()) 
     return Change(kind=kind, name=name, action=action, differences=differences(old, new), notes=tuple(notes))
 
 
-def _put_settings(commit: Commit, config: Config) -> Iterator[Change]:
+def _put_whole(commit: Commit, config: Config) -> Iterator[Change]:
     """Store the definitions that only files make, each of which replaces the last whole."""
     for definition in (config.settings, *config.destinations.values(), *config.sources.values()):
         if definition is not None:
             old = definitions.find(commit.connection, *definitions.identify(definition))
             if old != definition:
                 definitions.save(commit, definition, APPLY_NOTE)
-            yield _change(old, definition)
+            yield _change(
+                old, definition, settings_notes(definition) if isinstance(definition, Settings) else ()
+            )
 
 
 def _put_metrics(commit: Commit, config: Config) -> Iterator[Change]:

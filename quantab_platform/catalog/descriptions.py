@@ -1,9 +1,8 @@
 """Definitions in words: for showing one, and for saying how two versions differ."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from itertools import pairwise
 from typing import Any
 
 from quantab_platform.domain.destination import Destination
@@ -40,11 +39,11 @@ class Revision:
         return {**self.version.to_dict(), "differences": [asdict(each) for each in self.differences]}
 
 
-def revisions(versions: Iterable[Version]) -> list[Revision]:
+def revisions(versions: Sequence[Version]) -> list[Revision]:
+    earlier = [None, *(version.definition for version in versions)]
     return [
-        Revision(version, differences(before and before.definition, version.definition))
-        for before, version in pairwise([None, *versions])
-        if version is not None
+        Revision(version, differences(before, version.definition))
+        for before, version in zip(earlier, versions, strict=False)
     ]
 
 

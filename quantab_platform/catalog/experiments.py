@@ -169,7 +169,7 @@ def check_references(connection: Connection, experiment: Experiment) -> None:
 
 
 def stop(commit: Commit, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:
-    """Stop an experiment inside the caller's commit. One that is already stopped keeps its time and reason."""
+    """Stop an experiment inside the caller's commit. One already stopped keeps its time and reason."""
     old = definitions.experiment(commit.connection, key)
     if old.stopped_at is not None:
         return old

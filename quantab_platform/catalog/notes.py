@@ -5,7 +5,9 @@ from sqlalchemy import Connection
 from quantab_platform.catalog.rules import has_rows
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.text import shell_word, suggestion
+from quantab_platform.domain.times import format_duration
 from quantab_platform.domain.units import plain_number
 from quantab_platform.store import definitions, streams
 
@@ -43,6 +45,13 @@ def metric_notes(connection: Connection, metric: Metric) -> list[str]:
         if name not in kept
     ]
     return unkept + ([] if metric.base is None else _unknown_metric(connection, metric.base))
+
+
+def settings_notes(settings: Settings) -> list[str]:
+    if settings.retention is None:
+        return []
+    age = format_duration(settings.retention)
+    return [f"Data older than {age} will be deleted for good, unless an experiment still needs it."]
 
 
 def _measure_notes(connection: Connection, measure: Measure) -> list[str]:

@@ -204,7 +204,8 @@ class Experiment:
     @property
     def destination_names(self) -> tuple[str, ...]:
         """Every destination that the experiment or one of its guardrails notifies."""
-        return tuple(dict.fromkeys(name for each in (self, *self.guardrails) for name in each.notify))
+        by_guardrails = [name for guardrail in self.guardrails for name in guardrail.notify]
+        return tuple(dict.fromkeys([*self.notify, *by_guardrails]))
 
     @property
     def phase_count(self) -> int:

@@ -203,7 +203,7 @@ def stop(
     at: Annotated[str | None, _option("--at", "TIME", "When it was rolled back. Now, unless given.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Stop an experiment: clients serve control, and later events do not count."""
+    """Stop an experiment. Clients serve control, and later events do not count."""
     with open_platform() as platform:
         now = platform.store.now()
         stopped_at = platform.experiments.stop(key, reason, _moment(at, now)).stopped_at or now
