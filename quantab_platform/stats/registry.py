@@ -54,7 +54,7 @@ _BUILT_IN = {
         MethodSpec("bootstrap", f"{_HERE}.bootstrap:bootstrap"),
         MethodSpec("two-proportion", f"{_HERE}.proportion:two_proportion", ("over",)),
         MethodSpec("resampling-free", f"{_HERE}.independent:resampling_free", independent=True),
-        MethodSpec("naive", f"{_HERE}.independent:naive", ("quantile", "mean"), independent=True),
+        MethodSpec("naive", f"{_HERE}.independent:naive", independent=True),
         MethodSpec("order-statistic", f"{_HERE}.independent:order_statistic", independent=True),
     )
 }

@@ -1,0 +1,181 @@
+"""The Poisson bootstrap of a quantile, at a cost that follows the window and not the data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.stats.pool import Pool
+from quantab_platform.stats.reducer import Floats, Ints
+
+Counts = NDArray[np.uint8] | Ints
+
+# Resamples are drawn this many at a time, or fewer if a batch would pass _BATCH_CELLS weights.
+_BATCH = 128
+_BATCH_CELLS = 1 << 22
+_LOOKUP_CHUNK = 1 << 15
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How often each group's users were drawn in all: a row for each group, a column for each resample.
+
+    The leading groups of one user take a byte each, which is what makes continuous data fast.
+    """
+
+    singles: NDArray[np.uint8]
+    groups: Ints
+
+    def rows(self, index: Ints) -> Counts:
+        if not len(index) or index.max() < len(self.singles):
+            return self.singles.take(index, axis=0)
+        return self.columns(slice(None)).take(index, axis=0)
+
+    def columns(self, index: Ints | slice) -> Ints:
+        return np.concatenate([self.singles[:, index], self.groups[:, index]])
+
+    def dot(self, scores: Ints) -> Ints:
+        head, tail = np.split(scores, [len(self.singles)])
+        # Doubles are exact on integers of this size, and faster here than 64-bit products.
+        total: Floats = np.einsum("g,gb->b", head.astype(np.float64), self.singles)
+        return total.astype(np.int64) + tail @ self.groups
+
+
+def resample(
+    pool: Pool, ranges: Sequence[tuple[float, float]], step: float, resamples: int, seed: Sequence[int]
+) -> Floats:
+    """Each resample's quantile, or NaN where it lies outside the last of the nested `ranges` or is empty.
+
+    A resample that leaves one range is finished in the next with the same weights. Every range has its own
+    random stream, so adding a wider one changes none of the answers that the others gave.
+    """
+    pools, parents = [], []
+    for low, high in reversed(ranges):
+        pool, joined = pool.narrow(low, high)
+        pools.insert(0, pool)
+        parents.insert(0, joined)
+    streams = [np.random.default_rng([*seed, depth]) for depth in range(len(pools))]
+    cells = max(len(pools[0].sizes), len(pools[0].values))
+    batch = min(_BATCH, max(8, _BATCH_CELLS // cells))
+
+    estimates = np.empty(resamples)
+    for start in range(0, resamples, batch):
+        weights = draw(pools[0].sizes, min(batch, resamples - start), streams[0])
+        found = estimates[start : start + batch]
+        found[:] = locate(pools[0], weights, step)
+        for column in np.flatnonzero(np.isnan(found)):
+            totals = weights.columns(np.array([column]))[:, 0]
+            for wider, joined, stream in zip(pools[1:], parents, streams[1:], strict=False):
+                totals = share_out(totals, joined, wider.sizes, stream)
+                found[column] = locate(wider, Weights(np.empty((0, 1), np.uint8), totals[:, None]), step)[0]
+                if not math.isnan(found[column]):
+                    break
+    return estimates
+
+
+def draw(sizes: Ints, resamples: int, rng: np.random.Generator) -> Weights:
+    """Give every user a Poisson(1) weight. A group's total is then Poisson(its size)."""
+    singles = int(np.argmax(np.append(sizes, 0) != 1))
+    cells = singles * resamples
+    bits = rng.bit_generator.random_raw(-(-cells // 8)).astype("<u8", copy=False).view("<u2")
+    table = _poisson_pairs()
+    for start in range(0, len(bits), _LOOKUP_CHUNK):
+        chunk = bits[start : start + _LOOKUP_CHUNK]
+        table.take(chunk.astype(np.intp), out=chunk, mode="wrap")
+    rest = rng.poisson(sizes[singles:, None], (len(sizes) - singles, resamples))
+    return Weights(bits.view(np.uint8)[:cells].reshape(singles, resamples), rest)
+
+
+@cache
+def _poisson_pairs() -> NDArray[np.uint16]:
+    """Maps 16 random bits to two Poisson(1) bytes. Each pair's probability is exact to 2⁻¹⁶."""
+    mass = np.array([math.exp(-1) / math.factorial(k) for k in range(16)])
+    pairs = np.searchsorted(np.outer(mass, mass).cumsum(), (np.arange(1 << 16) + 0.5) / (1 << 16))
+    return (pairs // 16 * 256 + pairs % 16).astype("<u2")
+
+
+def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator) -> Ints:
+    """Split each group's total among the finer groups that had `joined` it.
+
+    Given their sum, Poisson weights are multinomial. That is drawn as a chain of binomials, one sibling of
+    every group at a time.
+    """
+    order = np.argsort(joined, kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(joined[order], joined[order])
+    by_turn = order[np.argsort(turns, kind="stable")]
+    weight_left, users_left = totals.copy(), np.bincount(joined, sizes)
+    shares = np.empty(len(sizes), np.int64)
+    for group in np.split(by_turn, np.bincount(turns).cumsum()[:-1]):
+        parent = joined[group]
+        shares[group] = rng.binomial(weight_left[parent], sizes[group] / users_left[parent])
+        weight_left[parent] -= shares[group]
+        users_left[parent] -= sizes[group]
+    return shares
+
+
+def locate(pool: Pool, weights: Weights, step: float) -> Floats:
+    """The quantile under each column of weights, or NaN where the window cannot tell."""
+    # The weight within the window that lies below the quantile, times the level's denominator.
+    target = -weights.dot(pool.surplus)
+    if not len(pool.values):
+        return np.full(len(target), np.nan)
+    counts = weights.rows(pool.owners)
+    if step > 0:
+        return _spread_quantile(pool, counts, target / pool.level.denominator, step)
+    rank, remainder = np.divmod(target - pool.level.numerator, pool.level.denominator)
+    lower, upper = _at_ranks(pool.values, counts, (rank, rank + (remainder > 0)))
+    return lower + (upper - lower) * (remainder / pool.level.denominator)
+
+
+def _at_ranks(values: Floats, counts: Counts, ranks: Sequence[Ints]) -> list[Floats]:
+    """Weighted order statistics. Block totals find the neighbourhood, so only one block is accumulated."""
+    events, resamples = counts.shape
+    columns = np.arange(resamples)
+    width = math.isqrt(events)
+    blocks = counts[: events - events % width].reshape(-1, width, resamples)
+    totals = blocks.sum(axis=1, dtype=np.int32 if counts.dtype == np.uint8 else np.int64)
+    before = np.concatenate([np.zeros((1, resamples), np.int64), totals.cumsum(axis=0)])
+    found = []
+    for rank in ranks:
+        block = (before[1:] <= rank).sum(axis=0)
+        rows = block[:, None] * width + np.arange(width)
+        running = counts[np.minimum(rows, events - 1), columns[:, None]].cumsum(axis=1, dtype=np.int64)
+        index = block * width + (running <= (rank - before[block, columns])[:, None]).sum(axis=1)
+        found.append(np.where((rank >= 0) & (index < events), values[np.minimum(index, events - 1)], np.nan))
+    return found
+
+
+def _spread_quantile(pool: Pool, counts: Counts, target: Floats, step: float) -> Floats:
+    """Where the weight reaches `target`, with every event spread evenly over ± half a step."""
+    values, starts = np.unique(pool.values, return_index=True)
+    centres = (values - values[0]) / step
+    mass = np.zeros((len(target), len(values) + 1))
+    mass[:, 1:] = np.add.reduceat(counts, starts, axis=0, dtype=np.int64).T
+    moment = (mass * np.append(0.0, centres + 0.5)).cumsum(axis=1)
+    mass = mass.cumsum(axis=1)
+
+    # The weight is linear between the ends of the events' spans, so bisect over those knots.
+    knots = np.unique(np.concatenate([centres, centres + 1]))
+    ended, begun = np.searchsorted(centres + 1, knots, "right"), np.searchsorted(centres, knots, "right")
+    rows = np.arange(len(target))
+
+    def weight_below(knot: Ints) -> Floats:
+        whole = mass[rows, ended[knot]]
+        partial = (knots[knot] + 0.5) * (mass[rows, begun[knot]] - whole)
+        weight: Floats = whole + partial - (moment[rows, begun[knot]] - moment[rows, ended[knot]])
+        return weight
+
+    left, right = np.zeros(len(target), np.int64), np.full(len(target), len(knots) - 1)
+    for _ in range(len(knots).bit_length()):
+        middle = (left + right) // 2
+        short = weight_below(middle) < target - 1e-7
+        left, right = np.where(short, middle, left), np.where(short, right, middle)
+    first, last = weight_below(left), weight_below(right)
+    fraction = np.clip((target - first) / np.maximum(last - first, 1e-300), 0, 1)
+    quantile = values[0] + (knots[left] + fraction * (knots[right] - knots[left]) - 0.5) * step
+    # Within half a step of the window's edge, events that we do not hold would count in part.
+    known = (quantile - step / 2 >= pool.low) & (quantile + step / 2 <= pool.high)
+    return np.where(known & (target > 0) & (target <= mass[:, -1]), quantile, np.nan)
