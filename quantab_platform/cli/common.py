@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 import time
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ import typer
 
 from quantab_platform.domain.secrets import scrub
 from quantab_platform.domain.text import printable
+from quantab_platform.reporting.layout import columns
 
 if TYPE_CHECKING:
     from quantab_platform.platform import Platform
@@ -79,8 +79,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, emp
     if not body:
         say(empty)
         return
-    columns = [_column(header, cells) for header, *cells in zip(headers, *body, strict=True)]
-    heading, *lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+    numeric = {place for row in body for place, cell in enumerate(row) if type(cell) in (int, float)}
+    heading, *lines = columns([headers, *([_cell(cell) for cell in row] for row in body)], right=numeric)
     typer.secho(heading, bold=True)
     typer.echo("\n".join(lines))
 
@@ -93,24 +93,12 @@ def print_fields(fields: Mapping[str, object]) -> None:
             typer.echo(f"{typer.style(printable(label).ljust(width), bold=True)}  {_cell(value)}")
 
 
-def _column(header: str, cells: Sequence[object]) -> list[str]:
-    numeric = any(type(cell) in (int, float) for cell in cells)
-    texts = [printable(header), *map(_cell, cells)]
-    width = max(map(_display_width, texts))
-    gaps = [" " * (width - _display_width(text)) for text in texts]
-    return [gap + text if numeric else text + gap for text, gap in zip(texts, gaps, strict=True)]
-
-
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float):
         return f"{value:,}".removesuffix(".0")
     return "-" if value is None or value == "" else printable(value)
-
-
-def _display_width(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
 
 
 @contextmanager
@@ -122,13 +110,13 @@ def progress(label: str) -> Iterator[Callable[[float, float | None], None]]:
     from rich import progress as bars
     from rich.console import Console
 
-    columns = (
+    parts = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
         bars.TaskProgressColumn(),
         bars.TimeElapsedColumn(),
     )
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with bars.Progress(*parts, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(printable(label), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
