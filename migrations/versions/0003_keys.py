@@ -12,7 +12,7 @@ def upgrade() -> None:
         "quantab_keys",
         sa.Column("id", sa.Integer, primary_key=True),
         sa.Column("name", sa.Text, nullable=False),
-        sa.Column("digest", sa.Text, nullable=False, unique=True),
+        sa.Column("digest", sa.Text, nullable=False),
         sa.Column("prefix", sa.Text, nullable=False),
         sa.Column("scope", sa.Text, nullable=False),
         sa.Column("origins", sa.JSON, nullable=False),
@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("rate", sa.Integer, nullable=False),
         sa.Column("created_us", sa.BigInteger, nullable=False),
         sa.Column("revoked_us", sa.BigInteger),
+        sa.UniqueConstraint("digest", name="uq_quantab_keys_digest"),
     )
     op.create_table(
         "quantab_key_names",
