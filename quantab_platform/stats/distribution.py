@@ -1,10 +1,12 @@
 """Quantiles of sorted values, with ties optionally spread over their rounding step."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 
 import numpy as np
 
-from quantab_platform.stats.reducer import Floats, Ints, Numbers
+from quantab_platform.stats.reducer import Floats, Ints, Numbers, Pair
 
 # Bisection alone would use up a double's precision in fewer rounds than this.
 _MAX_ROUNDS = 80
@@ -36,7 +38,7 @@ class Distribution:
         """Give the smallest value at which the share reaches each level."""
         inside = ranks(levels, self.events) - self._below
         plain = self.values[inside - 1 if self._ends is None else self._ends.searchsorted(inside) - 1]
-        return spread_quantiles([self], levels, plain, step)
+        return _spread([self], levels, plain, step)
 
     def count(self, threshold: float, step: float) -> tuple[float, float]:
         """Give the spread events at or below a threshold, and how fast that count rises there."""
@@ -59,7 +61,20 @@ class Distribution:
         return self._below + (index if self._ends is None else int(self._ends[index]))
 
 
-def spread_quantiles(parts: list[Distribution], levels: Numbers, plain: Floats, step: float) -> Floats:
+def pooled_quantiles(parts: Pair[Distribution], levels: Numbers, step: float = 0.0) -> Floats:
+    """Give quantiles of the union of two whole distributions that list every event, without merging them."""
+    first, second = parts[0].values, parts[1].values
+    plain = [_select(first, second, rank) for rank in ranks(levels, len(first) + len(second)).tolist()]
+    return _spread(parts, levels, np.array(plain), step)
+
+
+def _select(first: Floats, second: Floats, rank: int) -> float:
+    least, most = max(0, rank - len(second)), min(rank, len(first))
+    taken = least + bisect_left(range(least, most), True, key=lambda i: first[i] >= second[rank - i - 1])
+    return float(max([*first[:taken][-1:], *second[: rank - taken][-1:]]))
+
+
+def _spread(parts: Sequence[Distribution], levels: Numbers, plain: Floats, step: float) -> Floats:
     """Move the `plain` quantiles of the parts' union to where they lie once ties are spread."""
     if not step:
         return plain
@@ -70,7 +85,7 @@ def spread_quantiles(parts: list[Distribution], levels: Numbers, plain: Floats, 
     )
 
 
-def _solve(parts: list[Distribution], target: float, start: float, step: float) -> float:
+def _solve(parts: Sequence[Distribution], target: float, start: float, step: float) -> float:
     """Newton's method inside a bracket. The count is piecewise linear, so rounded data takes one move."""
     low, high = start - step / 2, start + step / 2
     if target <= 0:

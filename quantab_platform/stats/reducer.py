@@ -11,7 +11,7 @@ so it counts clip((t − x)/step + 1/2, 0, 1). An arm's share at t is F(t) = Σs
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -164,4 +164,42 @@ class Reducer(Protocol):
 
         A user with n > limit events keeps evenly spaced ones: ranked from 1 by value, the j-th stays if
         (2·j·limit + n) // (2n) > (2·(j − 1)·limit + n) // (2n).
+        """
+
+
+@dataclass(frozen=True)
+class CovariateSums:
+    """Sums over all of an arm's exposed users of their covariates xᵢ, which add to zero over both arms."""
+
+    users: int
+    total: Floats
+    """Σxᵢ."""
+    by_events: Floats
+    """Σxᵢnᵢ."""
+    gram: Floats
+    """Σxᵢxᵢᵀ."""
+
+
+class Covariates(Protocol):
+    """What each user's history says about them, as a few numbers."""
+
+    @property
+    def sums(self) -> Pair[CovariateSums]: ...
+
+    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[tuple[Moments, Floats]]:
+        """Do as `Reducer.moments` does, and give Σrᵢxᵢ too, one row for each threshold."""
+
+    def errors(self, thresholds: Pair[float], level: float, step: float) -> tuple[float, float, float]:
+        """Regress both arms' rᵢ on xᵢ. Give the sum of squares before, after, and leaving each user out."""
+
+
+@runtime_checkable
+class WithHistory(Protocol):
+    """A reducer that can also reduce variance. Implementing this is optional."""
+
+    def covariates(self, levels: Numbers) -> Covariates | None:
+        """Describe each user by their history, or give None if an arm has none.
+
+        There is one covariate for each level: the user's residual sᵢ − F·nᵢ among the events before
+        entry, at those events' pooled quantile, times the user's time since entry, less the mean of that.
         """

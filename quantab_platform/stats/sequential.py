@@ -12,7 +12,7 @@ from quantab_platform.stats.options import Options
 from quantab_platform.stats.results import Interval
 
 # Below this a p-value would round to zero, which no finite sample can justify.
-_SMALLEST_P = 1e-300
+SMALLEST_P = 1e-300
 
 
 def critical_value(options: Options, events: float) -> float:
@@ -41,8 +41,8 @@ def p_value(z: float, options: Options, events: float) -> float:
         exponent = z * z * x / (2 * (x + 1))
         p = math.sqrt(x + 1) * math.exp(-exponent)
         if options.one_sided:
-            p /= max(-2 * math.expm1(-exponent), _SMALLEST_P)
-    return min(1.0, max(p, _SMALLEST_P))
+            p /= max(-2 * math.expm1(-exponent), SMALLEST_P)
+    return min(1.0, max(p, SMALLEST_P))
 
 
 def normal_interval(estimate: float, error: float, options: Options, events: float) -> Interval:

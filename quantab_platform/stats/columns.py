@@ -1,0 +1,215 @@
+"""One arm's events in memory, and the passes over them that answer a reducer's questions."""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.stats.distribution import Distribution
+from quantab_platform.stats.labels import Codes, mix
+from quantab_platform.stats.reducer import Activity, Floats, Ints, MeanMoments, Moments, Pair, Window
+
+T = TypeVar("T")
+
+# Below this many events a thread costs more than it saves.
+_THREADED_EVENTS = 300_000
+
+
+def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
+    """Run `work` for arms 0 and 1, side by side when they are large: NumPy releases the GIL."""
+    if events < _THREADED_EVENTS:
+        return work(0), work(1)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(work, 1)
+        return work(0), second.result()
+
+
+def dot(first: NDArray[Any], second: NDArray[Any]) -> float:
+    # BLAS would start threads of its own, which spin against ours.
+    return float(np.einsum("i,i->", first, second))
+
+
+@dataclass(frozen=True)
+class _Band:
+    """Thresholds that lie close together, with what it takes to find the residuals at each."""
+
+    positions: list[int]
+    base: Floats
+    """Every user's residual, from the events below the band alone."""
+    members: Ints | slice
+    """The users who may have an event inside the band."""
+    owners: NDArray[np.intp]
+    """For each event inside, its user's index among `members`."""
+    values: Floats
+
+
+class Columns:
+    """Events as parallel arrays. `users` holds codes below `size`, and a code may have no event."""
+
+    def __init__(self, users: Codes, values: Floats, size: int) -> None:
+        self.users, self.values, self.size = users, values, size
+        self.counts = self._tally(users)
+        histogram = np.bincount(self.counts, minlength=1)
+        sizes = np.flatnonzero(histogram[1:]) + 1
+        self.activity = Activity(sizes, histogram[sizes])
+        self._distribution: Distribution | None = None
+        self._latest: tuple[float, NDArray[np.int32]] = (-math.inf, np.zeros(size, np.int32))
+
+    @property
+    def distribution(self) -> Distribution:
+        # One vectorised sort of the values alone costs under two selections, and then serves every
+        # quantile, tie and window that any statistic asks for.
+        if self._distribution is None:
+            self._distribution = Distribution(np.sort(self.values))
+        return self._distribution
+
+    def at_or_below(self, threshold: float) -> NDArray[np.int32]:
+        """Count each user's events at or below a threshold, from the nearest counts at hand."""
+        known = [self._latest, (math.inf, self.counts)]
+        if self._distribution is not None:
+            rank = self._rank(threshold)
+            known.append((-math.inf, np.zeros(self.size, np.int32)))
+            known.sort(key=lambda entry: abs(self._rank(entry[0]) - rank))
+        start, counts = known[0]
+        between = self._tally(self.users.compress(self._between(*sorted((start, threshold)))))
+        counts = counts + between if start < threshold else counts - between
+        self._latest = (threshold, counts)
+        return counts
+
+    def moments(
+        self, thresholds: Floats, level: float, step: float, covariates: Floats | None = None
+    ) -> tuple[Moments, Floats]:
+        """Give the moments at each threshold, and Σrᵢxᵢ for each row x of `covariates`."""
+        distinct, order = np.unique(thresholds, return_inverse=True)
+        covariates = np.empty((0, self.size)) if covariates is None else covariates
+        sums = np.zeros((len(distinct), 4 + len(covariates)))
+        for band in self._bands(distinct, level, step):
+            inside = band.base[band.members].copy()
+            counts, columns = self.counts[band.members].astype(np.float64), covariates[:, band.members]
+            for position, added in zip(
+                band.positions, _added(band, distinct, step, len(inside)), strict=True
+            ):
+                sums[position] = _sums(inside + added, counts, columns)
+            if not isinstance(band.members, slice):
+                band.base[band.members] = 0
+                others = _sums(band.base, self.counts, covariates)
+                largest = np.maximum(sums[band.positions, 3], others[3])
+                sums[band.positions] += others
+                sums[band.positions, 3] = largest
+        sums = sums[order]
+        return Moments(sums[:, 0], sums[:, 1], sums[:, 2], sums[:, 3]), sums[:, 4:]
+
+    def residuals(self, threshold: float, level: float, step: float) -> Floats:
+        """Give every user's sᵢ − level·nᵢ."""
+        thresholds = np.array([threshold])
+        band = next(self._bands(thresholds, level, step))
+        band.base[band.members] += next(_added(band, thresholds, step, len(band.base[band.members])))
+        return band.base
+
+    def mean_moments(self) -> MeanMoments:
+        if not len(self.values):
+            return MeanMoments(0.0, 0.0, 0.0, 0.0)
+        mean = float(self.values.mean())
+        residuals = np.bincount(self.users, self.values - mean, self.size)
+        _, squares, by_events, largest = _sums(residuals, self.counts, np.empty((0, 0)))
+        return MeanMoments(mean, squares, by_events, largest)
+
+    def window(self, low: float, high: float) -> Window:
+        edge = math.nextafter(low, -math.inf)
+        below = self.at_or_below(edge)
+        rows = np.flatnonzero(self._between(edge, high))
+        users, values = self.users[rows], self.values[rows]
+        # A user's signature comes from ranks, so the kinds' order owes nothing to labels, rows or units.
+        signatures = mix((self.counts.astype(np.uint64) << np.uint64(32)) | below.astype(np.uint64))
+        distinct, ranks = np.unique(values, return_inverse=True)
+        np.add.at(signatures, users, mix(~np.arange(len(distinct), dtype=np.uint64))[ranks])
+        present = np.flatnonzero(self.counts)
+        examples, copies = _groups(signatures[present])
+        examples = present[examples]
+        kind_of = np.full(self.size, -1)
+        kind_of[examples] = np.arange(len(examples))
+        kinds = kind_of[users]
+        kept = kinds >= 0
+        ranks, kinds = np.divmod(np.sort(ranks[kept] * len(examples) + kinds[kept]), max(len(examples), 1))
+        events = self.counts[examples].astype(np.int64)
+        return Window(events, below[examples].astype(np.int64), copies, distinct[ranks], kinds)
+
+    def thinned(self, limit: int) -> tuple[Codes, Floats]:
+        rows = np.flatnonzero((self.counts > limit)[self.users])
+        rows = rows[np.lexsort((self.values[rows], self.users[rows]))]
+        users = self.users[rows]
+        before = np.arange(len(rows)) - users.searchsorted(users)
+        n = self.counts[users].astype(np.int64)
+        keep = np.ones(len(self.values), bool)
+        keep[rows] = (2 * (before + 1) * limit + n) // (2 * n) > (2 * before * limit + n) // (2 * n)
+        return self.users[keep], self.values[keep]
+
+    def _bands(self, thresholds: Floats, level: float, step: float) -> Iterator[_Band]:
+        """Split rising thresholds wherever a pass over the events is cheaper than carrying those between."""
+        if not len(thresholds):
+            return
+        ordered = self.distribution.values
+        lows, highs = thresholds - step / 2, thresholds + step / 2
+        gaps = ordered.searchsorted(lows[1:], "right") - ordered.searchsorted(highs[:-1], "right")
+        cuts = np.flatnonzero(gaps > max(len(ordered) // 100, 2000)) + 1
+        for positions in np.split(np.arange(len(thresholds)), cuts):
+            low, high = lows[positions[0]], highs[positions[-1]]
+            base = self.counts * -level
+            base += self.at_or_below(low)
+            rows = np.flatnonzero(self._between(low, high))
+            members: Ints | slice = slice(None)
+            owners = self.users[rows].astype(np.intp)
+            if len(rows) < self.size // 8:
+                members, owners = np.unique(owners, return_inverse=True)
+            yield _Band(positions.tolist(), base, members, owners, self.values[rows])
+
+    def _between(self, low: float, high: float) -> NDArray[np.bool_]:
+        """Mark the events with low < value ≤ high."""
+        if low == -math.inf:
+            return self.values <= high
+        marks = self.values > low
+        if high < math.inf:
+            marks &= self.values <= high
+        return marks
+
+    def _rank(self, threshold: float) -> int:
+        return int(self.distribution.values.searchsorted(threshold, "right"))
+
+    def _tally(self, users: Codes) -> NDArray[np.int32]:
+        # Faster than bincount, which widens the codes and whose 64-bit counts miss the cache more often.
+        counts = np.zeros(self.size, np.int32)
+        np.add.at(counts, users, np.int32(1))
+        return counts
+
+
+def _added(band: _Band, thresholds: Floats, step: float, members: int) -> Iterator[Floats]:
+    """For each of the band's thresholds, count each member's events inside the band and at or below it."""
+
+    def weights(values: Floats, threshold: float) -> NDArray[Any]:
+        return np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold
+
+    if len(band.values) and band.values.min() == band.values.max():
+        tied = np.bincount(band.owners, minlength=members)
+        return (tied * float(weights(band.values[:1], t)[0]) for t in thresholds[band.positions])
+    return (
+        np.bincount(band.owners, weights(band.values, t), members).astype(np.float64, copy=False)
+        for t in thresholds[band.positions]
+    )
+
+
+def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> list[float]:
+    largest = max(residuals.max(initial=0), -residuals.min(initial=0)) ** 2
+    products = (dot(residuals, other) for other in covariates)
+    return [float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), largest, *products]
+
+
+def _groups(keys: NDArray[np.uint64]) -> tuple[Ints, Ints]:
+    """For each distinct key, in rising order, give one position that holds it and how many do."""
+    order = np.argsort(keys)
+    ordered = keys[order]
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(keys)])
+    return order[starts], np.diff(starts, append=len(keys))

@@ -1,0 +1,71 @@
+"""Covariates from events before exposure, for events held in memory."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.stats.columns import Columns, dot, for_both
+from quantab_platform.stats.distribution import pooled_quantiles
+from quantab_platform.stats.reducer import CovariateSums, Floats, Moments, Numbers, Pair
+from quantab_platform.stats.score import invert_gram
+
+# A user who alone fixes a coefficient has a leverage of 1, and cannot be predicted from the others.
+_LEAST_SLACK = 1e-9
+
+
+class ArrayCovariates:
+    """Implements `reducer.Covariates`."""
+
+    def __init__(
+        self, arms: Pair[Columns], past: Pair[Columns], tenures: Pair[NDArray[Any] | None], levels: Numbers
+    ) -> None:
+        self._arms = arms
+        self._events = sum(len(columns.values) for columns in (*arms, *past))
+        distributions = for_both(lambda arm: past[arm].distribution, self._events)
+        thresholds = pooled_quantiles(distributions, levels)
+        below = sum(part.values.searchsorted(thresholds, "right") for part in distributions)
+        shares = np.asarray(below) / (distributions[0].events + distributions[1].events)
+
+        def describe(arm: int) -> Floats:
+            rows = np.multiply.outer(-shares, past[arm].counts)
+            for row, threshold in zip(rows, thresholds, strict=True):
+                row += past[arm].at_or_below(threshold)
+            if (tenure := tenures[arm]) is not None:
+                rows *= tenure
+            return rows
+
+        self._rows = for_both(describe, self._events)
+        mean = (self._rows[0].sum(axis=1) + self._rows[1].sum(axis=1)) / (arms[0].size + arms[1].size)
+        self.sums = for_both(lambda arm: self._centre(arm, mean), self._events)
+
+    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[tuple[Moments, Floats]]:
+        def work(arm: int) -> tuple[Moments, Floats]:
+            return self._arms[arm].moments(
+                np.asarray(thresholds[arm], np.float64), level, step, self._rows[arm]
+            )
+
+        return for_both(work, self._events)
+
+    def errors(self, thresholds: Pair[float], level: float, step: float) -> tuple[float, float, float]:
+        residuals = for_both(
+            lambda arm: self._arms[arm].residuals(thresholds[arm], level, step), self._events
+        )
+        inverse = invert_gram(self.sums[0].gram + self.sums[1].gram)
+        slopes = inverse @ sum(np.einsum("ji,i->j", self._rows[arm], residuals[arm]) for arm in (0, 1))
+
+        def work(arm: int) -> Floats:
+            rows, before = self._rows[arm], residuals[arm]
+            after = before - np.einsum("j,ji->i", slopes, rows)
+            leverage = np.einsum("ji,ji->i", rows, np.einsum("jk,ki->ji", inverse, rows))
+            left_out = after / np.maximum(1 - leverage, _LEAST_SLACK)
+            return np.array([dot(part, part) for part in (before, after, left_out)])
+
+        before, after, left_out = np.add(*for_both(work, self._events)).tolist()
+        return before, after, left_out
+
+    def _centre(self, arm: int, mean: Floats) -> CovariateSums:
+        rows, columns = self._rows[arm], self._arms[arm]
+        rows -= mean[:, None]
+        by_events = np.einsum("ji,i->j", rows, columns.counts)
+        return CovariateSums(columns.size, rows.sum(axis=1), by_events, np.einsum("ji,ki->jk", rows, rows))

@@ -1,0 +1,123 @@
+"""Repeated values: the step that data was rounded to, and mass points such as a timeout."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.reducer import Cells, Reducer
+
+# Values closer than this part of the data's range differ only by floating-point noise.
+_NOISE = 1e-6
+# Keeps round values away from the edges of cells.
+_CELL_PHASE = 0.381966
+_FEWEST_TIES = 5
+_CANDIDATES = 3
+# Rounding makes neighbouring values comparably common; a mass point stands alone.
+_COMPARABLE = 4
+# How much rarer the third value that confirms a spacing may be.
+_RAREST = 64
+
+
+@dataclass(frozen=True)
+class Ties:
+    """How events repeat near one quantile, in both arms together."""
+
+    step: float
+    """The spacing to spread ties over, or 0."""
+    declared: bool
+    resolution: float
+    """Values within twice this of each other are one value."""
+    origin: float
+    largest: float
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What a method that spreads ties records."""
+        source = "declared" if self.declared else "detected"
+        return {"step": self.step, "step_source": source} if self.step else {}
+
+    def same(self, first: Any, second: Any) -> Any:
+        return abs(first - second) <= 2 * self.resolution
+
+
+def find_ties(reducer: Reducer, level: float, options: Options) -> Ties:
+    """Take the declared step, or detect one among the events that rank near the quantile."""
+    reach = min(level, 1 - level) / 2
+    levels = [0, 0.01, level - reach, level + reach, 0.99, 1]
+    smallest, p1, low, high, p99, largest = reducer.pooled_quantiles(levels).tolist()
+    # A sentinel such as 1e9 at p99 must not blur the values near the quantile.
+    scale = min(p99 - p1 or math.inf, 100 * (high - low) or math.inf, largest - smallest)
+    resolution = max(_NOISE * scale, 8 * math.ulp(max(abs(low), abs(high))), 1e-150)
+    origin = low - _CELL_PHASE * resolution
+    ties = Ties(float(options.step or 0), options.step is not None, resolution, origin, largest)
+    if ties.declared:
+        return ties
+    # Enough continuous values fill even the narrowest cells, so a tie must stand out from that.
+    by_chance = (
+        2 * reach * _events(reducer) * resolution / (high - low) if high - low > 100 * resolution else 0
+    )
+    least = int(_FEWEST_TIES + 4 * by_chance + 8 * math.sqrt(by_chance))
+    return Ties(_detect(reducer, ties, (low, high), least), False, resolution, origin, largest)
+
+
+def is_mass_point(reducer: Reducer, ties: Ties, value: float, level: float, options: Options) -> bool:
+    """Say whether so many events share this value, for a reason other than rounding, that it hides change."""
+    events, tail = _events(reducer), min(level, 1 - level)
+    # A tie smaller than the quantile's own noise hides nothing.
+    material = max(_FEWEST_TIES, math.sqrt(events * level * (1 - level)), events * tail / 1000)
+    reach = 1.5 * ties.step + 2 * ties.resolution
+    cells = _common(reducer, ties, (value - reach, value + reach), math.ceil(material / _COMPARABLE))
+    here = ties.same(cells.values, value)
+    count, neighbour = cells.counts[here].sum(), cells.counts[~here].max(initial=0)
+    if count < material:
+        return False
+    if options.cap is not None and ties.same(value, options.cap):
+        return True
+    # Rounded values thin out towards the top, so a pile on the very largest is a limit of some kind.
+    return bool(count > neighbour * (1 if ties.same(value, ties.largest) else _COMPARABLE))
+
+
+def _detect(reducer: Reducer, ties: Ties, near: tuple[float, float], least: int) -> float:
+    candidates = _common(reducer, ties, near, least)
+    commonest = np.argsort(-candidates.counts, kind="stable")[:_CANDIDATES]
+    if not len(commonest):
+        return 0.0
+    rarest = max(math.ceil(least / _COMPARABLE), int(candidates.counts[commonest[-1]]) // _RAREST)
+    cells = _common(reducer, ties, (-math.inf, math.inf), rarest)
+    for value in candidates.values[commonest]:
+        if step := _spacing(cells, int(np.abs(cells.values - value).argmin())):
+            return float(f"{step:.9g}")
+    return 0.0
+
+
+def _spacing(cells: Cells, index: int) -> float:
+    """Give the distance from a common value to the nearest comparably common one, if that is a step."""
+    distances = np.abs(cells.values - cells.values[index])
+    distances[index] = np.inf
+    distances[cells.counts * _COMPARABLE < cells.counts[index]] = np.inf
+    step = float(distances.min())
+    if step == math.inf:
+        return 0.0
+    # Of two neighbours at one distance take the lower, whichever way noise fell.
+    neighbour = int(np.argmax(distances <= step * 1.01))
+    first, last = sorted((index, neighbour))
+    # A timeout can be about as common as a distant rounded value, with the true steps in between.
+    if cells.counts[first + 1 : last].max(initial=0) * 2 > cells.counts[neighbour]:
+        return 0.0
+    # Zero and a cap are two common values too. It takes a third to make a spacing.
+    beyond = np.array([[cells.values[first] - step], [cells.values[last] + step]])
+    return step if np.abs(cells.values - beyond).min() <= step / 20 else 0.0
+
+
+def _common(reducer: Reducer, ties: Ties, bounds: tuple[float, float], least: int) -> Cells:
+    """Find common values, rejoining those that noise spread over neighbouring cells."""
+    cells = reducer.common_values(*bounds, origin=ties.origin, width=ties.resolution, least=least)
+    starts = np.flatnonzero(np.diff(cells.values, prepend=-np.inf) > 2 * ties.resolution)
+    return Cells(cells.values[starts], np.add.reduceat(cells.counts, starts))
+
+
+def _events(reducer: Reducer) -> int:
+    return sum(activity.events for activity in reducer.activity())
