@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from quantab_platform.platform import Platform
     from quantab_platform.stats.compare import compare
     from quantab_platform.stats.results import Result
-    from quantab_platform.stats.sample import Sample
+    from quantab_platform.stats.sample import History, Sample
 
-__all__ = ["Client", "Platform", "QuantabError", "Result", "Sample", "__version__", "compare"]
+__all__ = ["Client", "History", "Platform", "QuantabError", "Result", "Sample", "__version__", "compare"]
 
 # Loaded on first use, so that the client and `quantab --help` import neither NumPy nor SQLAlchemy.
 _HOMES = {
     "Client": "client",
+    "History": "stats.sample",
     "Platform": "platform",
     "Result": "stats.results",
     "Sample": "stats.sample",

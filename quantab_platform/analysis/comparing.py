@@ -9,6 +9,7 @@ from typing import Any
 from quantab_platform.analysis.evidence import Events
 from quantab_platform.analysis.family import Family
 from quantab_platform.analysis.study import Study
+from quantab_platform.domain.history import HISTORY_DAYS
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import UnsupportedError
@@ -45,6 +46,14 @@ def check_method(method: str | None, measures: Sequence[Measure]) -> None:
         )
     if not any(measure.statistic.kind in spec.kinds for measure in measures):
         registry.choose(measures[0].statistic, method)
+
+
+def with_history_window(result: Result) -> Result:
+    """Record how much history was read, which a method cannot know."""
+    if "variance_reduction" not in result.method.parameters:
+        return result
+    parameters = {**result.method.parameters, "history_window_days": HISTORY_DAYS}
+    return replace(result, method=replace(result.method, parameters=parameters))
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,7 @@ class Comparer:
             result = compare_reduced(
                 reducer, measure.statistic, options, method=named, metric=metric.name, variants=variants
             )
-            results.append(result.with_notes(*self.family.notes(measure), *activity))
+            results.append(with_history_window(result).with_notes(*self.family.notes(measure), *activity))
         return results
 
 

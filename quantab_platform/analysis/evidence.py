@@ -8,6 +8,7 @@ until the window's end. Nothing counts during a pause.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
@@ -60,9 +61,10 @@ class Counts:
     `dropped` has the first reason that fits each event: outside_window, missing_id, not_exposed,
     excluded_user, before_exposure, paused. The fortnight before the window is read for history, so it is not
     outside_window. A source may leave out a reason that it cannot count cheaply. `newest_us` is the newest
-    event that counts.
+    event that counts. `exposed` is from the same read as `users`, since a source may grow between two.
     """
 
+    exposed: Mapping[str, int]
     users: Mapping[str, int]
     events: Mapping[str, int]
     capped: Mapping[str, int]
@@ -103,7 +105,7 @@ def bucket_us(first_us: int, last_us: int) -> int:
 
 @contextmanager
 def open_evidence(
-    connection: sa.Connection, experiment: Experiment, window: Window, as_of: int | None = None
+    connection: sa.Connection, experiment: Experiment, window: Window, now: datetime, as_of: int | None = None
 ) -> Iterator[Evidence]:
     """The experiment's data in this snapshot of the store, or at the commit `as_of`, or in its warehouse."""
     if experiment.source is None:
@@ -119,5 +121,5 @@ def open_evidence(
         )
     from quantab_platform.analysis.warehouse.evidence import open_source
 
-    with open_source(definitions.source(connection, experiment.source), experiment, window) as evidence:
+    with open_source(definitions.source(connection, experiment.source), experiment, window, now) as evidence:
         yield evidence

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from quantab_platform.analysis import health as health_checks
-from quantab_platform.analysis.comparing import corrected
+from quantab_platform.analysis.comparing import corrected, with_history_window
 from quantab_platform.analysis.family import Family, family
 from quantab_platform.analysis.model import BLOCKING_SAFE, Analysis, Health, Request, Standing
 from quantab_platform.analysis.run import own_results
@@ -70,7 +70,7 @@ def _judge(
             metric=metric.name,
             variants=(study.experiment.control, treatment),
         )
-        result = found.result.with_notes(*members.notes(guardrail.measure))
+        result = with_history_window(found.result).with_notes(*members.notes(guardrail.measure))
         standings.append(
             Standing(
                 guardrail=guardrail,
@@ -78,6 +78,7 @@ def _judge(
                 state=found.state,
                 harm=found.harm,
                 detectable=found.detectable,
+                relative=found.relative,
             )
         )
     return standings
@@ -98,7 +99,9 @@ def _with_health(standing: Standing, health: Health) -> Standing:
 
 def _silence(standing: Standing, health: Health) -> str | None:
     arms = (standing.result.control, standing.result.treatment)
-    exposed, measured = [health.exposed_users[arm.variant] for arm in arms], [arm.users for arm in arms]
+    metric = health.metrics[standing.guardrail.measure.metric]
+    exposed = [metric.exposed_users[arm.variant] for arm in arms]
+    measured = [metric.measured_users[arm.variant] for arm in arms]
     if not all(exposed) or measured[1] / exposed[1] >= _SILENT_SHARE * measured[0] / exposed[0]:
         return None
     p_value = tests.event_coverage(exposed, measured)

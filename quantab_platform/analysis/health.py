@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from quantab_platform.analysis.evidence import Counts, Exposed
+from quantab_platform.analysis.evidence import Counts
 from quantab_platform.analysis.model import Check, Health, MetricHealth
 from quantab_platform.analysis.study import Study
 from quantab_platform.domain.experiment import Experiment
@@ -40,7 +40,7 @@ def assess(study: Study, counts: Mapping[str, Counts], own_results: Sequence[Res
         exposures_after_stop=exposed.after_stop,
         newest_exposure=_time(exposed.newest_us),
         newest_exposure_after_stop=_time(exposed.newest_after_stop_us),
-        metrics={name: _metric_health(exposed, found) for name, found in counts.items()},
+        metrics={name: _metric_health(found) for name, found in counts.items()},
         aa=_aa_verdicts(study),
         importing=any(study.now - from_us(record.touched_us) < _IMPORT_SILENCE for record in unfinished),
     )
@@ -52,7 +52,7 @@ def assess(study: Study, counts: Mapping[str, Counts], own_results: Sequence[Res
         *(
             problem
             for name, metric in health.metrics.items()
-            for problem in _metric_problems(study, name, metric, health)
+            for problem in _metric_problems(study, name, metric)
         ),
     )
     return replace(health, problems=problems)
@@ -80,14 +80,15 @@ def _time(microseconds: int | None) -> datetime | None:
     return None if microseconds is None else from_us(microseconds)
 
 
-def _metric_health(exposed: Exposed, counts: Counts) -> MetricHealth:
-    measured = [counts.users[variant] for variant in exposed.users]
+def _metric_health(counts: Counts) -> MetricHealth:
+    measured = [counts.users[variant] for variant in counts.exposed]
     return MetricHealth(
+        exposed_users=dict(counts.exposed),
         measured_users=dict(counts.users),
         events=dict(counts.events),
         capped=dict(counts.capped),
         dropped=dict(counts.dropped),
-        measured_share=_check(tests.event_coverage(list(exposed.users.values()), measured)),
+        measured_share=_check(tests.event_coverage(list(counts.exposed.values()), measured)),
         newest_event=_time(counts.newest_us),
     )
 
@@ -185,11 +186,11 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
         )
 
 
-def _metric_problems(study: Study, name: str, metric: MetricHealth, health: Health) -> Iterator[Note]:
+def _metric_problems(study: Study, name: str, metric: MetricHealth) -> Iterator[Note]:
     if metric.measured_share.status == "fail":
         shares = ", ".join(
             f"{variant} {metric.measured_users[variant] / users:.1%}"
-            for variant, users in health.exposed_users.items()
+            for variant, users in metric.exposed_users.items()
             if users
         )
         yield Note(
@@ -197,7 +198,7 @@ def _metric_problems(study: Study, name: str, metric: MetricHealth, health: Heal
             f"The share of exposed users with any {name} event differs by variant ({shares}). "
             "A variant that breaks the page, or the measuring, sends fewer.",
         )
-    if metric.newest_event is None and any(health.exposed_users.values()):
+    if metric.newest_event is None and any(metric.exposed_users.values()):
         why = (
             f"all were dropped ({_listed(metric.dropped)})"
             if metric.dropped

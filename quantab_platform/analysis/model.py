@@ -28,11 +28,12 @@ class Check:
 
 @dataclass(frozen=True, kw_only=True)
 class MetricHealth:
-    """By variant: the users with an event, their events, and the events above the cap.
+    """By variant: the users exposed, those with an event, their events, and the events above the cap.
 
     `measured_share` tests whether the variants have the same share of exposed users with an event.
     """
 
+    exposed_users: Mapping[str, int]
     measured_users: Mapping[str, int]
     events: Mapping[str, int]
     capped: Mapping[str, int]
@@ -120,8 +121,8 @@ class Health:
 class Standing:
     """One guardrail for one treatment.
 
-    `harm` and `detectable`, the smallest harm that would show by now, are fractions of control for a relative
-    tolerance, and otherwise in the statistic's own unit. `why` explains a state that the bounds alone do not.
+    `harm` and `detectable`, the smallest harm that would show by now, are fractions of control if
+    `relative`, and otherwise in the statistic's own unit. `why` explains a state that the bounds alone do not.
     """
 
     guardrail: Guardrail
@@ -129,6 +130,7 @@ class Standing:
     state: GuardrailState
     harm: Interval | None
     detectable: float | None
+    relative: bool = False
     why: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -138,6 +140,7 @@ class Standing:
             "guardrail": self.guardrail.to_dict(),
             "harm": self.harm and self.harm.to_dict(),
             "detectable": jsonable(self.detectable),
+            "harm_is_relative": self.relative,
             "why": self.why,
         }
 
@@ -149,6 +152,7 @@ class Standing:
             state=body["state"],
             harm=body["harm"] and Interval.from_dict(body["harm"]),
             detectable=body["detectable"],
+            relative=body["harm_is_relative"],
             why=body["why"],
         )
 

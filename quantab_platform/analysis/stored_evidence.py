@@ -109,6 +109,7 @@ class StoredEvents:
             users |= {self._names[0]: control.users, name: treatment.users}
         cap = np.inf if self._cap is None else self._cap
         return Counts(
+            exposed=self._cohort.exposed.users,
             users=users,
             events={name: len(arm.values) for name, arm in arms.items()},
             capped={name: int(np.count_nonzero(arm.values > cap)) for name, arm in arms.items()},

@@ -80,7 +80,7 @@ def open_study(store: Store, key: str, request: Request, earlier: Analysis | Non
     with store.read() as connection:
         experiment = definitions.experiment(connection, key, as_of)
         window = experiment.window(request.phase)
-        with open_evidence(connection, experiment, window, as_of) as evidence:
+        with open_evidence(connection, experiment, window, now, as_of) as evidence:
             yield Study(
                 connection=connection,
                 experiment=experiment,

@@ -1,4 +1,5 @@
 """How much of a user's past an analysis reads."""
 
 # Variance reduction uses the fortnight before each user's entry, so retention has to keep it.
-HISTORY_US = 14 * 86_400_000_000
+HISTORY_DAYS = 14
+HISTORY_US = HISTORY_DAYS * 86_400_000_000

@@ -101,7 +101,13 @@ def explain(error: BaseException, url: sa.URL) -> StoreError | None:
     import psycopg
 
     refused = getattr(cause, "sqlstate", None) in _POSTGRES_REFUSALS
-    if not refused and not isinstance(cause, psycopg.OperationalError | psycopg.InterfaceError):
+    # With no statement, the error came from connecting.
+    connecting = (
+        isinstance(error, sa.exc.DBAPIError)
+        and error.statement is None
+        and not getattr(cause, "sqlstate", None)
+    )
+    if not (refused or connecting or isinstance(cause, psycopg.OperationalError | psycopg.InterfaceError)):
         return None
     detail = str(cause).strip().partition("\n")[0]
     return StoreUnavailableError(

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, each in a process of its own, and prints one table. Run it on an idle Linux machine."""
+"""Runs each benchmark in a process of its own, and prints one table. Use an idle Linux machine."""
 
 import argparse
 import multiprocessing
