@@ -153,7 +153,7 @@ class Validator:
         keep = reading.sound()
         if not (all(names) and all(variants)):
             keep = [all(row) for row in zip(names, variants, keep or names, strict=True)]
-        kept = _select({**shared, "names": names, "variants": variants}, keep)
+        kept = select({**shared, "names": names, "variants": variants}, keep)
         variants = kept.pop("variants")
         anonymous_ids = kept["anonymous_ids"] or [None] * len(variants)
         identities = [
@@ -176,12 +176,12 @@ class Validator:
             if name in self._dimensions
         }
         keep = reading.sound()
-        kept = _select(columns, keep)
+        kept = select(columns, keep)
         users, identities = kept.pop("users"), kept.pop("event_ids")
         if identities is None or not all(identities):
             contents = zip(kept["names"], users, kept["times_us"], kept["values"], strict=True)
             identities = self._identify(list(contents), identities or [None] * len(users))
-        return _batch("events", kept, identities, _select(labels, keep))
+        return _batch("events", kept, identities, select(labels, keep))
 
     def _identify(self, contents: list[tuple[str, str, int, float]], event_ids: Column) -> list[str]:
         """Give each row without an id its time, its value and its number among equal rows."""
@@ -198,7 +198,7 @@ class Validator:
         return identities
 
 
-def _select(columns: dict[str, Any], keep: list[bool] | None) -> dict[str, Any]:
+def select(columns: dict[str, Any], keep: list[bool] | None) -> dict[str, Any]:
     if keep is None:
         return columns
     return {name: cells and list(compress(cells, keep)) for name, cells in columns.items()}

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any
 
 from quantab_platform.domain.batch import Batch
 from quantab_platform.ingest.validator import Checked
@@ -23,11 +23,14 @@ class Counts:
     erased: int = 0
     exposures: int = 0
 
-    def __add__(self, other: Self) -> Self:
-        return type(self)(**{name: count + getattr(other, name) for name, count in vars(self).items()})
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*[getattr(self, name) + getattr(other, name) for name in _COUNTS])
 
-    def to_dict(self) -> dict[str, int]:
-        return asdict(self)
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _COUNTS}
+
+
+_COUNTS = [field.name for field in fields(Counts)]
 
 
 def save(

@@ -1,0 +1,26 @@
+"""What the commands that read files share: their options, and how they show rejected rows."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import typer
+
+from quantab_platform.domain.batch import Reject
+
+DateOrderOption = Annotated[
+    Literal["dmy", "mdy", "ymd"] | None,
+    typer.Option(help="How to read dates like 03/04/2026, when the file leaves it open."),
+]
+DecimalOption = Annotated[
+    Literal["point", "comma"] | None,
+    typer.Option(help="The decimal mark, when values like 1,234 leave it open."),
+]
+EncodingOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For text that is not UTF-8, UTF-16 or Windows-1252.")
+]
+SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")]
+
+
+def reject_lines(shown: Sequence[Reject], total: int) -> list[str]:
+    lines = [f"  line {reject.line:,}: {reject.reason}" for reject in shown]
+    return lines + ([f"  and {total - len(shown):,} more"] if total > len(shown) else [])

@@ -1,0 +1,158 @@
+"""A file's values by variant, for comparing without a store."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.domain.batch import Reject
+from quantab_platform.domain.text import printable, shell_word, suggestion
+from quantab_platform.errors import InputError
+from quantab_platform.ingest import rules
+from quantab_platform.ingest.layout import Layout, Wanted, listed
+from quantab_platform.ingest.options import Options
+from quantab_platform.ingest.source import display_name
+from quantab_platform.ingest.staging import OpenFile
+from quantab_platform.ingest.validator import FIELDS, Reading, select
+from quantab_platform.ingest.workspace import CHUNK_ROWS, literal, open_workspace
+from quantab_platform.stats.sample import Sample
+
+MAX_VARIANTS = 100
+LISTED_REJECTS = 1_000
+_HINTS = {
+    "user_id": "user_id: name its column with --user NAME",
+    "variant": "variant: name its column with --variant NAME",
+    "value": "value: name its column with --value NAME",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """`rejects` holds the first of the `rejected` rows."""
+
+    source: str
+    metric: str | None
+    by_variant: Mapping[str, Sample]
+    rejected: int
+    rejects: Sequence[Reject]
+    notes: Sequence[str]
+
+
+def read_samples(path: str | Path, options: Options) -> Samples:
+    """Read `user_id`, `variant` and `value`. The options' metric and experiment pick rows."""
+    with open_workspace(display_name(path)) as space:
+        file = OpenFile.open(space, path, Wanted(options, FIELDS["events"]))
+        header = file.table.header
+        layout = header.layout(file.wanted)
+        header.require(layout, _HINTS, _HINTS)
+        file.load(layout)
+        _keep_one(file, layout, "experiment", options.experiment)
+        metric = _keep_one(file, layout, "metric", options.metrics[0] if options.metrics else None)
+        if layout.metrics:
+            space.run("DELETE FROM cells WHERE value IS NULL AND fault IS NULL")
+        # As in the store, the anonymous id stands in where there is no other.
+        ids = [field for field in ("user_id", "anonymous_id") if field in layout]
+        notes = [*file.notes(), *_drop_revised(file, layout, ids)]
+        file.stage([*ids, "variant", "value"])
+        by_variant, rejected, rejects = _collect(file)
+    return Samples(
+        source=header.source,
+        metric=metric,
+        by_variant=by_variant,
+        rejected=rejected,
+        rejects=rejects,
+        notes=notes,
+    )
+
+
+def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) -> str | None:
+    """Values of several metrics or experiments must never be pooled."""
+    if field not in layout:
+        return None
+    query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1 LIMIT 1000"
+    names = [name for (name,) in file.space.rows(query)]
+    if chosen is None and len(names) > 1:
+        raise InputError(
+            f"{file.source.name} holds more than one {field}: {listed(names)}. "
+            f"Pick one, as in --{field} {shell_word(names[0][:200])}."
+        )
+    if chosen is None or not names:
+        return chosen or (printable(names[0][:200]) if names else None)
+    if chosen not in names:
+        raise InputError(
+            f"{file.source.name} has no {field} {chosen!r}.{suggestion(chosen, names)} It has: {listed(names)}."
+        )
+    file.space.run(f"DELETE FROM cells WHERE {field} <> {literal(chosen)}")
+    return chosen
+
+
+def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
+    """Of a user's readable rows with one event id, the latest stands, as it would in the store."""
+    key = f"coalesce({', '.join(ids)}), variant, event_id"
+    repeats = f"SELECT 1 FROM cells WHERE event_id IS NOT NULL GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
+    if "event_id" not in layout or not file.space.rows(repeats):
+        return []
+    timed = "timestamp" in layout
+    rows = file.typed([*ids, "variant", "event_id", "value", *(["timestamp"] if timed else [])])
+    (dropped,) = file.space.row(
+        f"""DELETE FROM cells WHERE position IN (SELECT position FROM ({rows})
+        WHERE event_id IS NOT NULL AND isfinite(number) AND coalesce({", ".join(ids)}) IS NOT NULL
+        QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY {"time_us DESC," if timed else ""} position DESC) > 1)"""
+    )
+    return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
+
+
+def _collect(file: OpenFile) -> tuple[dict[str, Sample], int, list[Reject]]:
+    user_codes: dict[str, int] = defaultdict(count().__next__)
+    variant_codes: dict[str, int] = defaultdict(count().__next__)
+    parts, rejected, rejects = [], 0, list[Reject]()
+    for rows in file.chunks(5 * CHUNK_ROWS):
+        reading = Reading(rows)
+        columns = {
+            "users": reading.users()[2],
+            "variants": reading.require("variant", reading.column("variant", rules.NAME)),
+            "values": reading.column("value", rules.VALUE),
+        }
+        rejected += len(reading.faults)
+        if reading.faults and len(rejects) < LISTED_REJECTS:
+            rejects += reading.rejects(columns["users"], None)
+        kept = select(columns, reading.sound())
+        users = np.fromiter(map(user_codes.__getitem__, kept["users"]), np.int64)
+        variants = np.fromiter(map(variant_codes.__getitem__, kept["variants"]), np.int32)
+        parts.append((users, variants, np.array(kept["values"], np.float64)))
+    if not variant_codes:
+        cause = f"line {rejects[0].line:,}: {rejects[0].reason}" if rejects else "there is only a header"
+        raise InputError(f"{file.source.name} has no row that can be compared ({cause}).")
+    if len(variant_codes) > MAX_VARIANTS:
+        raise InputError(
+            f"{file.source.name} has {len(variant_codes):,} variants, and the limit is {MAX_VARIANTS}. "
+            "Name the right column with --variant NAME."
+        )
+    users, variants, values = (np.concatenate(column) for column in zip(*parts, strict=True))
+    _require_one_variant_each(file.source.name, users, variants, list(user_codes), list(variant_codes))
+    arms = {name: variants == code for name, code in sorted(variant_codes.items())}
+    return (
+        {name: Sample(users[arm], values[arm]) for name, arm in arms.items()},
+        rejected,
+        rejects[:LISTED_REJECTS],
+    )
+
+
+def _require_one_variant_each(
+    source: str, users: NDArray[np.int64], variants: NDArray[np.int32], ids: list[str], names: list[str]
+) -> None:
+    last = np.empty(len(ids), np.int32)
+    last[users] = variants
+    crossed = np.flatnonzero(last[users] != variants)
+    if len(crossed):
+        row = crossed[0]
+        raise InputError(
+            f"{source} has users in more than one variant: {len(np.unique(users[crossed])):,} of {len(ids):,}, such "
+            f"as {rules.quoted(ids[users[row]])} in both {names[variants[row]]!r} and {names[last[users[row]]]!r}. "
+            "Check that --user names the randomized id. Otherwise remove those users, or use `quantab ingest` "
+            "and `quantab analyze`, which leave them out and count them."
+        )

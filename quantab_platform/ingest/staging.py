@@ -1,0 +1,134 @@
+"""From a file to typed rows in DuckDB, and from there to the validator in chunks."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantab_platform.ingest import spellings
+from quantab_platform.ingest.layout import Layout, Wanted
+from quantab_platform.ingest.readers.formats import read_table
+from quantab_platform.ingest.readers.table import Table
+from quantab_platform.ingest.rules import SPACES
+from quantab_platform.ingest.source import Source, open_source
+from quantab_platform.ingest.validator import FIELDS, Rows
+from quantab_platform.ingest.workspace import Workspace, literal
+
+# How databases and spreadsheets write an empty cell. A user, a variant or a country may well be called NA.
+_NULL = "\\N"
+_NULL_WORDS = "('NULL', 'null', 'None', 'NaN', 'nan', 'NA', 'N/A', 'n/a', '#N/A', '<NA>', '-', 'undefined')"
+_TYPED = {"value": "number", "timestamp": "time_us"}
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    """A file whose header has been read."""
+
+    space: Workspace
+    source: Source
+    table: Table
+    wanted: Wanted
+
+    @classmethod
+    def open(cls, space: Workspace, path: str | Path, wanted: Wanted) -> "OpenFile":
+        source = open_source(path, space.folder)
+        return cls(space, source, read_table(space, source, wanted), wanted)
+
+    def is_empty_list(self) -> bool:
+        return self.table.header.merges and not self.space.size("loaded")
+
+    def notes(self) -> list[str]:
+        if self.table.encoding != "cp1252" or self.wanted.options.encoding:
+            return []
+        return ["The text was read as Windows-1252. If names look wrong, give --encoding."]
+
+    def load(self, layout: Layout) -> None:
+        """Make the table `cells`: `raw`'s bookkeeping, and trimmed text under the name of each field."""
+        self.table.load(layout.used)
+        columns = {field: _cell(positions) for field, positions in layout.fields.items()}
+        columns |= {field: literal(text) for field, text in layout.constants.items()}
+        if layout.time_of_day:
+            columns["timestamp"] = f"concat_ws(' ', {columns['timestamp']}, {_cell(layout.time_of_day)})"
+        if "event_id" in columns:
+            # Taken as an id, it would make all of a user's events revisions of one.
+            columns["event_id"] = _unless_null_word(columns["event_id"])
+        shared = "position, line, fault" + "".join(
+            f", {sql} AS {column(field)}" for field, sql in columns.items()
+        )
+        rows = _unpivoted(shared, layout) if layout.metrics else f"SELECT {shared} FROM raw"
+        timed = f", {spellings.STANDARD_TIME} AS standard_us" if "timestamp" in layout else ""
+        self.space.run(f"CREATE TABLE cells AS SELECT *{timed} FROM ({rows})")
+        self.space.run("DROP TABLE loaded")
+
+    def typed(self, fields: Collection[str]) -> str:
+        """A query for the fields of `cells`. Where a value or a time could be read, its text is dropped."""
+        options, rows = self.wanted.options, "SELECT * FROM cells"
+        if "timestamp" in fields:
+            rows = spellings.with_times(self.space, self.source.name, options.date_order)
+        if "value" in fields:
+            rows = f"SELECT *, {spellings.number_sql(self.space, self.table, options.decimal)} AS number FROM ({rows})"
+        selected = [
+            f"{_TYPED[field]}, CASE WHEN {_TYPED[field]} IS NULL THEN {field} END AS {field}"
+            if field in _TYPED
+            else column(field)
+            for field in fields
+        ]
+        return f"SELECT position, line, fault, {', '.join(selected)} FROM ({rows})"
+
+    def stage(self, fields: Collection[str], *order: str) -> int:
+        """Sort the typed rows, by position in the file last, and return how many there are."""
+        self.space.run(
+            f"CREATE TABLE staged AS SELECT * EXCLUDE (position) FROM ({self.typed(fields)}) "
+            f"ORDER BY {', '.join((*order, 'position'))}"
+        )
+        self.space.run("DROP TABLE cells")
+        return self.space.size("staged")
+
+    def chunks(self, rows: int) -> Iterator[Rows]:
+        for chunk in self.space.chunks("staged", rows):
+            lines, faults = chunk.pop("line"), chunk.pop("fault")
+            for field, typed in _TYPED.items():
+                if field in chunk:
+                    chunk[field] = _typed_or_text(chunk.pop(typed), chunk[field])
+            broken = {at: fault for at, fault in enumerate(faults) if fault} if any(faults) else {}
+            columns = {name.removeprefix("_"): cells for name, cells in chunk.items()}
+            yield Rows(self.source.name, lines, columns, broken)
+
+
+def column(field: str) -> str:
+    """A field's name in SQL. Dimensions get a prefix, since users choose their names."""
+    return field if field in FIELDS["events"] else f"_{field}"
+
+
+def _cell(positions: Sequence[int]) -> str:
+    def trimmed(name: str) -> str:
+        # `trim` is slow, and few cells need it.
+        ends = " OR ".join(f"ends_with({name}, {literal(space)})" for space in SPACES)
+        return (
+            f"CASE WHEN {name} < '!' OR starts_with({name}, {literal(SPACES[-1])}) OR {ends} "
+            f"THEN nullif(trim({name}, {literal(SPACES)}), '') WHEN {name} <> {literal(_NULL)} THEN {name} END"
+        )
+
+    return f"coalesce({', '.join(trimmed(f'c{at}') for at in positions)})"
+
+
+def _unless_null_word(cell: str) -> str:
+    return f"CASE WHEN {cell} NOT IN {_NULL_WORDS} THEN {cell} END"
+
+
+def _unpivoted(shared: str, layout: Layout) -> str:
+    """A row for each value in a wide file. A row without any stays, once, since it may carry an exposure."""
+    values = {metric: _unless_null_word(_cell(positions)) for metric, positions in layout.metrics.items()}
+    parts = [
+        f"SELECT {shared}, {literal(metric)} AS metric, {value} AS value FROM raw WHERE {value} IS NOT NULL"
+        for metric, value in values.items()
+    ]
+    valueless = f"coalesce({', '.join(values.values())}) IS NULL"
+    parts.append(f"SELECT {shared}, {literal(next(iter(values)))}, NULL FROM raw WHERE {valueless}")
+    return " UNION ALL ".join(parts)
+
+
+def _typed_or_text(typed: list[Any], texts: list[Any]) -> list[Any]:
+    if not any(texts):
+        return typed
+    return [text or cell for cell, text in zip(typed, texts, strict=True)]

@@ -1,0 +1,121 @@
+"""A private DuckDB and a temporary folder, in which one file is read and sorted."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import Any
+
+import duckdb
+import orjson
+
+from quantab_platform.domain.text import printable
+from quantab_platform.errors import InputError
+
+CHUNK_ROWS = 20_000
+# Past this, DuckDB spills to the folder. Each of its threads needs a share, so they are few.
+_MEMORY_LIMIT = "384MB"
+_THREADS = 2
+# Half of what DuckDB accepts as one JSON value.
+_SPOOLED_BYTES = 8 << 20
+
+Columns = Mapping[str, Sequence[Any]]
+
+
+def literal(text: object) -> str:
+    """Text as SQL. Binding a parameter would make DuckDB import pandas, which outlasts a small file."""
+    return "'" + str(text).replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def path_literal(path: Path) -> str:
+    """A path as SQL, with the characters that DuckDB would take for wildcards made plain."""
+    return literal("".join(f"[{mark}]" if mark in "*?[" else mark for mark in str(path.absolute())))
+
+
+class Workspace:
+    def __init__(self, folder: Path, database: duckdb.DuckDBPyConnection) -> None:
+        self.folder = folder
+        self._database = database
+
+    def run(self, sql: str) -> None:
+        self._database.execute(sql)
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        return self._database.execute(sql).fetchall()
+
+    def row(self, sql: str) -> tuple[Any, ...]:
+        return self.rows(sql)[0]
+
+    def size(self, table: str) -> int:
+        return int(self.row(f"SELECT count(*) FROM {table}")[0])
+
+    def chunks(self, table: str, rows: int = CHUNK_ROWS) -> Iterator[dict[str, list[Any]]]:
+        """A table in the order in which it was made, as lists with None for NULL."""
+        for start in range(0, self.size(table), rows):
+            query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + rows}"
+            yield {name: array.tolist() for name, array in self._database.execute(query).fetchnumpy().items()}
+
+    def spool(self, table: str, chunks: Iterator[Columns], types: Mapping[str, str]) -> None:
+        """Make a table from Python's lists. A column that `types` does not name is text."""
+        path, kinds = self.folder / f"{table}.jsonl", dict(types)
+        with path.open("wb") as file:
+            for chunk in chunks:
+                kinds |= {name: "VARCHAR" for name in chunk if name not in kinds}
+                file.writelines(_json_lines(chunk))
+        declared = ", ".join(f"{name}: '{kind}[]'" for name, kind in kinds.items())
+        self.run(
+            f"CREATE OR REPLACE TABLE {table} AS SELECT {', '.join(f'unnest({name}) AS {name}' for name in kinds)} "
+            f"FROM read_json({path_literal(path)}, format = 'newline_delimited', columns = {{{declared}}}, "
+            "hive_partitioning = false)"
+        )
+        path.unlink()
+
+
+@contextmanager
+def open_workspace(name: str) -> Iterator[Workspace]:
+    try:
+        with TemporaryDirectory(prefix="quantab-ingest-") as folder:
+            config: dict[str, Any] = {
+                "autoinstall_known_extensions": False,
+                "memory_limit": _MEMORY_LIMIT,
+                "threads": _THREADS,
+                "temp_directory": f"{folder}/spill",
+            }
+            with duckdb.connect(config=config) as database:
+                database.execute("SET enable_progress_bar = false")
+                yield Workspace(Path(folder), database)
+    except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
+        raise InputError(
+            f"Ran out of room to prepare {name} in {gettempdir()} ({first_line(error)}). "
+            "Free some space, or set TMPDIR to a larger disk, and run the command again."
+        ) from error
+    except RuntimeError as error:
+        # DuckDB's way to pass on a Ctrl-C.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
+
+
+def first_line(error: Exception) -> str:
+    return printable(str(error).partition("\n")[0][:200])
+
+
+def _json_lines(chunk: Columns) -> Iterator[bytes]:
+    try:
+        line = orjson.dumps(chunk, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:
+        yield from _json_lines({name: list(map(_encodable, cells)) for name, cells in chunk.items()})
+        return
+    half = max(map(len, chunk.values())) // 2
+    if len(line) <= _SPOOLED_BYTES or not half:
+        yield line
+    else:
+        yield from _json_lines({name: cells[:half] for name, cells in chunk.items()})
+        yield from _json_lines({name: cells[half:] for name, cells in chunk.items()})
+
+
+def _encodable(cell: object) -> object:
+    """DuckDB cannot hold a lone surrogate. It becomes NUL, which the rules reject for the same reason."""
+    if isinstance(cell, str) and not cell.isascii():
+        return "".join("\0" if "\ud800" <= mark <= "\udfff" else mark for mark in cell)
+    return cell
