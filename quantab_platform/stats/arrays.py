@@ -13,7 +13,7 @@ from quantab_platform.stats import labels
 from quantab_platform.stats.columns import Columns, for_both
 from quantab_platform.stats.distribution import Distribution, pooled_quantiles
 from quantab_platform.stats.history import ArrayCovariates
-from quantab_platform.stats.labels import Codes
+from quantab_platform.stats.labels import Codes, Labels
 from quantab_platform.stats.reducer import (
     Activity,
     Cells,
@@ -72,12 +72,10 @@ class ArrayReducer:
         for name, sample in zip(("control", "treatment"), samples, strict=True):
             if not isinstance(sample, Sample):
                 raise InputError(f"{name} must be a Sample(users, values); got {type(sample).__name__}.")
-        encoded = for_both(lambda arm: _encode(samples[arm]), len(control) + len(treatment))
+        encoded = for_both(lambda arm: encode(samples[arm]), len(control) + len(treatment))
         reducer = cls(encoded[0][0], encoded[1][0], cap=cap)
-        first, second = (
-            names.compress(reducer._arms[arm].counts > 0) for arm, (_, names) in enumerate(encoded)
-        )
-        if both := labels.shared(first, second):
+        used = [arm.counts > 0 for arm in reducer._arms]
+        if both := labels.shared((encoded[0][1], encoded[1][1]), (used[0], used[1])):
             raise InputError(
                 f"{len(both):,} user id(s) are in both arms, such as {min(both)!r}. Remove users who "
                 "saw both variants; or, if each arm numbers its own users, make the ids distinct."
@@ -173,7 +171,7 @@ def _first_in(ordered: Floats, cells: Floats, cell: Callable[[Any], Any], edges:
     return first
 
 
-def _encode(sample: Sample) -> tuple[ArmData, NDArray[Any]]:
+def encode(sample: Sample) -> tuple[ArmData, Labels]:
     """Give a sample's data under user codes, and the id of each code."""
     if sample.history is None:
         encoded = labels.encode(sample.users)
@@ -182,4 +180,6 @@ def _encode(sample: Sample) -> tuple[ArmData, NDArray[Any]]:
     used = np.bincount(encoded.codes, minlength=len(encoded.labels)) > 0
     codes = (np.cumsum(used, dtype=np.int32) - 1)[encoded.codes]
     history = ArmHistory(codes[len(sample) :], sample.history.values)
-    return ArmData(codes[: len(sample)], sample.values, int(used.sum()), history), encoded.labels[used]
+    return ArmData(codes[: len(sample)], sample.values, int(used.sum()), history), labels.listed(
+        encoded.labels
+    )[used]

@@ -52,8 +52,9 @@ def plan_adjustment(
     covariates = reducer.covariates(_history_levels(level))
     if covariates is None:
         return None
-    control, treatment = reducer.quantiles(([level], [level]), step)
-    before, after, left_out = covariates.errors((control[0], treatment[0]), level, step)
+    # At the pooled quantile the decision does not depend on which users are in which arm.
+    [pooled] = reducer.pooled_quantiles([level], step)
+    before, after, left_out = covariates.errors((pooled, pooled), level, step)
     if not 0 < left_out < before * (1 - _LEAST_GAIN):
         return None
     return Adjustment(covariates, left_out / after), 1 - left_out / before
@@ -77,10 +78,8 @@ def _infer(
     search = Search(reducer, step, adjustment)
     [trace] = search.run([level], sequential.critical_value(options, events), null=True)
     [(difference, relative)] = search.intervals([trace], numpy_quantiles(reducer, [level]))
-    z = trace.null.gap / trace.null.error if trace.null.error else 0.0
-    return Inference(
-        difference=difference, relative=relative, p_value=sequential.p_value(z, options, events)
-    ), trace
+    p_value = sequential.p_value(trace.null.z, options, events)
+    return Inference(difference=difference, relative=relative, p_value=p_value), trace
 
 
 def _dominance_notes(trace: Trace) -> tuple[Note, ...]:

@@ -1,7 +1,7 @@
 """One arm's events in memory, and the passes over them that answer a reducer's questions."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Below this many events a thread costs more than it saves.
 _THREADED_EVENTS = 300_000
+# A pass takes this many events at a time, so that its temporaries stay in the cache.
+_CHUNK = 1 << 18
 
 
 def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
@@ -52,8 +54,8 @@ class Columns:
 
     def __init__(self, users: Codes, values: Floats, size: int) -> None:
         self.users, self.values, self.size = users, values, size
-        self.counts = self._tally(users)
-        histogram = np.bincount(self.counts, minlength=1)
+        self.counts = _tally([users], size)
+        histogram = _tally([self.counts], int(self.counts.max(initial=0)) + 1).astype(np.int64)
         sizes = np.flatnonzero(histogram[1:]) + 1
         self.activity = Activity(sizes, histogram[sizes])
         self._distribution: Distribution | None = None
@@ -75,7 +77,9 @@ class Columns:
             known.append((-math.inf, np.zeros(self.size, np.int32)))
             known.sort(key=lambda entry: abs(self._rank(entry[0]) - rank))
         start, counts = known[0]
-        between = self._tally(self.users.compress(self._between(*sorted((start, threshold)))))
+        if start == threshold:
+            return counts
+        between = _tally((self.users[rows] for rows in self._rows(*sorted((start, threshold)))), self.size)
         counts = counts + between if start < threshold else counts - between
         self._latest = (threshold, counts)
         return counts
@@ -88,7 +92,7 @@ class Columns:
         covariates = np.empty((0, self.size)) if covariates is None else covariates
         sums = np.zeros((len(distinct), 4 + len(covariates)))
         for band in self._bands(distinct, level, step):
-            inside = band.base[band.members].copy()
+            inside = band.base[band.members]
             counts, columns = self.counts[band.members].astype(np.float64), covariates[:, band.members]
             for position, added in zip(
                 band.positions, _added(band, distinct, step, len(inside)), strict=True
@@ -114,14 +118,14 @@ class Columns:
         if not len(self.values):
             return MeanMoments(0.0, 0.0, 0.0, 0.0)
         mean = float(self.values.mean())
-        residuals = np.bincount(self.users, self.values - mean, self.size)
+        residuals = np.asarray(np.bincount(self.users, self.values - mean, self.size), np.float64)
         _, squares, by_events, largest = _sums(residuals, self.counts, np.empty((0, 0)))
         return MeanMoments(mean, squares, by_events, largest)
 
     def window(self, low: float, high: float) -> Window:
         edge = math.nextafter(low, -math.inf)
         below = self.at_or_below(edge)
-        rows = np.flatnonzero(self._between(edge, high))
+        rows = np.concatenate([*self._rows(edge, high)])
         users, values = self.users[rows], self.values[rows]
         # A user's signature comes from ranks, so the kinds' order owes nothing to labels, rows or units.
         signatures = mix((self.counts.astype(np.uint64) << np.uint64(32)) | below.astype(np.uint64))
@@ -158,32 +162,36 @@ class Columns:
         cuts = np.flatnonzero(gaps > max(len(ordered) // 100, 2000)) + 1
         for positions in np.split(np.arange(len(thresholds)), cuts):
             low, high = lows[positions[0]], highs[positions[-1]]
-            base = self.counts * -level
+            base = np.multiply(self.counts, -level, dtype=np.float64)
             base += self.at_or_below(low)
-            rows = np.flatnonzero(self._between(low, high))
+            rows = np.concatenate([*self._rows(low, high)])
             members: Ints | slice = slice(None)
             owners = self.users[rows].astype(np.intp)
             if len(rows) < self.size // 8:
                 members, owners = np.unique(owners, return_inverse=True)
             yield _Band(positions.tolist(), base, members, owners, self.values[rows])
 
-    def _between(self, low: float, high: float) -> NDArray[np.bool_]:
-        """Mark the events with low < value ≤ high."""
-        if low == -math.inf:
-            return self.values <= high
-        marks = self.values > low
-        if high < math.inf:
-            marks &= self.values <= high
-        return marks
+    def _rows(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
+        """Find the events with low < value ≤ high, a chunk at a time."""
+        for start in range(0, len(self.values) or 1, _CHUNK):
+            values = self.values[start : start + _CHUNK]
+            marks = values <= high if low == -math.inf else values > low
+            if -math.inf < low and high < math.inf:
+                marks &= values <= high
+            rows = np.flatnonzero(marks)
+            rows += start
+            yield rows
 
     def _rank(self, threshold: float) -> int:
         return int(self.distribution.values.searchsorted(threshold, "right"))
 
-    def _tally(self, users: Codes) -> NDArray[np.int32]:
-        # Faster than bincount, which widens the codes and whose 64-bit counts miss the cache more often.
-        counts = np.zeros(self.size, np.int32)
-        np.add.at(counts, users, np.int32(1))
-        return counts
+
+def _tally(batches: Iterable[Codes], size: int) -> NDArray[np.int32]:
+    # Faster than bincount, which widens the codes and whose 64-bit counts miss the cache more often.
+    counts = np.zeros(size, np.int32)
+    for codes in batches:
+        np.add.at(counts, codes, np.int32(1))
+    return counts
 
 
 def _added(band: _Band, thresholds: Floats, step: float, members: int) -> Iterator[Floats]:
@@ -193,7 +201,7 @@ def _added(band: _Band, thresholds: Floats, step: float, members: int) -> Iterat
         return np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold
 
     if len(band.values) and band.values.min() == band.values.max():
-        tied = np.bincount(band.owners, minlength=members)
+        tied = np.bincount(band.owners, minlength=members).astype(np.float64)
         return (tied * float(weights(band.values[:1], t)[0]) for t in thresholds[band.positions])
     return (
         np.bincount(band.owners, weights(band.values, t), members).astype(np.float64, copy=False)

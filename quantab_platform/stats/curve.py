@@ -97,7 +97,7 @@ def effect_curve(reducer: Reducer, options: Options) -> EffectCurve:
 def _points(reducer: Reducer, plain: Pair[Floats], ties: Ties, options: Options) -> tuple[CurvePoint, ...]:
     ranked = reducer.quantiles((LEVELS, LEVELS))
     reasons = shortfalls(reducer, LEVELS, ranked)
-    for index in np.flatnonzero(ties.same(*ranked)):
+    for index in np.flatnonzero(ties.same(*ranked)).tolist():
         value = float(ranked[0][index])
         if not reasons[index] and is_mass_point(reducer, ties, value, LEVELS[index], options):
             reasons[index] = f"Both arms' quantiles are {value:g}, a value that many events share."

@@ -15,7 +15,7 @@ _LEAST_SLACK = 1e-9
 
 
 class ArrayCovariates:
-    """Implements `reducer.Covariates`."""
+    """Implements `reducer.Covariates`. Each arm's `rows` hold one covariate each, by user code."""
 
     def __init__(
         self, arms: Pair[Columns], past: Pair[Columns], tenures: Pair[NDArray[Any] | None], levels: Numbers
@@ -28,21 +28,21 @@ class ArrayCovariates:
         shares = np.asarray(below) / (distributions[0].events + distributions[1].events)
 
         def describe(arm: int) -> Floats:
-            rows = np.multiply.outer(-shares, past[arm].counts)
+            rows: Floats = np.multiply.outer(-shares, past[arm].counts)
             for row, threshold in zip(rows, thresholds, strict=True):
                 row += past[arm].at_or_below(threshold)
             if (tenure := tenures[arm]) is not None:
                 rows *= tenure
             return rows
 
-        self._rows = for_both(describe, self._events)
-        mean = (self._rows[0].sum(axis=1) + self._rows[1].sum(axis=1)) / (arms[0].size + arms[1].size)
+        self.rows = for_both(describe, self._events)
+        mean = (self.rows[0].sum(axis=1) + self.rows[1].sum(axis=1)) / (arms[0].size + arms[1].size)
         self.sums = for_both(lambda arm: self._centre(arm, mean), self._events)
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[tuple[Moments, Floats]]:
         def work(arm: int) -> tuple[Moments, Floats]:
             return self._arms[arm].moments(
-                np.asarray(thresholds[arm], np.float64), level, step, self._rows[arm]
+                np.asarray(thresholds[arm], np.float64), level, step, self.rows[arm]
             )
 
         return for_both(work, self._events)
@@ -52,10 +52,10 @@ class ArrayCovariates:
             lambda arm: self._arms[arm].residuals(thresholds[arm], level, step), self._events
         )
         inverse = invert_gram(self.sums[0].gram + self.sums[1].gram)
-        slopes = inverse @ sum(np.einsum("ji,i->j", self._rows[arm], residuals[arm]) for arm in (0, 1))
+        slopes = inverse @ sum(np.einsum("ji,i->j", self.rows[arm], residuals[arm]) for arm in (0, 1))
 
         def work(arm: int) -> Floats:
-            rows, before = self._rows[arm], residuals[arm]
+            rows, before = self.rows[arm], residuals[arm]
             after = before - np.einsum("j,ji->i", slopes, rows)
             leverage = np.einsum("ji,ji->i", rows, np.einsum("jk,ki->ji", inverse, rows))
             left_out = after / np.maximum(1 - leverage, _LEAST_SLACK)
@@ -65,7 +65,7 @@ class ArrayCovariates:
         return before, after, left_out
 
     def _centre(self, arm: int, mean: Floats) -> CovariateSums:
-        rows, columns = self._rows[arm], self._arms[arm]
+        rows, columns = self.rows[arm], self._arms[arm]
         rows -= mean[:, None]
         by_events = np.einsum("ji,i->j", rows, columns.counts)
         return CovariateSums(columns.size, rows.sum(axis=1), by_events, np.einsum("ji,ki->jk", rows, rows))

@@ -36,6 +36,10 @@ class Probe(NamedTuple):
     is_null: bool
     """Whether the hypothesis is "no difference"."""
 
+    @property
+    def z(self) -> float:
+        return self.gap / self.error if self.error else 0.0
+
 
 @dataclass(frozen=True)
 class Adjustment:
@@ -119,7 +123,7 @@ class Search:
             if not owners:
                 break
             at = np.array([trace.level for trace in owners])
-            probes = self._probe(at, np.concatenate(wanted), null and not attempt)
+            probes = self._probe(at, np.concatenate(wanted), traces[0].level, null=null and not attempt)
             # The null's probe comes last, after those that were asked for.
             for trace, probe in zip([*owners, traces[0]], probes, strict=False):
                 trace.probes.append(probe)
@@ -127,6 +131,10 @@ class Search:
                 trace.probes.sort()
             wanted = [trace.next_offsets() for trace in traces]
         return traces
+
+    def null(self, level: float) -> Probe:
+        """Test "no difference" alone, as `run` does among the rest."""
+        return self._probe(np.empty(0), np.empty(0), level, null=True)[0]
 
     def intervals(self, traces: list[Trace], plain: Pair[Floats]) -> list[tuple[Interval, Interval | None]]:
         """Give each trace's absolute and relative interval. `plain` has the arms' estimates at its level."""
@@ -177,9 +185,9 @@ class Search:
         steps = [(side, part / count) for side in (-1, 1) for part in range(1, count + 1)]
         return [0.0, *(side * part * min(reach, trace.limits[side]) for side, part in steps)]
 
-    def _probe(self, levels: Floats, offsets: Floats, null: bool) -> list[Probe]:
+    def _probe(self, levels: Floats, offsets: Floats, centre: float, *, null: bool) -> list[Probe]:
+        """Test at each level and offset, and with `null` test "no difference" at the level `centre` too."""
         thresholds = self._quantiles(levels, offsets)
-        centre = float(levels[0])
         if null:
             pooled = self._reducer.pooled_quantiles([centre], self._step)
             thresholds = (np.append(thresholds[0], pooled), np.append(thresholds[1], pooled))

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
+from quantab_platform.stats.reducer import Pair
 
 Codes = NDArray[np.int32]
+Labels = NDArray[Any] | range
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Encoded:
     """`labels[codes[j]]` is the j-th id, as an integer or as text. Some labels may go unused."""
 
     codes: Codes
-    labels: NDArray[Any]
+    labels: Labels
 
 
 def encode(ids: NDArray[Any]) -> Encoded:
@@ -31,7 +33,7 @@ def encode(ids: NDArray[Any]) -> Encoded:
     if high - low >= min(2 * len(ids), 2**31) or high >= 2**63 - 1:
         return _encode_sparse(ids)
     codes = np.subtract(ids, low, out=np.empty(len(ids), np.int32), dtype=np.int64, casting="unsafe")
-    return Encoded(codes, np.arange(low, high + 1))
+    return Encoded(codes, range(low, high + 1))
 
 
 def joined(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
@@ -40,12 +42,23 @@ def joined(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([first, second], dtype=None if exact else object)
 
 
-def shared(first: NDArray[Any], second: NDArray[Any]) -> list[str]:
-    """List the labels that are in both arrays, neither of which repeats one."""
+def listed(labels: Labels) -> NDArray[Any]:
+    return np.arange(labels.start, labels.stop) if isinstance(labels, range) else labels
+
+
+def shared(labels: Pair[Labels], used: Pair[NDArray[np.bool_]]) -> list[str]:
+    """List the labels that both arms use."""
+    first, second = labels
+    if isinstance(first, range) and isinstance(second, range):
+        start = max(first.start, second.start)
+        size = max(min(first.stop, second.stop) - start, 0)
+        both = used[0][start - first.start :][:size] & used[1][start - second.start :][:size]
+        return [str(start + index) for index in np.flatnonzero(both).tolist()]
+    first, second = listed(first)[used[0]], listed(second)[used[1]]
     if first.dtype.kind == second.dtype.kind == "O":
         return list(set(first.tolist()).intersection(second.tolist()))
-    both = encode(joined(first, second))
-    return [str(label) for label in both.labels[np.bincount(both.codes) > 1]]
+    union = encode(joined(first, second))
+    return [str(union.labels[code]) for code in np.flatnonzero(np.bincount(union.codes) > 1).tolist()]
 
 
 def mix(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
