@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from quantab_platform.analysis.model import Analysis, Check, Health, MetricHealth
 from quantab_platform.domain.times import brief_time
-from quantab_platform.reporting.numbers import counted, p_statement
+from quantab_platform.reporting.numbers import counted, p_statement, percent
 
+METHOD = "sequential tests on users, which fail below p = 0.001"
+USER_COLUMNS = ("metric", "variant", "exposed", "measured", "share")
 _DROP_REASONS = {
     "outside_window": "outside the window",
     "missing_id": "without the experiment's id",
@@ -28,6 +30,17 @@ def checks(health: Health) -> list[CheckLine]:
     tests += [(f"Share of users with {name}", each.measured_share) for name, each in health.metrics.items()]
     repeats = [CheckLine(f"A/A check of {measure}", status) for measure, status in health.aa.items()]
     return [_test_line(name, check) for name, check in tests] + repeats
+
+
+def users(health: Health) -> list[tuple[str, ...]]:
+    """Rows under USER_COLUMNS: those who entered, and those of them who have an event."""
+    rows: list[tuple[str, ...]] = []
+    for name, metric in health.metrics.items():
+        for variant, exposed in health.exposed_users.items():
+            measured = metric.measured_users.get(variant, 0)
+            share = percent(measured / exposed if exposed else None)
+            rows.append((name, variant, f"{exposed:,}", f"{measured:,}", share))
+    return rows
 
 
 def left_out(health: Health) -> list[str]:

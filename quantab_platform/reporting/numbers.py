@@ -114,8 +114,19 @@ class Scale:
         return MISSING if interval is None else f"{self.change(interval.estimate)} {self.bounds(interval)}"
 
 
-def relative_interval(interval: Interval | None) -> str:
-    return Scale.relative().fitted(interval).interval(interval)
+def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
+    """Each interval that a result holds, under its label."""
+    scale, found = Scale.of(result, metric), []
+    if result.difference and result.p_value is not None:
+        found.append(("difference", f"{scale.interval(result.difference)}, {p_statement(result.p_value)}"))
+    if result.relative:
+        found.append(("relative", Scale.relative().fitted(result.relative).interval(result.relative)))
+    if result.unadjusted:
+        found.append(("unadjusted", scale.interval(result.unadjusted)))
+    if point := result.mass_point:
+        change = Scale.share().fitted(point.difference).interval(point.difference)
+        found.append(("share", f"{change}, {p_statement(point.p_value)}"))
+    return found
 
 
 def _with_unit(text: str, unit: str) -> str:

@@ -8,6 +8,8 @@ from quantab_platform.reporting.sentences import measure_name, pairing
 from quantab_platform.stats.results import Result
 
 NOT_SET = "(not set)"
+# Every cell has these notes, so the heading says them once.
+SHARED_NOTES = ("exploratory", "untrustworthy")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from quantab_platform.analysis.model import WITHHOLDING, Analysis, Standing
+from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.units import convert, plain_number
@@ -24,6 +24,7 @@ LABELS: dict[Tone, str] = {
     "insufficient": "Not enough data",
     "invalid": "Invalid method",
 }
+CLEAR = ("worse", "changed", "better")
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ def tone(result: Result, metric: Metric | None = None, *, withheld: bool = False
     if withheld:
         return "withheld"
     if result.mass_point and result.mass_point.p_value < result.alpha:
-        return _judged(result.mass_point.difference.estimate, metric)
+        return judged(result.mass_point.difference.estimate, metric)
     if result.difference is None:
         return "insufficient"
-    return _judged(result.difference.estimate, metric) if _is_clear(result) else "unclear"
+    return judged(result.difference.estimate, metric) if _is_clear(result) else "unclear"
 
 
 def is_exploratory(result: Result) -> bool:
@@ -85,12 +86,15 @@ def describe_reach(standing: Standing, metric: Metric | None = None) -> str | No
 
 def allowed_harm(standing: Standing, metric: Metric) -> float:
     """The tolerance, on the scale of `standing.harm`."""
-    return standing.guardrail.tolerance.margin(metric, standing.guardrail.measure.statistic)
+    tolerance = standing.guardrail.tolerance
+    margin = tolerance.margin(metric, standing.guardrail.measure.statistic)
+    # No ratio can be taken to a control of zero or less, so there the harm is a plain difference.
+    rescaled = tolerance.relative and not standing.relative
+    return margin * abs(standing.result.control.estimate or 0) if rescaled else margin
 
 
 def harm_scale(standing: Standing, metric: Metric | None = None) -> Scale:
-    relative = standing.guardrail.tolerance.relative
-    scale = Scale.relative() if relative else Scale.for_statistic(standing.result.statistic, metric)
+    scale = Scale.relative() if standing.relative else Scale.for_statistic(standing.result.statistic, metric)
     return scale.fitted(standing.harm)
 
 
@@ -106,12 +110,12 @@ def describe_method(method: Method, alpha: float | None = None, *, shared: bool 
     ]
     if alpha is not None:
         parts.append(f"{confidence(alpha)} {'one-sided bounds' if _is_one_sided(method) else 'interval'}")
-    if (comparisons := (parameters.get("correction") or {}).get("comparisons", 1)) > 1:
+    if (comparisons := parameters.get("correction", {}).get("family_size", 1)) > 1:
         parts.append(f"corrected for {comparisons:,} comparisons")
     if shared:
         return ", ".join(parts)
-    if reduction := parameters.get("variance_reduction"):
-        parts.append(f"{percent(reduction['variance_removed'], 0)} of variance removed by history")
+    if removed := parameters.get("variance_reduction"):
+        parts.append(f"{percent(removed, 0)} of variance removed by history")
     if parameters.get("step"):
         parts.append(f"ties spread over a step of {parameters['step']:g}")
     if parameters.get("seed") is not None:
@@ -119,28 +123,36 @@ def describe_method(method: Method, alpha: float | None = None, *, shared: bool 
     return ", ".join(parts)
 
 
-def verdict(analysis: Analysis, standings: tuple[Standing, ...] = ()) -> Verdict:
+def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
     """The most pressing finding: a breach, then data that cannot be trusted, then harm, then the rest.
 
-    `standings` are guardrails from another look, for an analysis that has none of its own.
+    `look` is a look at the guardrails, for an analysis that is not one itself.
     """
-    standings = analysis.standings or standings
-    for standing in standings:
+    look = look or analysis
+    for standing in look.standings:
         if standing.state == "breached":
-            sentence = describe_standing(standing, metric_of(analysis, standing.result), named=True)
+            sentence = describe_standing(standing, metric_of(look, standing.result), named=True)
             return Verdict("breached", sentence, standing.result)
-    for problem in analysis.health.problems:
-        if problem.code in WITHHOLDING:
-            return Verdict("withheld", f"No verdict: the data cannot be trusted. {problem.message}")
+    for problem in (*analysis.health.withholding, *look.health.withholding):
+        return Verdict("withheld", f"No verdict: the data cannot be trusted. {problem.message}")
     if not analysis.results:
         return Verdict("insufficient", "No verdict: there is nothing to compare.")
-    result = min(analysis.results, key=lambda each: _urgency(each, metric_of(analysis, each)))
+    result = ranked(analysis)[0]
     metric = metric_of(analysis, result)
     clause = _clause(result, metric, withheld=False, named=True)
-    for standing in standings:
-        if _comparison(standing.result) == _comparison(result):
+    for standing in look.standings:
+        if comparison(standing.result) == comparison(result):
             clause += _against_tolerance(standing, metric)
     return Verdict(tone(result, metric), _finish(clause, result), result)
+
+
+def ranked(analysis: Analysis) -> list[Result]:
+    """Declared results before exploratory ones, and harm first. Equals keep the experiment's order."""
+    order = list(LABELS)
+    return sorted(
+        analysis.results,
+        key=lambda each: (is_exploratory(each), order.index(tone(each, metric_of(analysis, each)))),
+    )
 
 
 def metric_of(analysis: Analysis, result: Result) -> Metric | None:
@@ -162,13 +174,8 @@ def direction_words(statistic: str, metric: Metric | None) -> tuple[str, str]:
     return ("faster", "slower") if metric.better == "lower" else ("shorter", "longer")
 
 
-def _comparison(result: Result) -> tuple[str, str]:
+def comparison(result: Result) -> tuple[str, str]:
     return measure_name(result), result.treatment.variant
-
-
-def _urgency(result: Result, metric: Metric | None) -> tuple[bool, int, float]:
-    p_value = 1.0 if result.p_value is None else result.p_value
-    return is_exploratory(result), list(LABELS).index(tone(result, metric)), p_value
 
 
 def _is_one_sided(method: Method) -> bool:
@@ -181,7 +188,7 @@ def _is_clear(result: Result) -> bool:
     return tested and result.difference is not None and not result.difference.contains(0)
 
 
-def _judged(change: float, metric: Metric | None) -> Tone:
+def judged(change: float, metric: Metric | None) -> Tone:
     # A metric that nobody registered has a direction only by default, which is no ground for "worse".
     if metric is None or (not metric.unit and metric.better == "lower"):
         return "changed"
@@ -202,8 +209,8 @@ def _clause(result: Result, metric: Metric | None, withheld: bool, named: bool) 
     words = direction_words(result.statistic, metric)
     if not _is_clear(result):
         return f"{subject} shows no clear change: {_either_way(change, scale, words)}"
-    word, judged = words[change.estimate > 0], _judged(change.estimate, metric)
-    gloss = "" if word in ("faster", "slower") or judged == "changed" else f" ({judged})"
+    word, meaning = words[change.estimate > 0], judged(change.estimate, metric)
+    gloss = "" if word in ("faster", "slower") or meaning == "changed" else f" ({meaning})"
     return f"{subject} is {_size(change.estimate, scale)} {word}{gloss}, {_one_way(change, scale)}"
 
 

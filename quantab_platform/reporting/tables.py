@@ -9,13 +9,11 @@ from quantab_platform.reporting import sentences
 from quantab_platform.reporting.layout import INDENT, columns, fields, paragraphs, wrap
 from quantab_platform.reporting.numbers import (
     Scale,
+    changes,
     counted,
-    p_statement,
     p_value,
-    percent,
-    relative_interval,
 )
-from quantab_platform.reporting.segments import Breakdown, breakdowns
+from quantab_platform.reporting.segments import SHARED_NOTES, Breakdown, breakdowns
 from quantab_platform.stats.results import Result
 
 
@@ -77,17 +75,11 @@ def _numbers(result: Result, metric: Metric | None, *extra: tuple[str, str]) -> 
         (arm.variant, scale.level(arm.estimate), counted(arm.users, "user"), counted(arm.events, "event"))
         for arm in (result.control, result.treatment)
     ]
-    facts = []
-    if result.difference and result.p_value is not None:
-        facts.append(("difference", f"{scale.interval(result.difference)}, {p_statement(result.p_value)}"))
-    if result.relative:
-        facts.append(("relative", relative_interval(result.relative)))
-    if result.unadjusted:
-        facts.append(("unadjusted", scale.interval(result.unadjusted)))
-    if point := result.mass_point:
-        change = Scale.share().fitted(point.difference).interval(point.difference)
-        facts.append(("share", f"{change}, {p_statement(point.p_value)}"))
-    facts += [*extra, ("method", sentences.describe_method(result.method, result.alpha))]
+    facts = [
+        *changes(result, metric),
+        *extra,
+        ("method", sentences.describe_method(result.method, result.alpha)),
+    ]
     facts += [("note", note.message) for note in result.notes]
     return [*columns(arms, right=(1, 2, 3), indent=INDENT), *fields(facts)]
 
@@ -104,7 +96,7 @@ def _breakdown(breakdown: Breakdown, analysis: Analysis) -> list[str]:
         users = f"{result.control.users + result.treatment.users:,}"
         change, mark = (
             scale.interval(result.difference),
-            tone if tone in ("worse", "better", "changed") else "",
+            tone if tone in sentences.CLEAR else "",
         )
         rows.append(
             (value, users, scale.level(result.control.estimate), change, p_value(result.p_value), mark)
@@ -114,7 +106,7 @@ def _breakdown(breakdown: Breakdown, analysis: Analysis) -> list[str]:
                 ("note", f"{value}: {sentences.describe(result, metric, withheld=not analysis.trustworthy)}")
             )
         remarks += [
-            ("note", f"{value}: {note.message}") for note in result.notes if note.code != "exploratory"
+            ("note", f"{value}: {note.message}") for note in result.notes if note.code not in SHARED_NOTES
         ]
     method = ("method", sentences.describe_method(first.method, first.alpha, shared=True))
     return [
@@ -133,16 +125,7 @@ def _health(health: Health) -> list[str]:
         f"Health: {state}",
         *fields(("problem", problem.message) for problem in health.problems),
         *columns(checks, indent=INDENT),
-        *columns(_users(health), right=range(2, 5), indent=INDENT),
+        *fields([("method", health_words.METHOD)]),
+        *columns([health_words.USER_COLUMNS, *health_words.users(health)], right=range(2, 5), indent=INDENT),
         *(wrap(f"{line}.", INDENT) for line in health_words.left_out(health)),
     ]
-
-
-def _users(health: Health) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = [("metric", "variant", "exposed", "measured", "share")]
-    for name, metric in health.metrics.items():
-        for variant, exposed in health.exposed_users.items():
-            measured = metric.measured_users.get(variant, 0)
-            share = percent(measured / exposed if exposed else None)
-            rows.append((name, variant, f"{exposed:,}", f"{measured:,}", share))
-    return rows if health.metrics else []

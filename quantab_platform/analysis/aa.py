@@ -1,0 +1,171 @@
+"""A/A checks on stored data: split real users at random, and count how often a method sees a difference."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+
+from quantab_platform.analysis.evidence import open_evidence
+from quantab_platform.analysis.population import read_population
+from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.text import shell_word
+from quantab_platform.errors import InputError, NotFoundError
+from quantab_platform.stats import aa, registry
+from quantab_platform.stats.aa_result import AACheck
+from quantab_platform.stats.arrays import ArmData
+from quantab_platform.stats.options import Options
+from quantab_platform.store import definitions, streams, trust
+from quantab_platform.store.database import Commit, Store
+
+SPLITS = 1000
+_USUAL_STATISTICS = (Statistic.parse("p50"), Statistic.parse("p90"))
+
+Progress = Callable[[int, int], None]
+_Checker = Callable[..., AACheck]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AAReport:
+    """`experiment` and `variant` name the arm that was split, or are None for all users.
+
+    `binding` are the checks that decide whether the experiment is trusted: those of its own measures and
+    methods, at no fewer than the usual number of splits. Trying anything else can neither fail nor clear it.
+    """
+
+    experiment: str | None
+    variant: str | None
+    checks: tuple[AACheck, ...]
+    binding: tuple[AACheck, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        return any(check.status == "fail" for check in self.checks)
+
+    def to_dict(self) -> dict[str, Any]:
+        checks = [check.to_dict() | {"recorded": check in self.binding} for check in self.checks]
+        return {"experiment": self.experiment, "variant": self.variant, "checks": checks}
+
+
+def run_aa(
+    store: Store,
+    key: str | None = None,
+    measures: Sequence[str] = (),
+    method: str | None = None,
+    splits: int = SPLITS,
+    seed: int | None = None,
+    progress: Progress | None = None,
+) -> AAReport:
+    """Check an experiment's control arm and record the verdict; or, without `key`, check all users."""
+    report = measure_aa(store, key, measures, method, splits, seed, progress)
+    if report.binding:
+        with store.write() as commit:
+            record_aa(commit, report)
+    return report
+
+
+def measure_aa(
+    store: Store,
+    key: str | None = None,
+    measures: Sequence[str] = (),
+    method: str | None = None,
+    splits: int = SPLITS,
+    seed: int | None = None,
+    progress: Progress | None = None,
+) -> AAReport:
+    """Do as `run_aa` does, and write nothing."""
+    options = Options(seed=secrets.randbits(32) if seed is None else seed)
+    asked = list(dict.fromkeys(map(Measure.parse, [measures] if isinstance(measures, str) else measures)))
+    found: dict[Measure, AACheck] = {}
+    with store.read() as connection:
+        experiment = None if key is None else definitions.experiment(connection, key)
+        asked = asked or _usual_measures(connection, experiment)
+        methods = _methods(method, asked)
+        if experiment:
+            options = replace(
+                options, alpha=experiment.alpha, variance_reduction=experiment.variance_reduction
+            )
+        metrics = [
+            definitions.metric(connection, name) for name in dict.fromkeys(each.metric for each in asked)
+        ]
+        for metric, check in _checkers(connection, experiment, metrics, store.now()):
+            settings = replace(options, step=metric.step, cap=metric.cap)
+            for measure in (each for each in asked if each.metric == metric.name):
+                name = methods.get(measure)
+                found[measure] = check(
+                    measure.statistic, settings, method=name, splits=splits, metric=metric.name
+                )
+                if progress:
+                    progress(len(found), len(asked))
+    checks = tuple(found[measure] for measure in asked)
+    if experiment is None:
+        return AAReport(experiment=None, variant=None, checks=checks)
+    own = [measure for measure in asked if splits >= SPLITS and _is_own(experiment, measure, found[measure])]
+    return AAReport(
+        experiment=key, variant=experiment.control, checks=checks, binding=tuple(found[each] for each in own)
+    )
+
+
+def record_aa(commit: Commit, report: AAReport) -> None:
+    for check in report.binding:
+        trust.record(
+            commit, str(report.experiment), f"{check.metric}:{check.statistic}", check.status, check.to_dict()
+        )
+
+
+def _methods(method: str | None, measures: Sequence[Measure]) -> dict[Measure, str]:
+    """A named method serves the statistics that it can, and the rest keep their defaults."""
+    if method is None:
+        return {}
+    served = [measure for measure in measures if measure.statistic.kind in registry.get(method).kinds]
+    return {measure: registry.choose(measure.statistic, method).name for measure in served or measures}
+
+
+def _is_own(experiment: Experiment, measure: Measure, check: AACheck) -> bool:
+    return measure in experiment.all_measures and check.method.name == registry.choose(measure.statistic).name
+
+
+def _usual_measures(connection: sa.Connection, experiment: Experiment | None) -> list[Measure]:
+    if experiment is None:
+        names = [stream.name for stream in streams.listing(connection, "events") if stream.rows]
+        if not names:
+            raise NotFoundError(
+                "The store has no events to split. Load some with `quantab ingest events FILE`."
+            )
+        return [Measure(name, statistic) for name in names for statistic in _USUAL_STATISTICS]
+    if not experiment.all_measures:
+        raise InputError(
+            f"{experiment.key!r} has no metric. Name one, as in "
+            f"`quantab aa {shell_word(experiment.key)} --metric page_load:p90`."
+        )
+    return list(experiment.all_measures)
+
+
+def _checkers(
+    connection: sa.Connection, experiment: Experiment | None, metrics: Sequence[Metric], now: datetime
+) -> Iterator[tuple[Metric, _Checker]]:
+    """Each metric with a function that checks a statistic on its events. They are read one at a time."""
+    if experiment is None:
+        for metric in metrics:
+            everyone = read_population(connection, metric)
+            yield metric, partial(aa.check, ArmData(everyone.users, everyone.values, everyone.size))
+        return
+    with open_evidence(connection, experiment, experiment.window(), now) as evidence:
+        for metric in metrics:
+            sample, share = evidence.events(metric).sample(experiment.control)
+            yield metric, partial(_check_share, partial(aa.check_sample, sample), share)
+
+
+def _check_share(check: _Checker, share: float, *arguments: Any, **options: Any) -> AACheck:
+    """Check a sample of whole users, and record its share with the method."""
+    found = check(*arguments, **options)
+    if share == 1:
+        return found
+    return replace(
+        found, method=replace(found.method, parameters={**found.method.parameters, "user_sample": share})
+    )

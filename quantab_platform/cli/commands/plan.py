@@ -1,0 +1,42 @@
+"""`quantab plan`: how many users and days an experiment needs."""
+
+from typing import Annotated, cast
+
+import typer
+
+from quantab_platform.cli.common import JsonOption, open_platform, print_json, say
+from quantab_platform.domain.experiment import IdColumn
+
+app = typer.Typer()
+
+
+@app.command()
+def plan(
+    measure: Annotated[str, typer.Argument(metavar="METRIC:STATISTIC", help="Such as page_load:p90.")],
+    effect: Annotated[str | None, typer.Option(help="The change to see: 2%, -100ms or 0.5pp.")] = None,
+    days: Annotated[float | None, typer.Option(help="How long the experiment will run.")] = None,
+    power: Annotated[str, typer.Option(help="The chance of seeing the effect.")] = "80%",
+    alpha: Annotated[float, typer.Option(help="The false-positive rate of this one comparison.")] = 0.05,
+    split: Annotated[str, typer.Option(help="Treatment's share of the users who enter.")] = "50%",
+    coverage: Annotated[str, typer.Option(help="The share of all users who enter.")] = "100%",
+    history: Annotated[str, typer.Option(help="How much of the metric's past to learn from.")] = "28d",
+    id_column: Annotated[
+        str | None, typer.Option("--id", help="The id to be randomized: user_id or anonymous_id.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Plan an experiment from a metric's recent events.
+
+    With --effect, it gives the users and days needed. With --days, the smallest effect that would show.
+    With both, the power.
+    """
+    from quantab_platform.reporting.plans import render_plan
+
+    with open_platform() as platform:
+        report = platform.plan(
+            measure, effect, days, power, alpha, split, coverage, history, cast(IdColumn | None, id_column)
+        )
+    if as_json:
+        print_json(report)
+    else:
+        say(render_plan(report))

@@ -1,0 +1,147 @@
+"""The charts of a report."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantab_platform.analysis.model import Standing
+from quantab_platform.domain.metric import Metric
+from quantab_platform.reporting import sentences
+from quantab_platform.reporting.charts import Axis, Canvas, Plot, Strip, extent
+from quantab_platform.reporting.curves import CurveView
+from quantab_platform.reporting.numbers import Scale, confidence
+from quantab_platform.reporting.record import Trail
+from quantab_platform.reporting.report import Report
+from quantab_platform.stats.aa_result import AACheck
+from quantab_platform.stats.results import Result
+
+_PERCENTILES = Axis(0, 1.03, tuple((level / 100, f"p{level}") for level in (5, 25, 50, 75, 90, 99)))
+_BAR_GAP = 0.003
+
+
+def difference_strips(results: Sequence[Result], metric: Metric | None) -> list[Strip | None]:
+    """Results of one statistic on a shared axis."""
+    statistic = results[0].statistic
+    axis = _change_axis(extent(each.difference for each in results), Scale.for_statistic(statistic, metric))
+    fall, rise = sentences.direction_words(statistic, metric)
+    unit = Scale.for_statistic(statistic, metric).change_unit
+    ends = f"{unit} {fall}".strip(), f"{unit} {rise}".strip()
+    return [
+        each.difference
+        and Strip(Scale.of(each, metric).interval(each.difference), axis, each.difference, ends)
+        for each in results
+    ]
+
+
+def harm_strip(standing: Standing, metric: Metric) -> Strip | None:
+    if standing.harm is None:
+        return None
+    scale, limit = sentences.harm_scale(standing, metric), sentences.allowed_harm(standing, metric)
+    description = (
+        f"Harm {scale.interval(standing.harm)}, against a tolerance of {standing.guardrail.tolerance}"
+    )
+    axis = _change_axis([*extent([standing.harm]), limit], scale)
+    return Strip(description, axis, standing.harm, ("benefit", "harm"), limit)
+
+
+def histories(report: Report) -> list[tuple[Result, Plot]]:
+    """How each guardrail's harm moved from look to look; and each other result, from analysis to analysis."""
+    analysis, record, plots = report.analysis, report.record, []
+    for standing in report.look.standings:
+        metric = report.look.metrics[standing.guardrail.measure.metric]
+        trail = [*record.harms(standing), (analysis.created, standing.harm)]
+        scale, limit = sentences.harm_scale(standing, metric), sentences.allowed_harm(standing, metric)
+        plots.append((standing.result, _history(trail, scale, "Harm", limit)))
+    drawn = {sentences.comparison(result) for result, plot in plots if plot}
+    for result in (each for each in analysis.results if sentences.comparison(each) not in drawn):
+        trail = [*record.differences(result), (analysis.created, result.difference)]
+        plots.append(
+            (result, _history(trail, Scale.of(result, sentences.metric_of(analysis, result)), "Difference"))
+        )
+    return [(result, plot) for result, plot in plots if plot]
+
+
+def _history(trail: Trail, scale: Scale, title: str, limit: float | None = None) -> Plot | None:
+    """Intervals over time. The first looks are far wider than the rest, so they may run off the chart."""
+    known = [interval for _, interval in trail if interval]
+    if len(known) < 2 or trail[0][0] >= trail[-1][0]:
+        return None
+    limits = [] if limit is None else [limit]
+    y = _change_axis([*extent(known[len(known) // 4 :]), *limits], scale)
+    canvas = Canvas(Axis.of_times(trail[0][0], trail[-1][0]), y)
+    shapes = [canvas.level("zero", 0), *canvas.band((at.timestamp(), interval) for at, interval in trail)]
+    return Plot(
+        f"{title} at {len(known):,} looks, ending at {scale.fitted(known[-1]).interval(known[-1])}",
+        canvas.x,
+        canvas.y,
+        "Time of the look, UTC",
+        _titled(title, scale.change_unit),
+        [*shapes, *(canvas.level("limit", each) for each in limits)],
+        [("estimate", "estimate"), ("band", "interval"), *(("limit", "tolerance") for _ in limits)],
+    )
+
+
+def effect_curve(view: CurveView) -> Plot | None:
+    curve, metric = view.curve, view.metric
+    points = [(point.level, point.difference) for point in curve.points]
+    if not any(difference for _, difference in points):
+        return None
+    scale = Scale.for_statistic("p50", metric)
+    canvas = Canvas(_PERCENTILES, _change_axis(extent(difference for _, difference in points), scale))
+    return Plot(
+        f"The difference in {metric.name} at each percentile",
+        canvas.x,
+        canvas.y,
+        "Percentile",
+        _titled("Difference", scale.change_unit) + f"; up is {sentences.direction_words('p50', metric)[1]}",
+        [canvas.level("zero", 0), *canvas.band(points)],
+        [("estimate", "estimate"), ("band", f"{confidence(curve.alpha)} band, for all percentiles at once")],
+    )
+
+
+def distributions(view: CurveView) -> Plot | None:
+    quantiles, metric = view.curve.quantiles, view.metric
+    arms = {"treatment": quantiles.treatment, "control": quantiles.control}
+    if not any(arms.values()):
+        return None
+    canvas = Canvas(Axis.covering([*quantiles.control, *quantiles.treatment]), _PERCENTILES)
+    return Plot(
+        f"The distribution of {metric.name} in {view.control} and in {view.treatment}",
+        canvas.x,
+        canvas.y,
+        _titled(metric.name, metric.unit),
+        "Percentile of events",
+        [
+            canvas.line(style, zip(values, quantiles.levels, strict=True))
+            for style, values in arms.items()
+            if values
+        ],
+        [("control", view.control), ("treatment", view.treatment)],
+    )
+
+
+def p_values(check: AACheck) -> Plot | None:
+    if not any(check.histogram):
+        return None
+    width, even = 1 / len(check.histogram), check.splits / len(check.histogram)
+    bars = [
+        (n * width + _BAR_GAP, (n + 1) * width - _BAR_GAP, count) for n, count in enumerate(check.histogram)
+    ]
+    x = Axis(0, 1, tuple((mark, f"{mark:g}") for mark in (0, 0.25, 0.5, 0.75, 1)))
+    canvas = Canvas(x, replace(Axis.covering([0, 1.5 * even, *check.histogram]), low=0))
+    return Plot(
+        f"The p-values of {check.splits:,} random splits, of which {check.hits:,} were below {check.alpha:g}",
+        canvas.x,
+        canvas.y,
+        "p-value",
+        "Random splits",
+        [canvas.bars("hits", bars[:1]), canvas.bars("bars", bars[1:]), canvas.level("control", even)],
+        [("hits", f"p below {width:g}"), ("control", "an even spread")],
+    )
+
+
+def _change_axis(values: Sequence[float], scale: Scale) -> Axis:
+    return Axis.covering(values, factor=scale.factor, signed=True, suffix="%" * (scale.change_unit == "%"))
+
+
+def _titled(title: str, unit: str) -> str:
+    return f"{title}, {unit}" if unit else title

@@ -1,0 +1,117 @@
+"""Read-only pages: an overview of the store, and each experiment's report."""
+
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from fastapi import APIRouter
+from fastapi.responses import HTMLResponse, Response
+
+from quantab_platform.domain.text import check_choice, check_name
+from quantab_platform.platform import Platform
+from quantab_platform.store import definitions, guardrail_states, trust
+from quantab_platform.store.database import Store, commit_number
+
+if TYPE_CHECKING:
+    from quantab_platform.reporting.report import Report
+
+# Under a live feed every view would find new events, so a report is reused for a little while regardless.
+REUSE_WHILE_CHANGING = timedelta(seconds=30)
+# With no new data, only the clock can change a report: a feed goes stale, or the end arrives.
+REUSE_WHILE_STILL = timedelta(minutes=10)
+_REPORTS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class _Kept:
+    report: "Report"
+    decisions: object
+
+
+class Reports:
+    """Recent reports. One is built at a time, which bounds the memory and the cores that readers can take."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._building = store, threading.Lock()
+        self._kept: dict[tuple[str, str | None], _Kept] = {}
+
+    def get(self, key: str, by: str | None) -> "Report":
+        from quantab_platform.reporting.report import build_report
+
+        if report := self._reusable(key, by):
+            return report
+        with self._building:
+            if report := self._reusable(key, by):
+                return report
+            decisions, _ = self._state(key)
+            report = build_report(self._store, key, by, keep=False)
+            self._kept.pop((key, by), None)
+            self._kept[key, by] = _Kept(report, decisions)
+            if len(self._kept) > _REPORTS_KEPT:
+                del self._kept[next(iter(self._kept))]
+            return report
+
+    def _reusable(self, key: str, by: str | None) -> "Report | None":
+        kept, (decisions, commit) = self._kept.get((key, by)), self._state(key)
+        if kept is None or kept.decisions != decisions:
+            return None
+        analysis = kept.report.analysis
+        limit = REUSE_WHILE_STILL if commit == analysis.commit else REUSE_WHILE_CHANGING
+        return kept.report if timedelta(0) <= self._store.now() - analysis.created < limit else None
+
+    def _state(self, key: str) -> tuple[object, int]:
+        """What must show at once, such as a stop, a breach or a failed A/A check; and the latest commit."""
+        with self._store.read() as connection:
+            decisions = (
+                definitions.experiment(connection, key),
+                guardrail_states.current(connection, key),
+                trust.latest(connection, key),
+            )
+            return decisions, commit_number(connection)
+
+
+def create_router(platform: Platform) -> APIRouter:
+    """The pages, with relative links so that they work under any prefix. The caller checks the key.
+
+    Reporting is imported at the first view, so that a server which only collects starts without it.
+    """
+    router, reports = APIRouter(), Reports(platform.store)
+
+    @router.get("/")
+    def overview() -> Response:
+        from quantab_platform.reporting.html import overview_page
+
+        return HTMLResponse(overview_page(platform.status().to_dict()), headers=_headers())
+
+    @router.get("/experiments/{key:path}")
+    def experiment(key: str, by: str | None = None, format: str | None = None) -> Response:
+        from quantab_platform.reporting.html import report_page
+        from quantab_platform.reporting.report import MEDIA_TYPES
+
+        check_name("experiment key", key)
+        with platform.store.read() as connection:
+            dimensions = definitions.dimensions(connection)
+        if by is not None:
+            check_choice("dimension", by, dimensions)
+        if format is None:
+            return HTMLResponse(report_page(reports.get(key, by), dimensions), headers=_headers())
+        check_choice("format", format, MEDIA_TYPES)
+        download = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(key, safe='')}.{format}"}
+        return Response(
+            reports.get(key, by).render(format), headers=_headers() | download, media_type=MEDIA_TYPES[format]
+        )
+
+    return router
+
+
+def _headers() -> dict[str, str]:
+    from quantab_platform.reporting.html import POLICY
+
+    return {
+        "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
+        "Cache-Control": "no-store",
+        "Referrer-Policy": "no-referrer",
+        "X-Content-Type-Options": "nosniff",
+    }
