@@ -33,7 +33,7 @@ def bootstrap(reducer: Reducer, statistic: Statistic, options: Options) -> Infer
         return ties
     centres = marginal.centres(reducer, level, ties.step)
     errors = share_errors(reducer, level, ties.step, centres)
-    if refusal := marginal.refusal("bootstrap", reducer, ties, level, options, errors):
+    if refusal := marginal.mass_point_refusal("bootstrap", reducer, ties, level, options, errors):
         return refusal
 
     draws = percentile.Draws.plan(options, percentiles=options.horizon == "fixed")

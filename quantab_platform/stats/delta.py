@@ -26,7 +26,7 @@ def cluster_delta(reducer: Reducer, statistic: Statistic, options: Options) -> I
         return ties
     centres = marginal.centres(reducer, level, ties.step)
     shares = share_errors(reducer, level, ties.step, centres)
-    if refusal := marginal.refusal("cluster-delta", reducer, ties, level, options, shares):
+    if refusal := marginal.mass_point_refusal("cluster-delta", reducer, ties, level, options, shares):
         return refusal
     errors = marginal.quantile_errors(level, shares, marginal.bands(reducer, level, ties.step, shares))
     found = marginal.across_users(reducer, centres, errors, options)

@@ -20,6 +20,13 @@ _FEWEST_DEGREES = 9.0
 _LARGEST_EXPONENT = 200.0
 
 
+def counted(values: Floats, threshold: float, step: float) -> Floats:
+    """Give the part of each event that counts as at or below a threshold."""
+    return (
+        np.clip((threshold - values) / step + 0.5, 0, 1) if step else (values <= threshold).astype(np.float64)
+    )
+
+
 def centres(reducer: Reducer, level: float, step: float) -> Pair[float]:
     """Give each arm's quantile: NumPy's, or the interpolated one if ties are spread."""
     found = reducer.quantiles(([level], [level]), step) if step else numpy_quantiles(reducer, [level])
@@ -44,13 +51,6 @@ def quantile_errors(level: float, share_errors: Pair[float], ends: Pair[Floats])
         for error, (low, high) in zip(share_errors, ends, strict=True)
     )
     return first, second
-
-
-def refusal(
-    name: str, reducer: Reducer, ties: Ties, level: float, options: Options, share_errors: Pair[float]
-) -> Insufficient | None:
-    """Say why a method that relies on each arm's own variance across users would fail here, if it would."""
-    return mass_point_refusal(name, reducer, ties, level, options, share_errors)
 
 
 def mass_point_refusal(

@@ -16,6 +16,7 @@ from typing import Self
 import numpy as np
 
 from quantab_platform.errors import UnsupportedError
+from quantab_platform.stats.marginal import counted
 from quantab_platform.stats.pool import exact_level
 from quantab_platform.stats.reducer import Floats, Ints, Pair, Window
 
@@ -39,7 +40,7 @@ class Deck:
         exact = exact_level(level)
         residuals, inside = [], []
         for band in bands:
-            parts = np.clip((pivot - band.values) / step + 0.5, 0, 1) if step else band.values <= pivot
+            parts = counted(band.values, pivot, step)
             below = band.below + np.bincount(band.kinds, parts, len(band.events))
             # The offset keeps a count that is exactly half a part from rounding either way by chance.
             rounded = np.floor(below * _PARTS + 0.499).astype(np.int64)

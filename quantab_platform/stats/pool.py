@@ -5,8 +5,8 @@ from fractions import Fraction
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from quantab_platform.stats.labels import mix
 from quantab_platform.stats.reducer import Floats, Ints, Window
 
 
@@ -51,8 +51,9 @@ class Pool:
         values, owners = self.values[inside], self.owners[inside]
         ranks = np.unique(values, return_inverse=True)[1]
 
-        signatures = _scramble(2 * surplus + 1)
-        np.add.at(signatures, owners, _scramble(2 * ranks + 2))
+        # A sum of hashes identifies a user's ranks in any order, barring a 2⁻⁶⁴ collision.
+        signatures = mix((2 * surplus + 1).view(np.uint64))
+        np.add.at(signatures, owners, mix((2 * ranks).astype(np.uint64)))
         _, members, groups = np.unique(signatures, return_index=True, return_inverse=True)
         sizes = np.bincount(groups, self.sizes).astype(np.int64)
         present = np.bincount(owners, minlength=count)[members] > 0
@@ -64,11 +65,3 @@ class Pool:
         kept = np.flatnonzero(members[groups[owners]] == owners)
         pool = Pool(self.level, low, high, values[kept], groups[owners[kept]], sizes[order], surplus[members])
         return pool, groups
-
-
-def _scramble(keys: Ints) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser. Sums of its outputs identify a multiset, barring a 2⁻⁶⁴ collision."""
-    bits = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))

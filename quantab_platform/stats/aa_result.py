@@ -1,0 +1,74 @@
+"""What an A/A check gives back, and the rule for its verdict. This loads without NumPy."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from statistics import NormalDist
+from typing import Any, Literal, Self
+
+from quantab_platform.stats.results import Interval, Method, jsonable
+
+# A method fails only on strong evidence that its rate is above this multiple of alpha.
+_ALLOWANCE = 1.2
+_EVIDENCE = 0.001
+
+
+@dataclass(frozen=True, kw_only=True)
+class AACheck:
+    """How often a method found a difference between random halves of the same users.
+
+    Attributes:
+        splits: The splits that gave a p-value. Rates are shares of these.
+        hits: Those with a p-value below `alpha`.
+        fails_at: The number of hits from which the check fails.
+        rate_interval: The false-positive rate with its 95% interval.
+        histogram: The p-values, counted in 20 equal bins from 0 to 1.
+        naive_rate: The rate of the formula for independent events on the same splits, for a quantile.
+    """
+
+    metric: str | None = None
+    statistic: str
+    status: Literal["pass", "fail", "insufficient-data"]
+    reason: str | None = None
+    users: int
+    events: int
+    alpha: float
+    seed: int
+    method: Method
+    splits: int = 0
+    hits: int = 0
+    fails_at: int | None = None
+    false_positive_rate: float | None = None
+    rate_interval: Interval | None = None
+    histogram: tuple[int, ...] = ()
+    naive_rate: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(jsonable(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        fields = {name: data[name] for name in cls.__dataclass_fields__}
+        fields["method"] = Method.from_dict(data["method"])
+        fields["rate_interval"] = data["rate_interval"] and Interval.from_dict(data["rate_interval"])
+        fields["histogram"] = tuple(data["histogram"])
+        return cls(**fields)
+
+
+def failing_hits(splits: int, alpha: float) -> int:
+    """Give the fewest hits for which P(Binomial(splits, 1.2·alpha) ≥ hits) ≤ 0.001."""
+    rate, tail = _ALLOWANCE * alpha, 0.0
+    for hits in range(splits, 0, -1):
+        ways = math.lgamma(splits + 1) - math.lgamma(hits + 1) - math.lgamma(splits - hits + 1)
+        tail += math.exp(ways + hits * math.log(rate) + (splits - hits) * math.log1p(-rate))
+        if tail > _EVIDENCE:
+            return hits + 1
+    return 1
+
+
+def rate_interval(hits: int, runs: int) -> Interval:
+    """Give a rate with Wilson's 95% interval."""
+    z = NormalDist().inv_cdf(0.975)
+    middle = (hits + z * z / 2) / (runs + z * z)
+    margin = z * math.sqrt(hits * (runs - hits) / runs + z * z / 4) / (runs + z * z)
+    return Interval(hits / runs, middle - margin if hits else 0.0, middle + margin if hits < runs else 1.0)

@@ -1,0 +1,135 @@
+"""Random halves of one set of users, summed up without a pass over the events.
+
+Whichever way the users are split, the answers near the pooled quantile depend only on how many users of
+each kind (see `reducer.Window`) fall in each half. A split is one random bit for each user. With users in
+order of kind, counting bits gives those numbers.
+"""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.stats.arrays import ArmData, ArmHistory, ArrayReducer
+from quantab_platform.stats.columns import Columns
+from quantab_platform.stats.labels import Codes, mix
+from quantab_platform.stats.reducer import Floats, Ints, Pair, Window
+
+Words = NDArray[np.uint64]
+
+# Sums over all users are taken for this many splits, and this many users, in one matrix product.
+_BATCH = 64
+_CHUNK = 1 << 12
+
+
+def alone(data: ArmData) -> ArrayReducer:
+    """Give a reducer whose control is all of the data."""
+    return ArrayReducer(data, ArmData(data.users[:0], data.values[:0], 0))
+
+
+class Splitter:
+    """Deals the users of `data` into halves by fair coins, and sorts them into kinds by a window.
+
+    The coins meet the users in an order that depends on their events alone, so a seed gives the same splits
+    whatever the users' codes or the order of the rows.
+    """
+
+    def __init__(self, data: ArmData, bounds: tuple[float, float], seed: int) -> None:
+        self.data, self.bounds, self._seed = data, bounds, seed
+        self.columns = Columns(data.users, data.values, data.size)
+        self.order, self.window = self._sort_users()
+        self._singles = int(np.count_nonzero(self.window.copies == 1))
+        edges = self._singles + np.concatenate([[0], self.window.copies[self._singles :].cumsum()])
+        self._edge_words = edges >> 6
+        self._edge_masks = (np.uint64(1) << (edges & 63).astype(np.uint64)) - np.uint64(1)
+        self._features: dict[Hashable, tuple[Floats, Floats]] = {}
+        self._sums: dict[Hashable, tuple[int, Floats]] = {}
+
+    def treated(self, split: int) -> NDArray[np.bool_]:
+        """Mark, by user code, the users whom a split puts in treatment."""
+        marks = np.empty(self.data.size, bool)
+        marks[self.order] = _unpack(self._coins(split), self.data.size)
+        return marks
+
+    def arms(self, split: int) -> Pair[ArmData]:
+        """Divide the events themselves."""
+        treated = self.treated(split)
+        return _subset(self.data, ~treated), _subset(self.data, treated)
+
+    def copies(self, split: int) -> Pair[Ints]:
+        """Count each half's users of each kind."""
+        coins = self._coins(split)
+        before = np.concatenate([[0], np.bitwise_count(coins).cumsum(dtype=np.int64)])[self._edge_words]
+        before += np.bitwise_count(coins[self._edge_words] & self._edge_masks)
+        treated = np.concatenate([_unpack(coins, self._singles), np.diff(before)])
+        return self.window.copies - treated, treated
+
+    def sums(self, split: int, key: Hashable, features: Callable[[], Floats]) -> Pair[Floats]:
+        """Sum, over each half, numbers that differ within a kind.
+
+        `features` gives a row for each sum and a column for each user code. It is called once for a `key`.
+        """
+        if key not in self._features:
+            rows = features()
+            self._features[key] = rows.T[self.order], rows.sum(axis=1)
+        table, total = self._features[key]
+        batch, row = divmod(split, _BATCH)
+        if key not in self._sums or self._sums[key][0] != batch:
+            coins = np.stack([self._coins(batch * _BATCH + index) for index in range(_BATCH)])
+            found = np.zeros((_BATCH, len(total)))
+            for start in range(0, len(table), _CHUNK):
+                part = table[start : start + _CHUNK]
+                found += (
+                    _unpack(coins[:, start // 64 : (start + _CHUNK) // 64], len(part)).astype(float) @ part
+                )
+            self._sums[key] = batch, found
+        treated = self._sums[key][1][row]
+        return total - treated, treated
+
+    def _coins(self, split: int) -> Words:
+        return np.random.SFC64([self._seed, split]).random_raw(self.data.size // 64 + 1).astype("<u8")
+
+    def _sort_users(self) -> tuple[Ints, Window]:
+        """Order the users by kind, kinds of one user first, and describe the kinds."""
+        data, counts, (low, high) = self.data, self.columns.counts.astype(np.int64), self.bounds
+        below = self.columns.at_or_below(np.nextafter(low, -np.inf)).astype(np.int64)
+        rows = np.flatnonzero((data.values >= low) & (data.values <= high))
+        rows = rows[np.argsort(data.values[rows])]
+        users, values = data.users[rows], data.values[rows]
+        signatures = mix((counts << 32 | below).view(np.uint64)) + _fingerprints(users, values, data.size)
+        kinds = np.unique(signatures, return_inverse=True)[1]
+        copies = np.bincount(kinds)
+        ranked = np.argsort(copies > 1, kind="stable")
+        kinds, copies = np.argsort(ranked)[kinds], copies[ranked]
+
+        prints = _fingerprints(data.users, data.values, data.size)
+        if data.history is not None:
+            prints += mix(_fingerprints(data.history.users, data.history.values, data.size))
+        order = np.argsort(kinds.astype(np.uint64) << np.uint64(32) | prints >> np.uint64(32))
+        examples = order[copies.cumsum() - copies]
+        kept = examples[kinds[users]] == users
+        return order, Window(counts[examples], below[examples], copies, values[kept], kinds[users[kept]])
+
+
+def _fingerprints(users: Codes, values: Floats, size: int) -> Words:
+    """Hash each user's values, in any order."""
+    prints = np.zeros(size, np.uint64)
+    np.add.at(prints, users, mix((values + 0.0).view(np.uint64)))
+    return prints
+
+
+def _unpack(coins: Words, count: int) -> NDArray[np.uint8]:
+    return np.unpackbits(coins.view(np.uint8), axis=-1, count=count, bitorder="little")
+
+
+def _subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
+    codes = chosen.cumsum(dtype=np.int32) - 1
+
+    def events(source: ArmData | ArmHistory) -> tuple[Codes, Floats]:
+        rows = np.flatnonzero(chosen[source.users])
+        return codes[source.users[rows]], source.values[rows]
+
+    history = data.history
+    if history is not None:
+        history = ArmHistory(*events(history), None if history.tenure is None else history.tenure[chosen])
+    return ArmData(*events(data), int(chosen.sum()), history)
