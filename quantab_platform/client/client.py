@@ -1,10 +1,12 @@
 """Assign users and send their events from a Python service."""
 
 import atexit
+import multiprocessing.util
 import os
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Self, SupportsFloat
 
@@ -177,11 +179,18 @@ def _close_all() -> None:
         client.close()
 
 
+def _close_in_worker(close: Callable[[], None]) -> None:
+    """A worker of `multiprocessing` ends without running `atexit`, and inherits no finalizer."""
+    multiprocessing.util.Finalize(None, close, exitpriority=0)
+
+
 def _restart_all() -> None:
     """A forked worker inherits no threads. What was queued is the parent's to send."""
     for client in _open_clients:
         client._start()
 
 
+_close_in_worker(_close_all)
+multiprocessing.util.register_after_fork(_close_all, _close_in_worker)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)

@@ -68,7 +68,7 @@
 
   async function post(batch) {
     const rows = (kind) => batch.filter((item) => item.kind === kind).map((item) => item.row);
-    const body = JSON.stringify({ sent_at: new Date(), exposures: rows("exposures"), events: rows("events") });
+    const body = JSON.stringify({ sent_at: Date.now(), exposures: rows("exposures"), events: rows("events") });
     if (!("keepalive" in Request.prototype) && navigator.sendBeacon(endpoint("events"), body)) return;
     try {
       const response = await fetch(endpoint("events"), { ...asPage, method: "POST", body, keepalive: true });

@@ -1,0 +1,43 @@
+"""`quantab serve`"""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from quantab_platform.cli.common import log_to_stderr, open_platform, warn
+
+app = typer.Typer()
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 is every one.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8000,
+    scheduler: Annotated[bool, typer.Option(help="Also run the jobs of `quantab monitor`.")] = True,
+    heartbeat_url: Annotated[
+        str | None,
+        typer.Option(envvar="QUANTAB_HEARTBEAT_URL", metavar="URL", help="As for `quantab monitor`."),
+    ] = None,
+) -> None:
+    """Run the collector, the scheduler and the pages.
+
+    SIGTERM or Ctrl-C stops it once the requests in flight have been answered.
+    """
+    from quantab_platform.server import create_app, runner
+
+    log_to_stderr()
+    with open_platform() as platform, runner.listen(host, port) as listener, ExitStack() as cleanup:
+        platform.store.require(create=True)
+        application = create_app(platform)
+        if scheduler:
+            platform.monitor.start(heartbeat_url=heartbeat_url)
+            cleanup.callback(platform.monitor.stop)
+        warn(f"Listening on {runner.address(listener)} with the store {platform.store.where}")
+        scopes = {key.scope for key in platform.keys.list() if key.revoked_at is None}
+        if "write" not in scopes:
+            warn("To send events, make a write key: quantab key create NAME")
+        if "read" not in scopes:
+            warn("To open the pages, make a read key: quantab key create NAME --scope read")
+        runner.run(application, listener)
+    warn("Stopped.")

@@ -1,0 +1,88 @@
+"""The whole ASGI app: the collector in front, and behind it the pages, health, metrics and API docs."""
+
+import logging
+from importlib.resources import files
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import HTMLResponse, JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp
+
+from quantab_platform.errors import NotFoundError, QuantabError, StoreError
+from quantab_platform.platform import Platform
+from quantab_platform.server import openapi, pages
+from quantab_platform.server.access import authorize, find_credential, hide_keys
+from quantab_platform.server.collector import Collector
+from quantab_platform.server.directory import Snapshot
+from quantab_platform.server.limits import Limits
+from quantab_platform.server.replies import RefusedError, unavailable
+
+logger = logging.getLogger(__name__)
+
+
+def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
+    """An app to run, or to mount under any prefix. It needs no lifespan events, and runs no scheduler."""
+    logging.getLogger("uvicorn.access").addFilter(hide_keys)
+    collector = Collector(platform.store, limits or Limits())
+
+    async def require_read_key(request: Request) -> None:
+        headers = dict(request.scope["headers"])
+        credential = find_credential(headers, request.scope["query_string"])
+        snapshot = await collector.directory.refresh() if credential else Snapshot()
+        authorize(snapshot, credential, "read", headers)
+
+    app = FastAPI(openapi_url=None, exception_handlers={QuantabError: _explain})
+    app.include_router(_public_routes(collector))
+    app.include_router(pages.create_router(platform), dependencies=[Depends(require_read_key)])
+
+    @app.get("/metrics", dependencies=[Depends(require_read_key)])
+    def metrics() -> Response:
+        return Response(generate_latest(collector.telemetry.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return collector.wrap(app)
+
+
+def _public_routes(collector: Collector) -> APIRouter:
+    router = APIRouter()
+    script = files("quantab_platform.server").joinpath("static/quantab.js").read_bytes()
+
+    @router.api_route("/healthz", methods=["GET", "HEAD"])
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.api_route("/readyz", methods=["GET", "HEAD"])
+    async def readyz() -> dict[str, str]:
+        await collector.directory.refresh()
+        return {"status": "ok"}
+
+    @router.get("/quantab.js")
+    async def browser_script() -> Response:
+        headers = {
+            "Cache-Control": "public, max-age=3600",
+            "Access-Control-Allow-Origin": "*",
+            "Cross-Origin-Resource-Policy": "cross-origin",
+        }
+        return Response(script, media_type="text/javascript", headers=headers)
+
+    @router.get("/openapi.json")
+    async def specification(request: Request) -> JSONResponse:
+        return JSONResponse(openapi.specification(request.scope.get("root_path", "")))
+
+    @router.get("/docs")
+    def docs() -> HTMLResponse:
+        return HTMLResponse(openapi.page())
+
+    return router
+
+
+async def _explain(_request: Request, error: Exception) -> Response:
+    if isinstance(error, RefusedError):
+        refusal = error
+    elif isinstance(error, StoreError):
+        logger.error("%s", error)
+        refusal = unavailable()
+    elif isinstance(error, NotFoundError):
+        refusal = RefusedError(404, "not-found", str(error))
+    else:
+        refusal = RefusedError(400, "invalid-request", str(error))
+    return JSONResponse(refusal.to_dict(), refusal.status, refusal.headers)

@@ -1,0 +1,140 @@
+"""From a request's bytes to a JSON object, within the limits."""
+
+import asyncio
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.types import Receive
+
+from quantab_platform.server.limits import Limits
+from quantab_platform.server.replies import RefusedError
+
+_GZIP = 16 + zlib.MAX_WBITS
+# About the most that a browser sends at once. Large uploads cannot crowd out requests of this size.
+_SMALL_BYTES = 65_536
+
+
+class Capacity:
+    """Counts the requests in progress and the bytes that they hold, so that memory stays bounded."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.requests = 0
+        self.bytes = 0
+
+
+class Body:
+    """One request's body. It counts against the capacity until the `with` block ends."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._limits = capacity.limits
+        self._content = bytearray()
+        self._received = 0
+        self._gzip: zlib._Decompress | None = None
+
+    def __enter__(self) -> "Body":
+        if self._capacity.requests >= self._limits.open_requests:
+            raise _overloaded()
+        self._capacity.requests += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._capacity.requests -= 1
+        self._capacity.bytes -= len(self._content)
+
+    @property
+    def is_small(self) -> bool:
+        return len(self._content) <= _SMALL_BYTES
+
+    async def read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> None:
+        encoding = headers.get(b"content-encoding", b"").strip().lower()
+        if encoding in (b"gzip", b"x-gzip"):
+            self._gzip = zlib.decompressobj(_GZIP)
+        elif encoding not in (b"", b"identity"):
+            raise RefusedError(415, "unsupported-encoding", "Send the body as it is, or compressed by gzip.")
+        declared = headers.get(b"content-length", b"").strip()
+        if declared.isdigit() and float(declared) > self._limits.body_bytes:
+            raise self._too_large()
+        try:
+            async with asyncio.timeout(self._limits.upload_seconds):
+                while (message := await receive())["type"] == "http.request":
+                    self._take(message.get("body", b""))
+                    if not message.get("more_body"):
+                        break
+                else:
+                    raise RefusedError(400, "incomplete-body", "The connection closed before the body ended.")
+        except TimeoutError:
+            late = f"The body did not arrive within {self._limits.upload_seconds:g} seconds."
+            raise RefusedError(408, "slow-body", late, {"Connection": "close"}) from None
+        if self._gzip is not None and not self._gzip.eof:
+            raise _bad_gzip()
+
+    def parse(self) -> dict[str, Any]:
+        """The content type is not looked at, since a beacon calls its JSON `text/plain`."""
+        content, limit = self._content, self._limits.nesting
+        try:
+            # This parser reads NaN and lone surrogates, which then cost one row and not the request.
+            document = json.loads(content)
+        except RecursionError:
+            raise _too_deep(limit) from None
+        except ValueError as error:
+            raise RefusedError(400, "invalid-json", f"The body is not JSON in UTF-8: {error}.") from None
+        if content.count(b"{") + content.count(b"[") > limit and _is_deeper(document, limit):
+            raise _too_deep(limit)
+        if not isinstance(document, dict):
+            raise RefusedError(400, "invalid-body", 'The body must be an object, such as {"events": [...]}.')
+        return document
+
+    def _take(self, chunk: bytes) -> None:
+        self._received += len(chunk)
+        if self._gzip is not None:
+            try:
+                chunk = self._gzip.decompress(chunk, self._limits.body_bytes - len(self._content) + 1)
+            except zlib.error:
+                raise _bad_gzip() from None
+            if self._gzip.unused_data:
+                raise _bad_gzip()
+        self._content += chunk
+        self._capacity.bytes += len(chunk)
+        if max(self._received, len(self._content)) > self._limits.body_bytes:
+            raise self._too_large()
+        if self._capacity.bytes > self._limits.open_bytes and not self.is_small:
+            raise _overloaded()
+
+    def _too_large(self) -> RefusedError:
+        message = (
+            f"A body may hold {self._limits.body_bytes:,} bytes, counted after decompression. "
+            "Send the rows in several requests."
+        )
+        return RefusedError(413, "body-too-large", message)
+
+
+def _is_deeper(document: object, limit: int) -> bool:
+    level: list[Any] = [document]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(level)
+
+
+def _too_deep(limit: int) -> RefusedError:
+    return RefusedError(400, "too-deep", f"The JSON is nested more than {limit} levels deep. Flatten it.")
+
+
+def _bad_gzip() -> RefusedError:
+    return RefusedError(
+        400, "invalid-gzip", "The body is not one whole gzip stream, as its header says it is."
+    )
+
+
+def _overloaded() -> RefusedError:
+    message = "The collector has too many requests in progress. Send this one again shortly."
+    return RefusedError(503, "overloaded", message, {"Retry-After": "1"})

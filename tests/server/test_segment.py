@@ -1,0 +1,116 @@
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+from growthbook import Experiment, GrowthBook
+from segment.analytics import Client as Segment
+
+from quantab_platform import Client
+from tests.support.collector import call, stored
+
+
+def track(name, properties, **fields):
+    return {"type": "track", "userId": "ann", "event": name, "properties": properties, **fields}
+
+
+@pytest.mark.parametrize("gzip", [False, True])
+def test_segments_library_delivers_an_experiment(each_site, gzip):
+    each_site.platform.experiments.create("lazy", {"control": 1, "treatment": 1}, ["Page Load:p75"])
+    values = np.random.default_rng(1).lognormal(7, 0.5, (200, 2))
+    errors = []
+    segment = Segment(
+        each_site.key,
+        host=each_site.url,
+        gzip=gzip,
+        upload_interval=0.05,
+        on_error=lambda *why: errors.append(why),
+    )
+    start = datetime.now(UTC) - timedelta(hours=1)
+    for user, loads in enumerate(values.tolist()):
+        viewed = {"experiment_id": "lazy", "variation_id": ("control", "treatment")[user % 2]}
+        segment.identify(f"u{user}", {"email": "ann@example.com"})
+        segment.track(f"u{user}", "Experiment Viewed", viewed, timestamp=start)
+        segment.page(f"u{user}", name="Home")
+        segment.track(f"u{user}", "Signed Up")
+        for load in loads:
+            segment.track(f"u{user}", "Page Load", {"value": load, "device": "mobile"})
+    segment.shutdown()
+    assert errors == []
+    (result,) = each_site.platform.analyze("lazy").to_dict()["results"]
+    assert (result["control"]["users"], result["treatment"]["events"]) == (100, 200)
+    assert result["control"]["estimate"] == pytest.approx(np.quantile(values[::2], 0.75))
+    assert result["treatment"]["estimate"] == pytest.approx(np.quantile(values[1::2], 0.75))
+
+
+def test_growthbooks_sdk_assigns_from_our_config_as_our_client_does(site):
+    site.platform.experiments.create("lazy", {"old": 2, "new": 1}, coverage=0.6)
+    (split,) = call(site.url, "/v1/config", key=site.key).json()["experiments"]
+    experiment = Experiment(
+        key=split["key"],
+        variations=split["variants"],
+        meta=[{"key": name} for name in split["variants"]],
+        weights=split["weights"],
+        coverage=split["coverage"],
+        hashVersion=2,
+    )
+    viewed = []
+
+    def on_viewed(experiment, result, **_):
+        properties = {"experiment_id": experiment.key, "variation_id": result.key}
+        viewed.append(track("Experiment Viewed", properties, userId=result.hashValue))
+
+    users = [f"u{number}" for number in range(100)]
+    theirs = [
+        GrowthBook(attributes={"id": user}, on_experiment_viewed=on_viewed).run(experiment).value
+        for user in users
+    ]
+    site.post({"batch": viewed}, "/v1/batch")
+    logged = [(row["user_id"], row["variant"]) for row in stored(site.platform, "exposures")]
+    with Client(site.url, site.key, startup_timeout=30) as client:
+        assert [client.assign("lazy", user) for user in users] == theirs
+    assert 40 < len(logged) < 80
+    assert [(row["user_id"], row["variant"]) for row in stored(site.platform, "exposures")] == logged * 2
+
+
+def test_the_key_may_be_in_the_body(site):
+    message = track("lcp", {"value": "812.5"}, context={"page": {"path": "/cart"}, "ip": "192.0.2.1"})
+    assert site.post(message | {"writeKey": "wrong"}, "/v1/track", key=None).status == 401
+    assert site.post(message | {"writeKey": site.key}, "/v1/track", key=None).json()["success"] is True
+    assert [(row["name"], row["value"], row["page"]) for row in stored(site.platform)] == [
+        ("lcp", 812.5, "/cart")
+    ]
+
+
+def test_a_web_vitals_id_revises_and_a_products_id_does_not(site):
+    batch = [
+        track("INP", {"id": "v6-1", "value": 200}, messageId="1", timestamp="2026-03-04T09:30:00Z"),
+        track("INP", {"id": "v6-1", "value": 80}, messageId="2", timestamp="2026-03-04T09:30:05Z"),
+        track("Order", {"id": "sku-1", "value": 10}, messageId="3", timestamp="2026-03-04T09:30:00Z"),
+        track("Order", {"id": "sku-1", "value": 11}, messageId="4", timestamp="2026-03-04T09:30:05Z"),
+    ]
+    site.post({"batch": batch}, "/v1/batch")
+    assert site.post({"batch": batch}, "/v1/batch").json()["duplicates"] == 4
+    assert site.values() == [80, 10, 11]
+
+
+def test_an_exposures_name_is_used_when_only_it_is_ours(site):
+    site.platform.experiments.create("lazy", ["control", "treatment"])
+    both = {
+        "experiment_id": "e-91",
+        "experiment_name": "lazy",
+        "variation_id": 1,
+        "variation_name": "treatment",
+    }
+    unknown = {"experiment_id": "other", "experiment_name": "Other Test", "variation_id": 0}
+    site.post(
+        {"batch": [track("Experiment Viewed", properties) for properties in (both, unknown)]}, "/v1/batch"
+    )
+    rows = stored(site.platform, "exposures")
+    assert [(row["name"], row["variant"]) for row in rows] == [("lazy", "treatment"), ("other", "0")]
+
+
+def test_other_calls_are_skipped_and_errors_name_their_place_in_the_batch(site):
+    batch = [{"type": "identify"}, track("Rated", {"value": True}), track("lcp", {"value": 1}, userId=None)]
+    receipt = site.post({"batch": batch}, "/v1/batch").json()
+    assert (receipt["skipped"], [error["index"] for error in receipt["errors"]]) == (2, [2])
+    assert site.post({"userId": "ann", "properties": {"value": 1}}, "/v1/page").json()["skipped"] == 1
