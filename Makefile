@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench calibrate trino
+.PHONY: demo test lint bench calibrate simulate trino
 
 demo: .venv/has-package
 	$(BIN)/quantab demo
@@ -20,6 +20,9 @@ bench: .venv/has-test
 
 calibrate: .venv/has-test
 	$(BIN)/python -m tests.calibration $(ARGS)
+
+simulate: .venv/has-test
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 trino: .venv/has-test .venv/has-trino
 	$(BIN)/python -m tests.trino $(ARGS)

@@ -1,6 +1,7 @@
 """The public facade: everything that the command line does, for Python callers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -10,18 +11,25 @@ import sqlalchemy as sa
 from quantab_platform.store.database import Clock, Store, utc_now
 
 if TYPE_CHECKING:
+    from quantab_platform.analysis.aa import AAReport, Progress
     from quantab_platform.analysis.model import Analysis
+    from quantab_platform.analysis.planning import PlanReport
     from quantab_platform.analysis.results import Results
+    from quantab_platform.catalog.apply import Applied
     from quantab_platform.catalog.experiments import Experiments
     from quantab_platform.catalog.guardrails import Guardrails
     from quantab_platform.catalog.keys import Keys
     from quantab_platform.catalog.metrics import Metrics
     from quantab_platform.ingest.service import Ingest
     from quantab_platform.lifecycle.database import Database
+    from quantab_platform.lifecycle.export import Export
     from quantab_platform.lifecycle.users import Users
     from quantab_platform.monitoring.alerts import Alerts
+    from quantab_platform.monitoring.check import Gate
     from quantab_platform.monitoring.jobs import Jobs
     from quantab_platform.monitoring.monitor import Monitor
+    from quantab_platform.monitoring.status import Status
+    from quantab_platform.reporting.report import Report
 
 
 class Platform:
@@ -110,42 +118,93 @@ class Platform:
 
         return Database(self.store)
 
-    def apply(self, *args: Any, **options: Any) -> Any:
+    def apply(self, path: str | Path, dry_run: bool = False) -> "Applied":
+        """Make the store match a TOML file of definitions."""
         from quantab_platform.catalog.apply import apply
 
-        return apply(self.store, *args, **options)
+        return apply(self.store, path, dry_run)
 
-    def analyze(self, *args: Any, **options: Any) -> Any:
+    def analyze(
+        self,
+        key: str,
+        *,
+        measures: Sequence[str] = (),
+        method: str | None = None,
+        by: str | None = None,
+        where: Mapping[str, str] | None = None,
+        phase: int | None = None,
+        curves: bool = False,
+        resamples: int = 1000,
+        seed: int | None = None,
+    ) -> "Analysis":
+        """Analyse an experiment and store the result. `measures`, `by` and `where` are exploratory."""
+        from quantab_platform.analysis.model import Request
         from quantab_platform.analysis.run import analyze
 
-        return analyze(self.store, *args, **options)
+        request = Request(
+            measures=tuple([measures] if isinstance(measures, str) else measures),
+            method=method,
+            by=by,
+            where=where or {},
+            phase=phase,
+            curves=curves,
+            resamples=resamples,
+            seed=seed,
+        )
+        return analyze(self.store, key, request)
 
-    def check(self, *args: Any, **options: Any) -> Any:
+    def check(self, key: str, wait: str | timedelta | None = None) -> "Gate":
+        """Judge the guardrails now, or until they are decided. The answer is true only if all are safe."""
         from quantab_platform.monitoring.check import check
 
-        return check(self.store, *args, **options)
+        return check(self.store, key, wait)
 
-    def status(self, *args: Any, **options: Any) -> Any:
+    def status(self) -> "Status":
+        """Experiments, guardrails, feeds and jobs at a glance."""
         from quantab_platform.monitoring.status import status
 
-        return status(self.store, *args, **options)
+        return status(self.store)
 
-    def aa(self, *args: Any, **options: Any) -> Any:
+    def aa(
+        self,
+        key: str | None = None,
+        measures: Sequence[str] = (),
+        method: str | None = None,
+        splits: int = 1000,
+        seed: int | None = None,
+        progress: "Progress | None" = None,
+    ) -> "AAReport":
+        """Measure the false-positive rate on random splits of one arm or, without `key`, of all users."""
         from quantab_platform.analysis.aa import run_aa
 
-        return run_aa(self.store, *args, **options)
+        return run_aa(self.store, key, measures, method, splits, seed, progress)
 
-    def plan(self, *args: Any, **options: Any) -> Any:
+    def plan(
+        self, measure: str, effect: str | None = None, days: float | None = None, **options: Any
+    ) -> "PlanReport":
+        """The days that an effect needs, or the effect that some days can show.
+
+        The `options` are those of `quantab plan`: power, alpha, split, coverage, history and id_column.
+        """
         from quantab_platform.analysis.planning import plan
 
-        return plan(self.store, *args, **options)
+        return plan(self.store, measure, effect, days, **options)
 
-    def report(self, *args: Any, **options: Any) -> Any:
+    def report(
+        self, key: str, by: str | None = None, phase: int | None = None, *, keep: bool = True
+    ) -> "Report":
+        """Analyse an experiment for a report, which `.write(path)` saves as HTML, CSV or JSON."""
         from quantab_platform.reporting.report import build_report
 
-        return build_report(self.store, *args, **options)
+        return build_report(self.store, key, by, phase, keep=keep)
 
-    def export(self, *args: Any, **options: Any) -> Any:
+    def export(
+        self,
+        folder: str | Path,
+        format: str = "parquet",
+        advance: Callable[[int], object] = lambda rows: None,
+    ) -> "Export":
+        """Write all events and exposures as files that `ingest` reads back."""
         from quantab_platform.lifecycle.export import export
 
-        return export(self.store, *args, **options)
+        return export(self.store, folder, format, advance)

@@ -113,10 +113,12 @@ def _sift(
     parts: Iterable[Columns], experiment: Experiment, span: Span
 ) -> tuple[list[Columns], list[Columns], Exposed]:
     """The exposures that count, those from before the window or in a pause, and a tally of strays."""
-    stop_us = to_us(experiment.stopped_at) if experiment.stopped_at else NEVER
     inside, earlier, late, missing_id = [], [], [np.empty(0, np.int64)], 0
     for part in parts:
-        late.append(part.times[part.times >= stop_us])
+        if experiment.stopped_at:
+            variant = part.labels["variant"]
+            treated = np.array([name != experiment.control for name in variant.names]).take(variant.codes)
+            late.append(part.times[treated & (part.times >= to_us(experiment.stopped_at))])
         in_window = (part.times >= span.start) & (part.times < span.end) & ~span.paused(part.times)
         has_id = getattr(part, id_field(experiment)) != 0
         counts = in_window & has_id

@@ -40,7 +40,7 @@ class Exposed:
         unknown: Users exposed to each undeclared variant, for the commonest of those.
         missing_id: Exposures in the window that lack the id which the experiment randomizes.
         first_us, newest_us: The first and last exposure in the window that has that id.
-        after_stop, newest_after_stop_us: Exposures from the experiment's stop on.
+        after_stop, newest_after_stop_us: Exposures to anything but control, from the experiment's stop on.
     """
 
     users: Mapping[str, int]

@@ -138,12 +138,18 @@ def _aa_problems(study: Study, health: Health, own_results: Sequence[Result]) ->
             f"See `quantab aa {shell_word(study.experiment.key)}`.",
         )
     if study.experiment.live_aa and (found := [result for result in own_results if result.significant]):
-        measures = ", ".join(f"{result.metric}:{result.statistic} ({result.method.name})" for result in found)
+        measures = "; ".join(map(_finding, found))
         yield Note(
             "live-aa-difference",
             f"The variants of this live A/A test should be the same, but differ on {measures}. "
             "Check how the product assigns users and logs events.",
         )
+
+
+def _finding(result: Result) -> str:
+    bounds = result.difference
+    size = f" by {bounds.estimate:+.4g} [{bounds.low:+.4g}, {bounds.high:+.4g}]" if bounds else ""
+    return f"{result.metric}:{result.statistic}{size} ({result.method.name})"
 
 
 def _import_problem(record: imports.Import) -> Note:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, Self
 
 from quantab_platform.domain.guardrail import Guardrail
-from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.times import iso, optional_iso, optional_time, parse_time
 from quantab_platform.stats.results import Interval, Note, Result, jsonable
 
@@ -186,12 +186,21 @@ class Request:
     resamples: int = 1000
     seed: int | None = None
 
+    def __post_init__(self) -> None:
+        tidy = {
+            "measures": tuple(dict.fromkeys(str(Measure.parse(text)) for text in self.measures)),
+            "by": self.by and self.by.lower(),
+            "where": {dimension.lower(): str(value) for dimension, value in self.where.items()},
+        }
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+
     def to_dict(self) -> dict[str, Any]:
         return dict(jsonable(asdict(self)))
 
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        return cls(**{**body, "measures": tuple(body["measures"])})
+        return cls(**body)
 
 
 @dataclass(frozen=True, kw_only=True)

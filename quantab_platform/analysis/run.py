@@ -1,7 +1,7 @@
 """Analysing an experiment: every measure and treatment, with segments and effect curves on request."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from quantab_platform.analysis import health as health_checks
@@ -23,34 +23,8 @@ from quantab_platform.store.database import Store
 MAX_SEGMENTS = 20
 
 
-def analyze(
-    store: Store,
-    key: str,
-    *,
-    measures: Sequence[str] = (),
-    method: str | None = None,
-    by: str | None = None,
-    where: Mapping[str, str] | None = None,
-    phase: int | None = None,
-    curves: bool = False,
-    resamples: int = 1000,
-    seed: int | None = None,
-) -> Analysis:
+def analyze(store: Store, key: str, request: Request | None = None) -> Analysis:
     """Analyse an experiment, and store the analysis."""
-    request = Request(
-        measures=tuple(
-            dict.fromkeys(
-                str(Measure.parse(text)) for text in ([measures] if isinstance(measures, str) else measures)
-            )
-        ),
-        method=method,
-        by=by and by.lower(),
-        where={dimension.lower(): str(value) for dimension, value in (where or {}).items()},
-        phase=phase,
-        curves=curves,
-        resamples=resamples,
-        seed=seed,
-    )
     analysis = compute(store, key, request)
     with store.write() as commit:
         return save(commit, analysis)

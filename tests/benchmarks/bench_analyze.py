@@ -10,6 +10,7 @@ import psycopg
 
 from quantab_platform import Platform
 from tests.benchmarks import stored
+from tests.benchmarks.bench_collector import keep_posting
 from tests.benchmarks.harness import QUANTAB, Row, measure, measure_process
 from tests.support import postgres
 
@@ -97,8 +98,26 @@ def run(size, shape, folder):
         )
     )
     if shape == "plain":
-        rows.append(_while_collecting(url, cold.seconds))
+        rows.append(_while_collecting(url, cold_duckdb.seconds))
     return rows
+
+
+def _while_collecting(url, baseline_seconds):
+    with keep_posting(url) as posted:
+        cold = measure_process([QUANTAB, "--db", url, "analyze", stored.KEY], 1)
+    note = (
+        f"{posted.count:,} acknowledged, {posted.refused} refused, "
+        f"slowest {posted.worst_seconds * 1000:.0f} ms"
+    )
+    return Row(
+        "the same, while collecting",
+        "DuckDB, cold",
+        cold.seconds,
+        baseline_seconds,
+        None,
+        cold.peak_mb,
+        note=note,
+    )
 
 
 def _agree(analysis, baseline):
