@@ -34,7 +34,7 @@ def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> I
         # An imbalance larger than the events beyond the quantile leaves nothing to estimate.
         if trace.probes[0].gap <= 0 < trace.probes[-1].gap:
             found = replace(adjusted, unadjusted=found.difference)
-            parameters["variance_reduction"] = {"variance_removed": gain, "levels": _history_levels(level)}
+            parameters |= {"variance_reduction": gain, "history_levels": _history_levels(level)}
     return replace(found, parameters=parameters, notes=(*notes, *narrow_notes(found.difference, ties.step)))
 
 

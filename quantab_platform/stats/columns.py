@@ -1,7 +1,7 @@
 """One arm's events in memory, and the passes over them that answer a reducer's questions."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -54,8 +54,8 @@ class Columns:
 
     def __init__(self, users: Codes, values: Floats, size: int) -> None:
         self.users, self.values, self.size = users, values, size
-        self.counts = _tally([users], size)
-        histogram = _tally([self.counts], int(self.counts.max(initial=0)) + 1).astype(np.int64)
+        self.counts = _tally(users, size)
+        histogram = np.bincount(self.counts, minlength=1)
         sizes = np.flatnonzero(histogram[1:]) + 1
         self.activity = Activity(sizes, histogram[sizes])
         self._distribution: Distribution | None = None
@@ -79,7 +79,8 @@ class Columns:
         start, counts = known[0]
         if start == threshold:
             return counts
-        between = _tally((self.users[rows] for rows in self._rows(*sorted((start, threshold)))), self.size)
+        users = [self.users[rows] for rows in self._rows(*sorted((start, threshold)))]
+        between = _tally(np.concatenate(users, dtype=np.intp), self.size)
         counts = counts + between if start < threshold else counts - between
         self._latest = (threshold, counts)
         return counts
@@ -186,12 +187,9 @@ class Columns:
         return int(self.distribution.values.searchsorted(threshold, "right"))
 
 
-def _tally(batches: Iterable[Codes], size: int) -> NDArray[np.int32]:
-    # Faster than bincount, which widens the codes and whose 64-bit counts miss the cache more often.
-    counts = np.zeros(size, np.int32)
-    for codes in batches:
-        np.add.at(counts, codes, np.int32(1))
-    return counts
+def _tally(codes: NDArray[Any], size: int) -> NDArray[np.int32]:
+    # `numpy.add.at` does less work, but holds the GIL, so the arms could not be counted side by side.
+    return np.bincount(codes, minlength=size).astype(np.int32)
 
 
 def _added(band: _Band, thresholds: Floats, step: float, members: int) -> Iterator[Floats]:

@@ -19,8 +19,8 @@ from quantab_platform.stats.results import Interval
 _MAX_ROUNDS = 5
 _MAX_PROBES = 4
 """On each side, in one round."""
-# Interpolating across a larger change in the standard error could move an end by over 1% of the width.
-_SMOOTH = 1.15
+# Across a change of at most this factor, interpolating the standard error is right to a percent or two.
+_SMOOTH = 1.1
 
 
 class Probe(NamedTuple):
@@ -181,7 +181,7 @@ class Search:
         # The standard error if each user's events were all alike, which is about as large as it gets.
         worst = math.sqrt(level * (1 - level) * sum(arm.squares / arm.events**2 for arm in self._activity))
         reach = 1.5 * (trace.critical + (2 if self._adjustment else 0)) * worst
-        count = min(math.ceil(10 * reach / min(level, 1 - level)), _MAX_PROBES)
+        count = min(math.ceil(6 * reach / min(level, 1 - level)), _MAX_PROBES)
         steps = [(side, part / count) for side in (-1, 1) for part in range(1, count + 1)]
         return [0.0, *(side * part * min(reach, trace.limits[side]) for side, part in steps)]
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import count
+from itertools import compress, count
 from numbers import Real
 from typing import Any
 
@@ -55,8 +55,6 @@ def shared(labels: Pair[Labels], used: Pair[NDArray[np.bool_]]) -> list[str]:
         both = used[0][start - first.start :][:size] & used[1][start - second.start :][:size]
         return [str(start + index) for index in np.flatnonzero(both).tolist()]
     first, second = listed(first)[used[0]], listed(second)[used[1]]
-    if first.dtype.kind == second.dtype.kind == "O":
-        return list(set(first.tolist()).intersection(second.tolist()))
     union = encode(joined(first, second))
     return [str(union.labels[code]) for code in np.flatnonzero(np.bincount(union.codes) > 1).tolist()]
 
@@ -92,18 +90,35 @@ def _encode_sparse(ids: NDArray[Any]) -> Encoded:
 
 
 def _encode_objects(ids: list[Any]) -> Encoded:
-    numbers: defaultdict[Any, int] = defaultdict(count().__next__)
+    try:
+        return _encode_text(ids)
+    except TypeError:
+        numbers: defaultdict[Any, int] = defaultdict(count().__next__)
     try:
         codes = np.fromiter(map(numbers.__getitem__, ids), np.int32, len(ids))
     except TypeError as error:
         raise InputError(f"User ids must be single values such as text or integers ({error}).") from error
-    if set(map(type, numbers)) != {str}:
-        # Ids are text, so 7 and "7" are one user.
-        texts = _encode_objects([_text(label) for label in numbers])
-        return Encoded(texts.codes[codes], texts.labels)
-    if "" in numbers:
+    # Ids are text, so 7 and "7" are one user.
+    texts = _encode_text([_text(label) for label in numbers])
+    return Encoded(texts.codes[codes], texts.labels)
+
+
+def _encode_text(ids: list[str]) -> Encoded:
+    """Go by Python's 64-bit keyed hash, which is several times faster than filling a large dict.
+
+    Among ten million users the chance that any two share a hash is three in a million.
+    """
+    hashes = np.fromiter(map(str.__hash__, ids), np.int64, len(ids))
+    if (hashes == hash("")).any():
         raise InputError("A user id is missing. Remove the rows without one: they are not one user.")
-    return Encoded(codes, np.fromiter(numbers, object, len(numbers)))
+    encoded = _encode_sparse(hashes)
+    # The hash differs between processes, so number users by a row of theirs to keep sums in one order.
+    rows = np.empty(len(encoded.labels), np.int64)
+    rows[encoded.codes] = np.arange(len(ids))
+    chosen = np.zeros(len(ids), bool)
+    chosen[rows] = True
+    codes = (np.cumsum(chosen, dtype=np.int32) - 1)[rows][encoded.codes]
+    return Encoded(codes, np.fromiter(compress(ids, chosen.tobytes()), object, len(rows)))
 
 
 def _text(label: Any) -> str:
