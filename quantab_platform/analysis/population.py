@@ -13,6 +13,7 @@ from quantab_platform.domain.experiment import IdColumn
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.errors import NotFoundError
+from quantab_platform.stats.labels import Codes
 from quantab_platform.store import blocks, streams
 from quantab_platform.store.columns import Columns, Floats, Integers
 
@@ -21,7 +22,7 @@ from quantab_platform.store.columns import Columns, Floats, Integers
 class Population:
     """`users` are codes from 0 to `size` − 1, and `values` are lowered to the metric's cap."""
 
-    users: Integers
+    users: Codes
     times_us: Integers
     values: Floats
     size: int
@@ -47,7 +48,8 @@ def read_population(
     start_us = None if recent is None else stream.newest_us - recent // timedelta(microseconds=1) + 1
     fields = ("users", "anonymous", "times", "amounts", *(["labels"] if metric.where else []))
     # Filled in place: joining the blocks afterwards would hold every event twice.
-    keys, times, values = (np.empty(stream.rows, kind) for kind in (np.int64, np.int64, np.float64))
+    keys, times = np.empty(stream.rows, np.int64), np.empty(stream.rows, np.int64)
+    values = np.empty(stream.rows)
     count = 0
     for part in blocks.scan(connection, stream.id, fields, start_us):
         owners = _owners(part, id_column)
@@ -79,11 +81,12 @@ def _owners(part: Columns, id_column: IdColumn | None) -> Integers:
     return part.users if id_column or part.users.all() else np.where(part.users, part.users, part.anonymous)
 
 
-def _numbered(keys: Integers) -> tuple[Integers, int]:
+def _numbered(keys: Integers) -> tuple[Codes, int]:
     """Close the gaps between the store's keys, keeping their order so that a seed repeats its splits."""
     if not len(keys):
-        return keys, 0
+        return keys.astype(np.int32), 0
     keys -= keys.min()
     present = np.zeros(keys.max() + 1, bool)
     present[keys] = True
-    return (keys if present.all() else (np.cumsum(present) - 1).take(keys)), int(present.sum())
+    numbers = np.cumsum(present, dtype=np.int32) - np.int32(1)
+    return numbers.take(keys), int(numbers[-1]) + 1

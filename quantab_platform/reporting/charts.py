@@ -138,9 +138,9 @@ def extent(intervals: Iterable[Interval | None]) -> list[float]:
 
 
 def _round_step(span: float) -> float:
-    """The smallest of 1, 2 and 5 times a power of ten that gives at most five gaps, to fit a phone."""
-    power = 10.0 ** math.floor(math.log10(span / 5))
-    return next(multiple * power for multiple in (1, 2, 5, 10) if span / (multiple * power) <= 5.000001)
+    """The smallest of 1, 2 and 5 times a power of ten that gives at most six gaps, to fit a phone."""
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    return next(multiple * power for multiple in (1, 2, 5, 10) if span / (multiple * power) <= 6.000001)
 
 
 def _label(value: float, step: float, signed: bool) -> str:

@@ -22,9 +22,13 @@ class CurveView:
     def sentence(self) -> str:
         """Name the stretches of percentiles at which the band leaves zero."""
         words = direction_words("p50", self.metric)
-        stretches = [f"{words[sign > 0]} {_span(points)}" for sign, points in self._stretches() if sign]
-        if stretches:
-            return f"In {self.treatment}, {self.metric.name} is clearly {', and '.join(stretches)}."
+        spans: dict[str, list[str]] = {}
+        for sign, points in self._stretches():
+            if sign:
+                spans.setdefault(words[sign > 0], []).append(_span(points))
+        if spans:
+            findings = ", but ".join(f"{word} {' and '.join(places)}" for word, places in spans.items())
+            return f"In {self.treatment}, {self.metric.name} is clearly {findings}."
         if any(point.difference for point in self.curve.points):
             return f"No single percentile of {self.metric.name} shows a clear change in {self.treatment}."
         return "There is not enough data to compare any percentile."
@@ -34,10 +38,14 @@ class CurveView:
         return any(sign and judged(sign, self.metric) == "worse" for sign, _ in self._stretches())
 
     @property
+    def headings(self) -> tuple[str, str, str, str]:
+        return "percentile", self.control, self.treatment, "difference"
+
+    @property
     def rows(self) -> Iterator[tuple[str, str, str, str]]:
         for point in self.curve.points:
             scale = Scale.for_statistic(point.statistic, self.metric).fitted(point.difference)
-            change = point.reason or scale.interval(point.difference)
+            change = scale.interval(point.difference) if point.difference else "not enough data"
             yield point.statistic, scale.level(point.control), scale.level(point.treatment), change
 
     def _stretches(self) -> list[tuple[int, list[CurvePoint]]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import NormalDist
 
 from quantab_platform.analysis.model import Standing
 from quantab_platform.domain.metric import Metric
@@ -14,7 +15,11 @@ from quantab_platform.reporting.report import Report
 from quantab_platform.stats.aa_result import AACheck
 from quantab_platform.stats.results import Result
 
-_PERCENTILES = Axis(0, 1.03, tuple((level / 100, f"p{level}") for level in (5, 25, 50, 75, 90, 99)))
+# Percentiles are spaced as normal scores, which gives the tail the room that it deserves.
+_score = NormalDist().inv_cdf
+_PERCENTILES = Axis(
+    _score(0.04), _score(0.993), tuple((_score(n / 100), f"p{n}") for n in (5, 25, 50, 75, 90, 99))
+)
 _BAR_GAP = 0.003
 
 
@@ -26,8 +31,9 @@ def difference_strips(results: Sequence[Result], metric: Metric | None) -> list[
     unit = Scale.for_statistic(statistic, metric).change_unit
     ends = f"{unit} {fall}".strip(), f"{unit} {rise}".strip()
     return [
-        each.difference
-        and Strip(Scale.of(each, metric).interval(each.difference), axis, each.difference, ends)
+        Strip(Scale.of(each, metric).interval(each.difference), axis, each.difference, ends)
+        if each.difference
+        else None
         for each in results
     ]
 
@@ -53,10 +59,12 @@ def histories(report: Report) -> list[tuple[Result, Plot]]:
         plots.append((standing.result, _history(trail, scale, "Harm", limit)))
     drawn = {sentences.comparison(result) for result, plot in plots if plot}
     for result in (each for each in analysis.results if sentences.comparison(each) not in drawn):
-        trail = [*record.differences(result), (analysis.created, result.difference)]
-        plots.append(
-            (result, _history(trail, Scale.of(result, sentences.metric_of(analysis, result)), "Difference"))
-        )
+        found = record.earlier(result) + [(analysis.created, result)] * (result.method.horizon == "anytime")
+        if found:
+            scale = Scale.for_statistic(result.statistic, sentences.metric_of(analysis, result))
+            plots.append(
+                (found[-1][1], _history([(at, each.difference) for at, each in found], scale, "Difference"))
+            )
     return [(result, plot) for result, plot in plots if plot]
 
 
@@ -81,18 +89,22 @@ def _history(trail: Trail, scale: Scale, title: str, limit: float | None = None)
 
 
 def effect_curve(view: CurveView) -> Plot | None:
+    """In percent where that is defined, since in plain units the tail would dwarf the rest."""
     curve, metric = view.curve, view.metric
-    points = [(point.level, point.difference) for point in curve.points]
-    if not any(difference for _, difference in points):
+    if not (known := [point for point in curve.points if point.difference]):
         return None
-    scale = Scale.for_statistic("p50", metric)
-    canvas = Canvas(_PERCENTILES, _change_axis(extent(difference for _, difference in points), scale))
+    relative = all(point.relative for point in known)
+    points = [
+        (_score(point.level), point.relative if relative else point.difference) for point in curve.points
+    ]
+    scale = Scale.relative() if relative else Scale.for_statistic("p50", metric)
+    canvas = Canvas(_PERCENTILES, _change_axis(extent(change for _, change in points), scale))
     return Plot(
         f"The difference in {metric.name} at each percentile",
         canvas.x,
         canvas.y,
         "Percentile",
-        _titled("Difference", scale.change_unit) + f"; up is {sentences.direction_words('p50', metric)[1]}",
+        _titled("Difference", scale.change_unit) + f" (up is {sentences.direction_words('p50', metric)[1]})",
         [canvas.level("zero", 0), *canvas.band(points)],
         [("estimate", "estimate"), ("band", f"{confidence(curve.alpha)} band, for all percentiles at once")],
     )
@@ -100,21 +112,25 @@ def effect_curve(view: CurveView) -> Plot | None:
 
 def distributions(view: CurveView) -> Plot | None:
     quantiles, metric = view.curve.quantiles, view.metric
-    arms = {"treatment": quantiles.treatment, "control": quantiles.control}
-    if not any(arms.values()):
+    arms = {
+        style: [
+            (x, value)
+            for x, value in zip(map(_score, quantiles.levels), values, strict=True)
+            if x >= _PERCENTILES.low
+        ]
+        for style, values in (("treatment", quantiles.treatment), ("control", quantiles.control))
+        if values
+    }
+    if not arms:
         return None
-    canvas = Canvas(Axis.covering([*quantiles.control, *quantiles.treatment]), _PERCENTILES)
+    canvas = Canvas(_PERCENTILES, Axis.covering(value for points in arms.values() for _, value in points))
     return Plot(
         f"The distribution of {metric.name} in {view.control} and in {view.treatment}",
         canvas.x,
         canvas.y,
+        "Percentile",
         _titled(metric.name, metric.unit),
-        "Percentile of events",
-        [
-            canvas.line(style, zip(values, quantiles.levels, strict=True))
-            for style, values in arms.items()
-            if values
-        ],
+        [canvas.line(style, points) for style, points in arms.items()],
         [("control", view.control), ("treatment", view.treatment)],
     )
 

@@ -7,7 +7,6 @@ from quantab_platform.domain.times import brief_time
 from quantab_platform.reporting.numbers import counted, p_statement, percent
 
 METHOD = "sequential tests on users, which fail below p = 0.001"
-USER_COLUMNS = ("metric", "variant", "exposed", "measured", "share")
 _DROP_REASONS = {
     "outside_window": "outside the window",
     "missing_id": "without the experiment's id",
@@ -32,15 +31,18 @@ def checks(health: Health) -> list[CheckLine]:
     return [_test_line(name, check) for name, check in tests] + repeats
 
 
-def users(health: Health) -> list[tuple[str, ...]]:
-    """Rows under USER_COLUMNS: those who entered, and those of them who have an event."""
-    rows: list[tuple[str, ...]] = []
+def users(health: Health) -> list[list[tuple[str, ...]]]:
+    """A table for each metric, headings first: the users who entered, and those of them with an event."""
+    tables = []
     for name, metric in health.metrics.items():
+        rows: list[tuple[str, ...]] = [(f"{name} users", "exposed", "measured", "share")]
         for variant, exposed in health.exposed_users.items():
             measured = metric.measured_users.get(variant, 0)
-            share = percent(measured / exposed if exposed else None)
-            rows.append((name, variant, f"{exposed:,}", f"{measured:,}", share))
-    return rows
+            rows.append(
+                (variant, f"{exposed:,}", f"{measured:,}", percent(measured / exposed if exposed else None))
+            )
+        tables.append(rows)
+    return tables
 
 
 def left_out(health: Health) -> list[str]:

@@ -1,7 +1,7 @@
 """Numbers for people: as many digits as the uncertainty supports, with their unit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from quantab_platform.domain.metric import Metric
@@ -9,9 +9,15 @@ from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats.results import Interval, Result
 
 MISSING = "-"
+# The statistic of a comparison that was given two counts of users, and no events.
+PROPORTION = "proportion"
 _MOST_DECIMALS = 9
 _LARGEST_SPELLED_OUT = 1e15
 _SMALLEST_P_VALUE = 0.0001
+
+
+def is_share(statistic: str | Statistic) -> bool:
+    return statistic == PROPORTION or Statistic.parse(statistic).kind == "over"
 
 
 def decimals_for(size: float, digits: int) -> int:
@@ -66,6 +72,7 @@ class Scale:
     change_unit: str = ""
     factor: float = 1
     decimals: int | None = None
+    fewest_decimals: int = 0
 
     @classmethod
     def of(cls, result: Result, metric: Metric | None = None) -> Self:
@@ -73,27 +80,28 @@ class Scale:
 
     @classmethod
     def for_statistic(cls, statistic: str | Statistic, metric: Metric | None = None) -> Self:
-        if Statistic.parse(statistic).kind == "over":
+        if is_share(statistic):
             return cls.share()
         unit = metric.unit if metric else ""
         return cls(unit, "points" if unit == "%" else unit)
 
     @classmethod
     def share(cls) -> Self:
-        return cls("%", "points", 100)
+        return cls("%", "points", 100, fewest_decimals=2)
 
     @classmethod
     def relative(cls) -> Self:
         return cls("%", "%", 100)
 
     def fitted(self, interval: Interval | None) -> Self:
-        """This scale with two digits of the interval's margin, since further ones would be noise."""
+        """This scale with two digits of the interval's margin, since more would be noise."""
         if interval is None:
             return self
         margins = (interval.estimate - interval.low, interval.high - interval.estimate)
         margin = min((size for size in margins if 0 < size < math.inf), default=None)
-        decimals = None if margin is None else decimals_for(margin * self.factor, 2)
-        return type(self)(self.unit, self.change_unit, self.factor, decimals)
+        if margin is None:
+            return self
+        return replace(self, decimals=max(decimals_for(margin * self.factor, 2), self.fewest_decimals))
 
     def bare(self, value: float, *, signed: bool = False) -> str:
         return number(value * self.factor, self.decimals, signed=signed)
@@ -118,7 +126,9 @@ def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
     """Each interval that a result holds, under its label."""
     scale, found = Scale.of(result, metric), []
     if result.difference and result.p_value is not None:
-        found.append(("difference", f"{scale.interval(result.difference)}, {p_statement(result.p_value)}"))
+        z = result.method.parameters.get("z")
+        test = ("" if z is None else f"z = {z:.3f}, ") + p_statement(result.p_value)
+        found.append(("difference", f"{scale.interval(result.difference)}, {test}"))
     if result.relative:
         found.append(("relative", Scale.relative().fitted(result.relative).interval(result.relative)))
     if result.unadjusted:

@@ -30,12 +30,13 @@ class Record:
     changes: list[GuardrailState]
     checks: list[tuple[datetime, AACheck]]
 
-    def differences(self, result: Result) -> Trail:
-        """Earlier differences for this comparison, by the same method."""
+    def earlier(self, result: Result) -> list[tuple[datetime, Result]]:
+        """The always-valid results for this comparison, by the same method."""
         return [
-            (at, earlier.difference)
-            for at, earlier in self.analyses
-            if comparison(earlier) == comparison(result) and earlier.method.name == result.method.name
+            (at, each)
+            for at, each in self.analyses
+            if comparison(each) == comparison(result)
+            and (each.method.name, each.method.horizon) == (result.method.name, "anytime")
         ]
 
     def harms(self, standing: Standing) -> Trail:

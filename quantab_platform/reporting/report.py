@@ -47,7 +47,7 @@ class Report:
 
     @property
     def highlights(self) -> list[tuple[str, Method]]:
-        """What a reader must know beside the verdict: other clear changes, and harm that only a curve shows."""
+        """What to know beside the verdict: other clear changes, and harm that only a curve shows."""
         analysis, verdict = self.analysis, self.verdict
         if verdict.result is None or not (analysis.trustworthy and self.look.trustworthy):
             return []

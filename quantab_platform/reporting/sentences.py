@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal
 
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.units import convert, plain_number
-from quantab_platform.reporting.numbers import Scale, confidence, percent
+from quantab_platform.reporting.numbers import PROPORTION, Scale, confidence, is_share, percent
 from quantab_platform.stats.results import Interval, MassPoint, Method, Result
 
 Tone = Literal["breached", "withheld", "worse", "changed", "better", "unclear", "insufficient", "invalid"]
@@ -169,7 +170,7 @@ def pairing(result: Result) -> str:
 
 def direction_words(statistic: str, metric: Metric | None) -> tuple[str, str]:
     """What to call a fall, and a rise."""
-    if metric is None or Statistic.parse(statistic).kind == "over" or convert(1, metric.unit, "s") is None:
+    if metric is None or is_share(statistic) or convert(1, metric.unit, "s") is None:
         return "lower", "higher"
     return ("faster", "slower") if metric.better == "lower" else ("shorter", "longer")
 
@@ -215,10 +216,12 @@ def _clause(result: Result, metric: Metric | None, withheld: bool, named: bool) 
 
 
 def _subject(result: Result, metric: Metric | None, named: bool) -> str:
+    if result.statistic == PROPORTION:
+        return "the share of users"
     statistic = Statistic.parse(result.statistic)
     name = f"{result.metric} " if named and result.metric else ""
     if statistic.kind == "over":
-        limit = f"{plain_number(statistic.parameter)} {metric.unit if metric else ''}".strip()
+        limit = f"{Decimal(plain_number(statistic.parameter)):,f} {metric.unit if metric else ''}".strip()
         subject = f"the share of users {'with ' + name if name else ''}above {limit}"
     else:
         subject = f"the mean {name}".strip() if statistic.kind == "mean" else f"{name}{statistic}"
@@ -227,7 +230,7 @@ def _subject(result: Result, metric: Metric | None, named: bool) -> str:
 
 def _opening(subject: str) -> str:
     """Capitalise our own first word, but never a name."""
-    return "T" + subject[1:] if subject.startswith(("the share of users ", "the mean")) else subject
+    return "T" + subject[1:] if subject.startswith(("the share of users", "the mean")) else subject
 
 
 def _size(value: float, scale: Scale) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from quantab_platform.analysis.model import Analysis
-from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import printable
 from quantab_platform.domain.times import iso
 from quantab_platform.reporting import sentences
+from quantab_platform.reporting.numbers import is_share
 from quantab_platform.stats.results import Result
 
 _ARM_FIELDS = ("variant", "users", "events", "estimate")
@@ -79,9 +79,7 @@ def _row(analysis: Analysis, kind: str, result: Result) -> dict[str, Any]:
         },
         "experiment": analysis.experiment,
         "kind": kind,
-        "unit": "share of users"
-        if Statistic.parse(result.statistic).kind == "over"
-        else metric and metric.unit,
+        "unit": "share of users" if is_share(result.statistic) else metric and metric.unit,
         "verdict": sentences.tone(result, metric, withheld=withheld),
         "trustworthy": analysis.trustworthy,
         "exploratory": sentences.is_exploratory(result),

@@ -1,15 +1,19 @@
 """Results and analyses as plain text, 80 columns wide."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from quantab_platform.analysis.model import Analysis, Health, Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.reporting import health as health_words
 from quantab_platform.reporting import sentences
+from quantab_platform.reporting.curves import CurveView, views
 from quantab_platform.reporting.layout import INDENT, columns, fields, paragraphs, wrap
 from quantab_platform.reporting.numbers import (
+    PROPORTION,
     Scale,
     changes,
+    confidence,
     counted,
     p_value,
 )
@@ -36,6 +40,7 @@ def render_analysis(analysis: Analysis) -> str:
     return paragraphs(
         [wrap(f"{analysis.experiment}: {sentences.verdict(analysis).sentence}")],
         *findings,
+        *(_curve(view, withheld) for view in views(analysis)),
         *(_breakdown(breakdown, analysis) for breakdown in breakdowns(analysis)),
         fields((("Note", note.message) for note in analysis.notes), ""),
         _health(analysis.health),
@@ -75,13 +80,24 @@ def _numbers(result: Result, metric: Metric | None, *extra: tuple[str, str]) -> 
         (arm.variant, scale.level(arm.estimate), counted(arm.users, "user"), counted(arm.events, "event"))
         for arm in (result.control, result.treatment)
     ]
+    shown = [arm[:-1] if result.statistic == PROPORTION else arm for arm in arms]
     facts = [
         *changes(result, metric),
         *extra,
         ("method", sentences.describe_method(result.method, result.alpha)),
     ]
     facts += [("note", note.message) for note in result.notes]
-    return [*columns(arms, right=(1, 2, 3), indent=INDENT), *fields(facts)]
+    return [*columns(shown, right=(1, 2, 3), indent=INDENT), *fields(facts)]
+
+
+def _curve(view: CurveView, withheld: bool) -> list[str]:
+    band = f"a {confidence(view.curve.alpha)} band for all percentiles at once"
+    return [
+        wrap(f"{view.metric.name} at each percentile{': UNTRUSTWORTHY' if withheld else ''}"),
+        *([] if withheld else [wrap(view.sentence, INDENT)]),
+        *columns([view.headings, *view.rows], right=(1, 2), indent=INDENT),
+        *fields([("method", f"{sentences.describe_method(view.curve.method)}; {band}")]),
+    ]
 
 
 def _breakdown(breakdown: Breakdown, analysis: Analysis) -> list[str]:
@@ -126,6 +142,6 @@ def _health(health: Health) -> list[str]:
         *fields(("problem", problem.message) for problem in health.problems),
         *columns(checks, indent=INDENT),
         *fields([("method", health_words.METHOD)]),
-        *columns([health_words.USER_COLUMNS, *health_words.users(health)], right=range(2, 5), indent=INDENT),
+        *columns(chain(*health_words.users(health)), right=(1, 2, 3), indent=INDENT),
         *(wrap(f"{line}.", INDENT) for line in health_words.left_out(health)),
     ]

@@ -23,7 +23,7 @@ def aa(
         ),
     ] = None,
     method: Annotated[str | None, typer.Option(help="A method to try instead of the default.")] = None,
-    splits: Annotated[int, typer.Option(min=1, help="How many random splits to test.")] = 1000,
+    splits: Annotated[int, typer.Option(help="How many random splits to test.")] = 1000,
     seed: Annotated[int | None, typer.Option(min=0, help="Repeat the splits of an earlier run.")] = None,
     as_json: JsonOption = False,
 ) -> None:
