@@ -1,0 +1,1 @@
+"""Experiments whose events stay in a warehouse, where they are reduced by SQL."""

@@ -1,0 +1,123 @@
+"""The little that differs between the engines. Every query is otherwise written once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+
+Expression: TypeAlias = sa.ColumnElement[Any]
+ColumnKind: TypeAlias = Literal["text", "number", "naive time", "zoned time", "other"]
+
+HASH_RANGE = 2**32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """`kinds` is keyed by what the driver reports as a column's type, less any precision."""
+
+    install: str
+    connect_arguments: Mapping[str, Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    settings: tuple[str, ...] = ()
+    kinds: Mapping[str, ColumnKind]
+
+
+# Sessions run in UTC, which makes a time without a zone mean what it does in a file.
+DIALECTS = {
+    "postgresql": Dialect(
+        install="Start the URL with postgresql:// to use the driver that comes with quantab.",
+        connect_arguments={"connect_timeout": 10},
+        options={"isolation_level": "REPEATABLE READ", "postgresql_readonly": True},
+        # Compiling a statement's many small aggregates takes longer than running them.
+        settings=("SET LOCAL TIME ZONE 'UTC'", "SET LOCAL extra_float_digits = 3", "SET LOCAL jit = off"),
+        kinds={
+            **dict.fromkeys(("25", "1043"), "text"),
+            **dict.fromkeys(("20", "21", "23", "700", "701", "1700"), "number"),
+            "1114": "naive time",
+            "1184": "zoned time",
+        },
+    ),
+    "trino": Dialect(
+        install="Install it with `pip install 'quantab-platform[trino]'`.",
+        connect_arguments={"timezone": "UTC"},
+        kinds={
+            "varchar": "text",
+            **dict.fromkeys(
+                ("tinyint", "smallint", "integer", "bigint", "real", "double", "decimal"), "number"
+            ),
+            "timestamp": "naive time",
+            "timestamp with time zone": "zoned time",
+        },
+    ),
+}
+
+
+class SortedArray(FunctionElement[Any]):
+    """The aggregate `SortedArray(value, condition)`: the values that meet it in rising order, or null."""
+
+    inherit_cache = True
+
+
+class Within(FunctionElement[Any]):
+    """`Within(array, low, high)`: the elements from low to high, in their order."""
+
+    inherit_cache = True
+
+
+class Microseconds(FunctionElement[int]):
+    """A timestamp as microseconds since the epoch. A double holds them exactly until the year 2100."""
+
+    inherit_cache = True
+    type = sa.BigInteger()
+
+
+class Hash(FunctionElement[int]):
+    """The first 32 bits of the MD5 of some text, so that every engine samples the same users."""
+
+    inherit_cache = True
+    type = sa.BigInteger()
+
+
+_SPELLINGS: dict[type, dict[str, str]] = {
+    SortedArray: {
+        "postgresql": "array_agg({0} ORDER BY {0}) FILTER (WHERE {1})",
+        "trino": "array_sort(array_agg({0}) FILTER (WHERE {1}))",
+    },
+    Within: {
+        "postgresql": "ARRAY(SELECT x FROM unnest({0}) AS x WHERE x BETWEEN {1} AND {2})",
+        "trino": "filter({0}, x -> x BETWEEN {1} AND {2})",
+    },
+    Microseconds: {
+        "postgresql": "CAST(date_part('epoch', {0}) * 1000000 AS bigint)",
+        "trino": "CAST(to_unixtime({0}) * 1000000 AS bigint)",
+    },
+    Hash: {
+        "postgresql": "CAST(CAST('x' || substr(md5({0}), 1, 8) AS bit(32)) AS bigint)",
+        "trino": "from_base(substr(to_hex(md5(to_utf8({0}))), 1, 8), 16)",
+    },
+}
+
+
+def _spell(function: FunctionElement[Any], compiler: SQLCompiler, **options: Any) -> str:
+    arguments = [compiler.process(argument, **options) for argument in function.clauses]
+    return _SPELLINGS[type(function)][compiler.dialect.name].format(*arguments)
+
+
+for _function in _SPELLINGS:
+    compiles(_function, *DIALECTS)(_spell)
+
+
+def double(number: float) -> Expression:
+    return sa.literal(float(number), sa.Double())
+
+
+def count_if(condition: Expression) -> Expression:
+    return sa.func.count().filter(condition)
+
+
+def by_arm(arm: Expression, choices: Mapping[int, Expression]) -> Expression:
+    return sa.case(dict(choices), value=arm)
