@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from quantab_platform.catalog.guardrails import Guardrails
     from quantab_platform.catalog.keys import Keys
     from quantab_platform.catalog.metrics import Metrics
+    from quantab_platform.domain.experiment import IdColumn
     from quantab_platform.ingest.service import Ingest
     from quantab_platform.lifecycle.database import Database
     from quantab_platform.lifecycle.export import Export
@@ -180,15 +181,21 @@ class Platform:
         return run_aa(self.store, key, measures, method, splits, seed, progress)
 
     def plan(
-        self, measure: str, effect: str | None = None, days: float | None = None, **options: Any
+        self,
+        measure: str,
+        effect: str | None = None,
+        days: float | None = None,
+        power: str | float = 0.8,
+        alpha: float = 0.05,
+        split: str | float = 0.5,
+        coverage: str | float = 1.0,
+        history: str | timedelta = "4w",
+        id_column: "IdColumn | None" = None,
     ) -> "PlanReport":
-        """The days that an effect needs, or the effect that some days can show.
-
-        The `options` are those of `quantab plan`: power, alpha, split, coverage, history and id_column.
-        """
+        """The days that an effect needs, or the effect that some days can show, from recent history."""
         from quantab_platform.analysis.planning import plan
 
-        return plan(self.store, measure, effect, days, **options)
+        return plan(self.store, measure, effect, days, power, alpha, split, coverage, history, id_column)
 
     def report(
         self, key: str, by: str | None = None, phase: int | None = None, *, keep: bool = True

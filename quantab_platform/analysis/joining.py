@@ -135,6 +135,6 @@ def _numbered(column: Labels, numbers: dict[str, int]) -> NDArray[np.int32]:
 
 def _merged(pieces: list[Piece]) -> Piece:
     """One piece. The list is emptied, so that only one arm is ever held twice."""
-    merged = Piece(*map(np.concatenate, zip(_NOTHING, *pieces, strict=True)))  # type: ignore[arg-type]
+    merged = Piece(*map(np.concatenate, zip(_NOTHING, *pieces, strict=True)))
     pieces.clear()
     return merged

@@ -121,8 +121,8 @@ class Health:
 class Standing:
     """One guardrail for one treatment.
 
-    `harm` and `detectable`, the smallest harm that would show by now, are fractions of control if
-    `relative`, and otherwise in the statistic's own unit. `why` explains a state that the bounds alone do not.
+    `harm` and `detectable`, the smallest harm that would show by now, are fractions of control if `relative`,
+    and otherwise in the statistic's own unit. `why` explains a state that the bounds alone do not.
     """
 
     guardrail: Guardrail

@@ -103,7 +103,7 @@ class StoredEvents:
 
     def counts(self) -> Counts:
         arms = dict(zip(self._names, self._joined.current, strict=True))
-        users = {}
+        users: dict[str, int] = {}
         for name in self._names[1:]:
             control, treatment = self._reducer(name).activity()
             users |= {self._names[0]: control.users, name: treatment.users}

@@ -101,13 +101,13 @@ def _to_parquet(scratch: Path, file: ExportedFile) -> None:
 
     typed = {"value": "DOUBLE", "timestamp": "TIMESTAMPTZ"}
     columns = {name: typed.get(name, "VARCHAR") for name in (*_FIELDS[file.kind], *file.dimensions)}
-    settings = {
+    settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "temp_directory": str(scratch),
         "memory_limit": "512MB",
     }
     try:
-        with duckdb.connect(config={**settings}) as database:
+        with duckdb.connect(config=settings) as database:
             rows = database.read_json(
                 str(scratch / f"{file.kind}.jsonl"), columns=columns, format="newline_delimited"
             )

@@ -63,7 +63,7 @@ def begin(commit: Commit, kind: Kind, source: str, fingerprint: str) -> Import:
         position=0,
         counts={},
     )
-    return Import(*commit.connection.execute(new.returning(imports)).one())
+    return get(commit.connection, commit.connection.execute(new.returning(imports.c.id)).scalar_one())
 
 
 def progress(commit: Commit, import_id: int, position: int, counts: Mapping[str, int]) -> None:

@@ -57,7 +57,7 @@ def erase(commit: Commit, held: Holdings) -> None:
 
 def _circle(connection: sa.Connection, key: int) -> tuple[set[int], set[int]]:
     """One person's keys, and those shared with others. A device of several users is no one's own."""
-    own, shared = {key}, set()
+    own, shared = {key}, set[int]()
     owners, _ = users.linked(connection, key)
     (own if len(owners) == 1 else shared).update(owners)
     for user in list(own):
