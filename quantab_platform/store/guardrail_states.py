@@ -9,6 +9,8 @@ from sqlalchemy import Connection, Select, func, insert, select
 from quantab_platform.domain.times import from_us, iso, to_us
 from quantab_platform.store.monitoring_tables import guardrail_states
 
+REMOVED = "removed"
+
 
 @dataclass(frozen=True, kw_only=True)
 class GuardrailState:
@@ -33,14 +35,14 @@ def history(connection: Connection, key: str) -> list[GuardrailState]:
 
 
 def current(connection: Connection, key: str) -> list[GuardrailState]:
-    """The newest state of each measure and variant, including those of guardrails since removed."""
+    """The newest state of each measure and variant."""
     columns = guardrail_states.c
     newest = (
         select(func.max(columns.id))
         .where(columns.experiment == key)
         .group_by(columns.measure, columns.variant)
     )
-    return _read(connection, select(guardrail_states).where(columns.id.in_(newest)))
+    return _read(connection, select(guardrail_states).where(columns.id.in_(newest), columns.state != REMOVED))
 
 
 def append(connection: Connection, key: str, state: GuardrailState) -> None:

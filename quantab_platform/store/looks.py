@@ -32,6 +32,12 @@ def latest(connection: Connection, key: str) -> LatestLook | None:
     return None if row is None else LatestLook(from_us(row.at_us), row.commit_number, row.body)
 
 
+def latest_commit(connection: Connection, key: str) -> int:
+    return (
+        connection.scalar(select(latest_looks.c.commit_number).where(latest_looks.c.experiment == key)) or 0
+    )
+
+
 def save_latest(connection: Connection, key: str, look: LatestLook) -> None:
     values = {"at_us": to_us(look.at), "commit_number": look.commit_number, "body": look.analysis}
     if not connection.execute(update(latest_looks).where(latest_looks.c.experiment == key), values).rowcount:

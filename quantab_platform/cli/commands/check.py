@@ -1,0 +1,47 @@
+"""`quantab check`: gate a deploy on an experiment's guardrails."""
+
+from typing import Annotated
+
+import typer
+
+from quantab_platform.cli.common import (
+    ExitCode,
+    ExperimentKey,
+    JsonOption,
+    finish,
+    open_platform,
+    print_json,
+    say,
+)
+
+app = typer.Typer()
+
+_EXIT_CODES = {"pass": ExitCode.OK, "fail": ExitCode.FOUND_PROBLEM, "undecided": ExitCode.UNDECIDED}
+
+
+@app.command()
+def check(
+    key: ExperimentKey,
+    wait: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="While undecided, keep looking for this long: 30m.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Judge the guardrails now. A breach raises its alert, and may stop the experiment.
+
+    Exits 0 only when there are guardrails, all are safe, and the data is fresh and healthy. Exits 3 on a
+    breach or a failed A/A or health check, and 4 while undecided.
+    """
+    from quantab_platform.reporting.layout import wrap
+    from quantab_platform.reporting.tables import render_analysis
+
+    with open_platform() as platform:
+        gate = platform.check(key, wait)
+    if as_json:
+        print_json(gate)
+    else:
+        if gate.analysis.standings:
+            say(render_analysis(gate.analysis) + "\n")
+        reasons = " ".join(gate.reasons) or "Every guardrail is safe, and the data is fresh and healthy."
+        say(wrap(f"{gate.decision.upper()}: {reasons}"))
+    finish(_EXIT_CODES[gate.decision])

@@ -1,0 +1,192 @@
+"""Experiments, guardrails, feeds, jobs and alerts at a glance. It reads what is stored, and no events."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection
+
+from quantab_platform.analysis.health import is_stale
+from quantab_platform.analysis.model import Analysis
+from quantab_platform.domain.experiment import Experiment, State
+from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.times import from_us, iso, optional_iso
+from quantab_platform.monitoring import jobs
+from quantab_platform.monitoring.jobs import JobStatus
+from quantab_platform.reporting import sentences
+from quantab_platform.reporting.numbers import counted
+from quantab_platform.store import alerts, definitions, guardrail_states, looks, streams
+from quantab_platform.store.alerts import Alert, Delivery
+from quantab_platform.store.database import Store
+from quantab_platform.store.guardrail_states import GuardrailState
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardrailStatus:
+    """The state is `not-checked` until a look has judged the guardrail as it is now defined."""
+
+    measure: str
+    variant: str
+    tolerance: str
+    state: str = "not-checked"
+    since: datetime | None = None
+    summary: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"since": optional_iso(self.since)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentStatus:
+    """`trustworthy` and `problems` are those of the latest look, taken at `looked_at`."""
+
+    key: str
+    state: State
+    owner: str | None
+    stop_reason: str | None
+    looked_at: datetime | None
+    trustworthy: bool | None
+    guardrails: list[GuardrailStatus]
+    problems: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        guardrails = [guardrail.to_dict() for guardrail in self.guardrails]
+        return vars(self) | {"looked_at": optional_iso(self.looked_at), "guardrails": guardrails}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    """One metric's events or one experiment's exposures. It is `quiet` if a running experiment misses it."""
+
+    kind: str
+    name: str
+    rows: int
+    newest: datetime | None
+    quiet: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"newest": optional_iso(self.newest)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """`problems` are what needs someone's attention, and `alerts` are the open ones."""
+
+    at: datetime
+    problems: list[str]
+    experiments: list[ExperimentStatus]
+    feeds: list[Feed]
+    jobs: list[JobStatus]
+    alerts: list[Alert]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_dict(self) -> dict[str, Any]:
+        parts = ("experiments", "feeds", "jobs", "alerts")
+        listed = {name: [each.to_dict() for each in getattr(self, name)] for name in parts}
+        return {"at": iso(self.at), "ok": self.ok, "problems": self.problems, **listed}
+
+
+def status(store: Store) -> Status:
+    now = store.now()
+    with store.read() as connection:
+        experiments = definitions.experiments(connection)
+        scheduled = jobs.statuses(connection, now)
+        running = {experiment.key for experiment in experiments if experiment.state(now) == "running"}
+        # The failed check of an experiment that is over never recovers, so once seen it is left out.
+        open_alerts = [
+            alert
+            for alert in alerts.find(connection, only_open=True)
+            if alert.state == "open" or alert.experiment in running
+        ]
+        return Status(
+            at=now,
+            problems=list(_problems(open_alerts, scheduled, alerts.pending(connection))),
+            experiments=[_experiment(connection, experiment, now) for experiment in experiments],
+            feeds=_feeds(connection, experiments, now),
+            jobs=scheduled,
+            alerts=open_alerts,
+        )
+
+
+def _problems(
+    open_alerts: Sequence[Alert], scheduled: Sequence[JobStatus], waiting: Sequence[Delivery]
+) -> Iterator[str]:
+    if unseen := sum(alert.state == "open" for alert in open_alerts):
+        yield f"{counted(unseen, 'open alert')}. See `quantab alerts list`."
+    if overdue := sum(job.state == "overdue" for job in scheduled):
+        yield f"{counted(overdue, 'overdue job')}. Is `quantab monitor` or `quantab serve` running?"
+    if failing := sum(job.failures > 0 for job in scheduled):
+        yield f"{counted(failing, 'failing job')}. See `quantab jobs --failed`."
+    for name, error in {each.destination: each.error for each in waiting if each.error}.items():
+        yield f"Alerts are not reaching {name}. {error}"
+
+
+def _experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
+    latest = looks.latest(connection, experiment.key)
+    look = Analysis.from_dict(latest.analysis) if latest else None
+    states = guardrail_states.current(connection, experiment.key)
+    in_phase = [state for state in states if state.phase == experiment.phase_count]
+    return ExperimentStatus(
+        key=experiment.key,
+        state=experiment.state(now),
+        owner=experiment.owner,
+        stop_reason=experiment.stop_reason,
+        looked_at=look.created if look else None,
+        trustworthy=look.trustworthy if look else None,
+        guardrails=[
+            _guardrail(guardrail, variant, in_phase, look)
+            for guardrail in experiment.guardrails
+            for variant in experiment.variant_names[1:]
+        ],
+        problems=[problem.message for problem in look.health.problems] if look else [],
+    )
+
+
+def _guardrail(
+    guardrail: Guardrail, variant: str, states: Sequence[GuardrailState], look: Analysis | None
+) -> GuardrailStatus:
+    measure, tolerance = str(guardrail.measure), str(guardrail.tolerance)
+    for state in states:
+        if look and (state.measure, state.variant, state.tolerance) == (measure, variant, tolerance):
+            summary = _summary(look, state)
+            return GuardrailStatus(
+                measure=measure,
+                variant=variant,
+                tolerance=tolerance,
+                state=state.state,
+                since=state.at,
+                summary=summary,
+            )
+    return GuardrailStatus(measure=measure, variant=variant, tolerance=tolerance)
+
+
+def _summary(look: Analysis, state: GuardrailState) -> str | None:
+    for standing in look.standings:
+        result = standing.result
+        if (str(standing.guardrail.measure), result.treatment.variant) == (state.measure, state.variant):
+            metric = sentences.metric_of(look, result)
+            sentence = sentences.describe_standing(standing, metric, withheld=not look.trustworthy)
+            held = " An earlier breach still holds." if standing.state != state.state else ""
+            return f"{sentence} Method: {result.method.name}.{held}"
+    return None
+
+
+def _feeds(connection: Connection, experiments: Sequence[Experiment], now: datetime) -> list[Feed]:
+    readers: dict[str, list[Experiment]] = {}
+    for experiment in experiments:
+        if experiment.state(now) == "running" and experiment.source is None:
+            for measure in experiment.all_measures:
+                readers.setdefault(definitions.metric(connection, measure.metric).stream, []).append(
+                    experiment
+                )
+    feeds = []
+    for stream in streams.listing(connection):
+        newest = None if stream.newest_us is None else from_us(stream.newest_us)
+        waiting = readers.pop(stream.name, []) if stream.kind == "events" else []
+        quiet = any(newest is None or is_stale(experiment, newest, now) for experiment in waiting)
+        feeds.append(Feed(kind=stream.kind, name=stream.name, rows=stream.rows, newest=newest, quiet=quiet))
+    return [Feed(kind="events", name=name, rows=0, newest=None, quiet=True) for name in readers] + feeds

@@ -1,0 +1,90 @@
+"""What each kind of job does. The work is done outside any write, and stored only under a live claim."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from quantab_platform.analysis import results
+from quantab_platform.analysis.aa import AAReport, measure_aa, record_aa
+from quantab_platform.analysis.guardrails import evaluate
+from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.run import compute
+from quantab_platform.domain.experiment import Experiment
+from quantab_platform.lifecycle.retention import apply_retention
+from quantab_platform.monitoring import causes, guardrails, inputs, outbox
+from quantab_platform.monitoring.agenda import Job
+from quantab_platform.monitoring.claims import Outcome
+from quantab_platform.store import analyses, definitions, looks
+from quantab_platform.store.database import Commit, Store
+
+_UNCHANGED = "No new data."
+_IMPORTING = Outcome(inputs=None, status="skipped", write=lambda _: "Waiting for an import to finish.")
+
+
+def perform(store: Store, job: Job) -> Outcome:
+    if job.experiment is None:
+        return _retention(store)
+    # The digest is taken first, so data that arrives during the work counts as new the next time.
+    with store.read() as connection:
+        experiment = definitions.experiment(connection, job.id.experiment)
+        seen = inputs.of(connection, experiment, job.id.kind, store.now())
+    if job.state and job.state.inputs == seen and experiment.source is None:
+        write = partial(_look_again, experiment) if job.urgent else lambda _: _UNCHANGED
+        return Outcome(inputs=seen, status="skipped", write=write)
+    if not job.urgent and not experiment.all_measures:
+        return Outcome(inputs=seen, status="skipped", write=lambda _: "The experiment has no metric.")
+    if job.id.kind == "aa":
+        return Outcome(inputs=seen, write=partial(_save_aa, experiment, measure_aa(store, experiment.key)))
+    found = evaluate(store, experiment.key) if job.urgent else compute(store, experiment.key)
+    if found.health.importing:
+        return _IMPORTING
+    write = partial(_save_look, found) if job.urgent else partial(_save_analysis, experiment, found)
+    # The digest of an experiment that is over does not follow every import that its health mentions.
+    settled = not (job.over_since and "import-unfinished" in found.health.codes)
+    return Outcome(inputs=seen if settled else None, write=write)
+
+
+def _save_look(look: Analysis, commit: Commit) -> str:
+    states = Counter(standing.state for standing in guardrails.record(commit, look).standings)
+    return ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
+
+
+def _look_again(experiment: Experiment, commit: Commit) -> str:
+    """Time alone can make a feed quiet, and an acknowledgement can end a breach."""
+    if latest := looks.latest(commit.connection, experiment.key):
+        guardrails.record(commit, Analysis.from_dict(latest.analysis), repeated=True)
+    return _UNCHANGED
+
+
+def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -> str:
+    if not experiment.schedule("guardrails").enabled:
+        found = causes.of_look(commit.connection, experiment, analysis, commit.at)
+        outbox.reconcile(commit, experiment, found, lambda alert: alert.kind in causes.OF_LOOK)
+    for body in analyses.listing(commit.connection, experiment.key, "analysis", limit=1):
+        if _findings(previous := Analysis.from_dict(body)) == _findings(analysis):
+            return f"Analysis {previous.id} still stands."
+    final = "final " if experiment.state(analysis.created) != "running" else ""
+    return f"Stored {final}analysis {results.save(commit, analysis).id}."
+
+
+def _findings(analysis: Analysis) -> str:
+    """Rows outside the window, or of users outside the experiment, are no reason to store another."""
+    health = replace(analysis.health, metrics={}, exposures_after_stop=0, newest_exposure_after_stop=None)
+    return inputs.digest(
+        analysis.definition, [result.to_dict() for result in analysis.results], health.to_dict()
+    )
+
+
+def _save_aa(experiment: Experiment, report: AAReport, commit: Commit) -> str:
+    record_aa(commit, report)
+    outbox.reconcile(
+        commit, experiment, causes.failed_aa(commit.connection, experiment), causes.is_about_splits
+    )
+    return ", ".join(f"{check.metric}:{check.statistic} {check.status}" for check in report.checks)
+
+
+def _retention(store: Store) -> Outcome:
+    """It deletes in commits of its own, which is safe without a fence: deleting twice is deleting once."""
+    expired = apply_retention(store)
+    detail = f"Deleted {expired.events:,} events and {expired.exposures:,} exposures."
+    return Outcome(inputs=inputs.digest(expired.retention), write=lambda _: detail)

@@ -1,0 +1,81 @@
+"""A guarded experiment that tests feed, and monitor one tick at a time."""
+
+import itertools
+from contextlib import contextmanager
+from datetime import timedelta
+
+import numpy as np
+import sqlalchemy as sa
+
+from quantab_platform.domain.destination import Destination
+from quantab_platform.store import definitions
+from tests.support.data import add_events, add_exposures
+
+SECOND, MINUTE, HOUR, DAY = (timedelta(seconds=seconds) for seconds in (1, 60, 3600, 86_400))
+GUARDRAILS_ONLY = {"analysis": "off", "aa": "off"}
+_users = itertools.count()
+
+
+class Watched:
+    """Its metric has the experiment's key for a name, and a guardrail on the median unless `tolerance` is None."""
+
+    def __init__(self, platform, key="test", *, tolerance="20%", guardrail=None, **options):
+        self.platform, self.key, self.measure = platform, key, f"{key}:p50"
+        self._rng = np.random.default_rng(4)
+        platform.metrics.add(key, unit="ms")
+        options = {"schedules": GUARDRAILS_ONLY, **options}
+        platform.experiments.create(key, {"control": 50, "treatment": 50}, [self.measure], **options)
+        if tolerance:
+            platform.guardrails.add(key, self.measure, tolerance, **(guardrail or {}))
+
+    def feed(self, control=300, treatment=None, *, slowdown=1.0, at=None, silent=False, import_id=None):
+        """New users with two page loads each. A `silent` treatment sends none."""
+        store = self.platform.store
+        at = at or store.now() - SECOND
+        sizes = {"control": control, "treatment": control if treatment is None else treatment}
+        for variant, size in sizes.items():
+            users = np.array(list(itertools.islice(_users, size)))
+            add_exposures(store, self.key, users, variant, at, import_id=import_id)
+            treated = variant == "treatment"
+            values = 1000 * self._rng.lognormal(0, 0.2, 2 * size) * (slowdown if treated else 1)
+            if not (silent and treated):
+                add_events(store, self.key, np.repeat(users, 2), values, at, import_id=import_id)
+        return self
+
+    def tick(self, after=MINUTE):
+        self.platform.store.now.advance(after)
+        done = self.platform.monitor.run_once()
+        assert not done.failed, done.runs
+        return done
+
+    @property
+    def alerts(self):
+        """Each alert's kind and state, oldest first."""
+        found = sorted(self.platform.alerts.list(self.key), key=lambda alert: alert.id)
+        return [(alert.kind, alert.state) for alert in found]
+
+    @property
+    def state(self):
+        (experiment,) = (each for each in self.platform.status().experiments if each.key == self.key)
+        return experiment.guardrails[0].state
+
+
+def add_destination(store, name, url, secret=None):
+    with store.write(create=True) as commit:
+        definitions.save(commit, Destination(name=name, url=url, secret=secret))
+
+
+@contextmanager
+def scans(store):
+    """Collect the statements that touch events, as rows or as blocks."""
+    found = []
+
+    def note(_connection, _cursor, statement, *_):
+        if "quantab_blocks" in statement or "quantab_events" in statement:
+            found.append(statement)
+
+    sa.event.listen(store.engine, "before_cursor_execute", note)
+    try:
+        yield found
+    finally:
+        sa.event.remove(store.engine, "before_cursor_execute", note)
