@@ -75,7 +75,7 @@ class Grouper(Generic[Item, Answer]):
         return group
 
 
-def _resolve(results: list[tuple[asyncio.Future[Any], object]]) -> None:
+def _resolve(results: Sequence[tuple[asyncio.Future[Any], object]]) -> None:
     for future, answer in results:
         if future.cancelled():
             continue

@@ -150,7 +150,7 @@ def test_what_is_reported_as_the_page_closes_arrives(shop):
     page = shop.visitor()
     page.goto("/")
     page.goto("/away")
-    assert wait_until(lambda: shop.rows("cls") and shop.rows("inp"), 10)
+    assert wait_until(lambda: shop.rows("cls") and shop.rows("inp"))
 
 
 def test_offline_it_gives_control_and_sends_later(shop):
@@ -188,4 +188,4 @@ def test_plain_beacons_of_text_and_of_json(shop):
         }""",
         f"{shop.site.url}/v1/events?key={shop.site.key}",
     )
-    assert wait_until(lambda: len(shop.rows("beacon")) == 2, 10)
+    assert wait_until(lambda: len(shop.rows("beacon")) == 2)

@@ -43,7 +43,7 @@ def test_kill_9_loses_nothing_acknowledged_and_doubles_nothing_retried(database_
         await_more(load, 200)
     assert load.statuses.keys() == {200, "broken"}
     assert numbers(platform) == sorted(load.acknowledged) == list(range(len(load.acknowledged)))
-    assert platform.db.check().to_dict()["problems"] == []
+    assert platform.db.check().ok
 
 
 def test_sigterm_answers_the_requests_in_flight(database_url, live):
