@@ -80,6 +80,7 @@ def run_demo(folder: Path, seed: int = 1, progress: Callable[[int, int], None] =
         progress(1, 4)
         aa = platform.aa(FINISHED, seed=seed)
         analysis = platform.analyze(FINISHED)
+        platform.check(FINISHED)
         progress(2, 4)
         looks = _watch_rollout(platform, folder, rng, clock)
         progress(3, 4)

@@ -80,7 +80,7 @@ def _contrast(found: "Demo") -> list[list[str]]:
 def _rollout(found: "Demo") -> list[list[str]]:
     from quantab_platform.demo import LOOK_EVERY, ROLLOUT, ROLLOUT_SCENARIO, TOLERANCE
     from quantab_platform.domain.times import format_duration
-    from quantab_platform.reporting.numbers import relative_interval
+    from quantab_platform.reporting.numbers import Scale
     from quantab_platform.reporting.sentences import describe_method
 
     setting = (
@@ -90,7 +90,8 @@ def _rollout(found: "Demo") -> list[list[str]]:
     rows = [("after", "users", "change in p90", "guardrail")]
     for number, look in enumerate(found.looks, 1):
         users = f"{look.result.control.users + look.result.treatment.users:,}"
-        rows.append((format_duration(number * LOOK_EVERY), users, relative_interval(look.harm), look.state))
+        change = Scale.relative().fitted(look.harm).interval(look.harm)
+        rows.append((format_duration(number * LOOK_EVERY), users, change, look.state))
     last = found.looks[-1].result
     outcome = "The breach raised an alert and stopped it." if found.stopped else "It is not yet decided."
     return [
