@@ -6,7 +6,6 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.times import to_us
 from quantab_platform.store import definitions, imports, streams, trust
@@ -21,24 +20,25 @@ def of(connection: Connection, experiment: Experiment, kind: str, now: datetime)
     if experiment.source is not None:
         # A warehouse does not say when it changes.
         return digest(now, experiment.to_dict())
-    end = experiment.window().end
+    stage, end = experiment.state(now), experiment.window().end
     metrics = [definitions.metric(connection, measure.metric) for measure in experiment.all_measures]
-    commits = [_last_commit(connection, "events", metric.stream, end) for metric in metrics]
-    watches_after_stop = kind == "guardrails" and experiment.stopped_at is not None
-    commits.append(_last_commit(connection, "exposures", experiment.key, None if watches_after_stop else end))
-    unfinished = [each.id for each in imports.unfinished(connection) if each.first_commit <= max(commits)]
+    # A metric flows on after an experiment is over, and what comes after the end changes nothing.
+    ends = {streams.find(connection, "events", metric.stream): end for metric in metrics}
+    watches_after_stop = kind == "guardrails" and stage == "stopped"
+    ends[streams.find(connection, "exposures", experiment.key)] = None if watches_after_stop else end
+    commits = {
+        stream.id: streams.last_commit_before(connection, stream, to_us(until) if until else None)
+        for stream, until in ends.items()
+        if stream
+    }
+    # Nor should each day's import of that metric wake every experiment that ever used it.
+    unfinished = imports.unfinished(connection) if stage == "running" else []
     verdicts = [] if kind == "aa" else trust.latest(connection, experiment.key)
     return digest(
         definitions.version(connection, "experiment", experiment.key),
-        experiment.state(now),
+        stage,
         [metric.to_dict() for metric in metrics],
         commits,
-        unfinished,
+        [each.id for each in unfinished if imports.stream_ids(connection, each.id) & commits.keys()],
         [verdict.measure for verdict in verdicts if verdict.status == "fail"],
     )
-
-
-def _last_commit(connection: Connection, kind: Kind, name: str, end: datetime | None) -> int:
-    """A metric flows on after an experiment has ended, and what comes after the end changes nothing."""
-    stream = streams.find(connection, kind, name)
-    return streams.last_commit_before(connection, stream, end and to_us(end)) if stream else 0

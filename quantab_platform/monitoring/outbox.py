@@ -1,5 +1,6 @@
 """Opening and closing alerts inside the transaction of their cause, with the messages that announce it."""
 
+import logging
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -7,10 +8,13 @@ from datetime import datetime
 from typing import Any
 
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.text import printable
 from quantab_platform.domain.times import brief_time, iso
 from quantab_platform.store import alerts, definitions
 from quantab_platform.store.alerts import Alert, Cause
 from quantab_platform.store.database import Commit
+
+log = logging.getLogger(__name__)
 
 
 def open_alert(
@@ -25,6 +29,7 @@ def open_alert(
     named = dict.fromkeys([*(experiment.notify if experiment else ()), *also_notify])
     everyone = (destination.name for destination in definitions.destinations(commit.connection))
     _announce(commit, alert, "alert.opened", named or everyone)
+    log.info("Raising alert %d. %s", alert.id, printable(alert.title))
     return alert
 
 

@@ -37,7 +37,7 @@ def describe(error: Exception) -> str:
 def log_fault(error: Exception) -> None:
     """Say where an unexpected error arose. Its causes are left out, as they may hold secrets."""
     if not isinstance(error, QuantabError):
-        log.error("%s%s", "".join(traceback.format_tb(error.__traceback__)), describe(error))
+        log.error("%s%s", scrub("".join(traceback.format_tb(error.__traceback__))), describe(error))
 
 
 class Runner:

@@ -39,7 +39,7 @@ def perform(store: Store, job: Job) -> Outcome:
     if found.health.importing:
         return _IMPORTING
     write = partial(_save_look, found) if job.urgent else partial(_save_analysis, experiment, found)
-    # The digest of an experiment that is over does not follow every import that its health mentions.
+    # The digest of an experiment that is over would not show this import's end.
     settled = not (job.over_since and "import-unfinished" in found.health.codes)
     return Outcome(inputs=seen if settled else None, write=write)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from quantab_platform.analysis.guardrails import evaluate
 from quantab_platform.monitoring import guardrails, outbox
 from quantab_platform.store import guardrail_states, imports, looks
-from tests.support.monitored import MINUTE, SECOND, Watched
+from tests.support.monitored import MINUTE, SECOND, Watched, on_sqlite
 
 BREACH = "guardrail-breached"
 
@@ -64,12 +64,13 @@ def test_a_breach_holds_until_acknowledged_even_when_the_data_recovers(platform)
     assert [state for _, state in changes(platform)] == ["breached", "safe", "breached"]
 
 
+@on_sqlite
 def test_a_bound_that_hovers_at_the_tolerance_does_not_page_again(platform):
     watched = Watched(platform).feed(slowdown=1.4)
     watched.tick()
     acknowledge(platform)
     seen = []
-    for slowdown in (1.05, 1.6):
+    for slowdown in (1.08, 1.6):
         watched.feed(slowdown=slowdown).tick()
         seen.append(evaluate(platform.store, "test").standings[0].state)
         assert watched.state == "breached"
@@ -108,6 +109,7 @@ def test_on_breach_stop_stops_says_why_and_respects_a_resume(platform, clock):
     assert platform.experiments.get("test").stopped_at is None
 
 
+@on_sqlite
 def test_switching_a_breached_guardrail_to_stop_stops_and_says_so(platform):
     watched = Watched(platform).feed(slowdown=1.5)
     watched.tick()
@@ -115,6 +117,7 @@ def test_switching_a_breached_guardrail_to_stop_stops_and_says_so(platform):
     assert [alert.details["stopped"] for alert in watched.tick().alerts] == [True]
 
 
+@on_sqlite
 def test_an_experiment_that_has_ended_is_not_stopped(platform, clock):
     watched = Watched(platform, end=clock.now + SECOND, guardrail={"on_breach": "stop"}).feed(slowdown=1.5)
     assert [alert.details["stopped"] for alert in watched.tick().alerts] == [False]
@@ -140,6 +143,7 @@ def test_a_look_at_an_old_threshold_is_not_acted_on(platform):
     assert (changes(platform), watched.alerts) == ([], [])
 
 
+@on_sqlite
 def test_a_variant_that_sends_nothing_breaches_despite_failed_health(platform):
     watched = Watched(platform).feed(silent=True)
     watched.tick()
@@ -147,6 +151,7 @@ def test_a_variant_that_sends_nothing_breaches_despite_failed_health(platform):
 
 
 @pytest.mark.parametrize("finished", [True, False])
+@on_sqlite
 def test_half_an_import_is_not_judged_while_it_is_written(platform, finished):
     watched = Watched(platform)
     with platform.store.write() as commit:

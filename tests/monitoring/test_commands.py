@@ -7,9 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from quantab_platform.monitoring import check
-from tests.support.monitored import DAY, Watched, add_destination, scans
-
-on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+from tests.support.monitored import DAY, Watched, add_destination, on_sqlite, scans
 
 
 @pytest.fixture(autouse=True)

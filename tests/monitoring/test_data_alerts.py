@@ -7,7 +7,7 @@ import numpy as np
 from quantab_platform.stats import aa
 from quantab_platform.store import imports
 from tests.support.data import add_events, add_exposures
-from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination
+from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
 
 
 def test_a_failed_sample_ratio_blocks_safe_alerts_once_and_recovers(platform, receiver):
@@ -32,6 +32,7 @@ def test_a_failed_sample_ratio_blocks_safe_alerts_once_and_recovers(platform, re
     assert told == [("alert.opened", "sample-ratio", "open"), ("alert.resolved", "sample-ratio", "resolved")]
 
 
+@on_sqlite
 def test_a_failed_check_never_silences_a_breach(platform):
     watched = Watched(platform).feed(500, 200, slowdown=2)
     breach = next(alert for alert in watched.tick().alerts if alert.kind == "guardrail-breached")
@@ -39,6 +40,7 @@ def test_a_failed_check_never_silences_a_breach(platform):
     assert breach.details["trustworthy"] is False
 
 
+@on_sqlite
 def test_health_is_watched_without_guardrails_or_their_job(platform):
     Watched(platform, "unguarded", tolerance=None).feed(500, 200)
     watched = Watched(platform, "hourly", schedules={"guardrails": "off", "aa": "off"}).feed(500, 200)
@@ -72,6 +74,7 @@ def test_a_quiet_feed_alerts_each_time_it_goes_quiet(platform):
     assert watched.alerts == [("feed-quiet", "resolved"), ("feed-quiet", "open")]
 
 
+@on_sqlite
 def test_a_feed_that_never_started_is_quiet_too(platform, clock):
     watched = Watched(platform)
     assert not watched.tick(DAY).alerts
@@ -94,6 +97,7 @@ def test_exposures_after_a_stop_alert_once_clients_have_had_time(platform):
     assert not watched.tick().runs
 
 
+@on_sqlite
 def test_a_difference_in_a_live_aa_is_an_alert(platform):
     Watched(platform, "same", live_aa=True, tolerance=None).feed()
     watched = Watched(platform, "skewed", live_aa=True, tolerance=None).feed(slowdown=0.7)
@@ -106,6 +110,7 @@ def test_a_difference_in_a_live_aa_is_an_alert(platform):
     assert "cluster-score" in alert.message
 
 
+@on_sqlite
 def test_a_failed_aa_check_alerts_with_its_job_and_blocks_safe(platform, monkeypatch, clock):
     watched = Watched(platform, tolerance="100%", schedules={"analysis": "off"})
     users = np.arange(10**6, 10**6 + 200)

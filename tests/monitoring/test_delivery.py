@@ -10,11 +10,10 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from quantab_platform.errors import InputError
 from quantab_platform.monitoring import delivery, senders
 from quantab_platform.store import definitions
-from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination
+from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
 from tests.support.receiver import eventually
 
 SECRET = "whsec_" + base64.b64encode(b"a signing key of 32 random bytes").decode()
-on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 def breached(platform, **options):

@@ -9,13 +9,14 @@ from quantab_platform.domain.settings import Settings
 from quantab_platform.monitoring import tasks
 from quantab_platform.store import definitions, jobs
 from tests.support.data import add_events
-from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, scans
+from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, on_sqlite, scans
 
 
 def ran(done):
     return [(run.job.kind, run.status) for run in done.runs]
 
 
+@on_sqlite
 def test_new_jobs_are_due_at_once_and_then_keep_their_intervals(platform):
     watched = Watched(platform, schedules={}).feed(60)
     assert ran(watched.tick(SECOND)) == [("guardrails", "ok"), ("aa", "ok"), ("analysis", "ok")]
@@ -27,12 +28,14 @@ def test_new_jobs_are_due_at_once_and_then_keep_their_intervals(platform):
     assert len(platform.results.list("test", kind="analysis")) == 2
 
 
+@on_sqlite
 def test_cron_that_starts_a_second_early_does_not_lose_a_tick(platform):
     watched = Watched(platform)
     watched.tick()
     assert len(watched.tick(59 * SECOND).runs) == 1
 
 
+@on_sqlite
 def test_a_cron_schedule_runs_at_its_times_and_missed_runs_collapse(platform, clock):
     watched = Watched(platform, schedules={"guardrails": "30 6 * * 3", "aa": "off", "analysis": "off"})
     watched.tick()
@@ -44,6 +47,7 @@ def test_a_cron_schedule_runs_at_its_times_and_missed_runs_collapse(platform, cl
     assert not watched.tick().runs
 
 
+@on_sqlite
 def test_an_experiment_is_left_alone_until_its_start(platform, clock):
     watched = Watched(platform, start=clock.now + HOUR)
     assert not watched.tick().runs
@@ -63,6 +67,7 @@ def test_a_tick_without_new_data_reads_no_events(platform):
 
 
 @pytest.mark.parametrize("change", ["tolerance", "metric"])
+@on_sqlite
 def test_a_changed_definition_is_judged_without_new_data(platform, change):
     watched = Watched(platform, tolerance="20%" if change == "metric" else "60%")
     watched.feed(slowdown=0.5 if change == "metric" else 1.4).tick()
@@ -97,6 +102,7 @@ def test_the_final_analysis_runs_at_the_end_and_again_only_for_late_events(platf
     assert not watched.tick().runs
 
 
+@on_sqlite
 def test_the_final_analysis_runs_even_with_scheduled_analyses_off(platform):
     watched = Watched(platform).feed(50)
     watched.tick()
@@ -124,6 +130,7 @@ def test_a_jump_of_the_clock_costs_one_run_and_no_gap(platform, jump):
     assert [len(watched.tick(step).runs) for step in (jump, SECOND, MINUTE)] == [1, 0, 1]
 
 
+@on_sqlite
 def test_a_monitor_whose_clock_lags_a_little_does_not_repeat_a_tick(platform):
     watched = Watched(platform)
     watched.tick()
@@ -155,6 +162,7 @@ def test_a_failing_job_stops_no_other_and_alerts_once_until_it_recovers(platform
     assert broken.alerts == [("job-failing", "resolved")]
 
 
+@on_sqlite
 def test_a_failed_daily_job_is_retried_soon_and_then_less_often(platform, clock, monkeypatch):
     Watched(platform, schedules={"guardrails": "off", "aa": "off", "analysis": "1d"}).feed(20)
     monkeypatch.setattr(tasks, "compute", lambda *_: 1 / 0)

@@ -18,10 +18,8 @@ from quantab_platform.errors import ConflictError, StoreUnavailableError
 from quantab_platform.monitoring import agenda, claims, dispatcher, polling, tasks
 from quantab_platform.monitoring.monitor import LEASE, Monitor
 from quantab_platform.store import jobs
-from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination
+from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
 from tests.support.receiver import eventually
-
-on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 # A real monitor, which says when it has found the breach and then lingers before storing it.
 DOOMED = """

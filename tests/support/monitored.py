@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import numpy as np
+import pytest
 import sqlalchemy as sa
 
 from quantab_platform.domain.destination import Destination
@@ -13,11 +14,13 @@ from tests.support.data import add_events, add_exposures
 
 SECOND, MINUTE, HOUR, DAY = (timedelta(seconds=seconds) for seconds in (1, 60, 3600, 86_400))
 GUARDRAILS_ONLY = {"analysis": "off", "aa": "off"}
+# For tests of logic that no database has a part in.
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 _users = itertools.count()
 
 
 class Watched:
-    """Its metric has the experiment's key for a name, and a guardrail on the median unless `tolerance` is None."""
+    """Its metric is named after its key, with a guardrail on the median unless `tolerance` is None."""
 
     def __init__(self, platform, key="test", *, tolerance="20%", guardrail=None, **options):
         self.platform, self.key, self.measure = platform, key, f"{key}:p50"

@@ -12,7 +12,9 @@ from quantab_platform.cli.common import (
     open_platform,
     print_json,
     say,
+    warn,
 )
+from quantab_platform.domain.times import format_duration, parse_duration
 
 app = typer.Typer()
 
@@ -35,6 +37,8 @@ def check(
     from quantab_platform.reporting.layout import wrap
     from quantab_platform.reporting.tables import render_analysis
 
+    if wait:
+        warn(f"Waiting up to {format_duration(parse_duration(wait))} for a decision.")
     with open_platform() as platform:
         gate = platform.check(key, wait)
     if as_json:
