@@ -32,17 +32,6 @@ _BINS = 20
 # In standard errors of the pooled share. A half's quantile strays by up to 4, and its density is read 4
 # further out. The rare split that needs more is worked out from its events.
 _REACH = 8.0
-# These parameters describe the method. The others describe one split.
-_SETTINGS = {
-    "alternative",
-    "cap",
-    "planned_events",
-    "resamples",
-    "step",
-    "step_source",
-    "test",
-    "variance_reduction",
-}
 _DEFAULTS = Options()
 
 
@@ -70,21 +59,10 @@ def check(
     trials = Trials(data, statistic, options, method)
     p_values, naive = trials.p_values(splits)
     usable = ~np.isnan(p_values)
+    found = replace(trials.blank(), metric=metric)
     # Splits that only just have enough data are not a fair sample of splits.
-    enough = 2 * usable.sum() >= splits
-    example = trials.compare(int(np.argmax(usable == enough)))
-    settings = {name: value for name, value in example.method.parameters.items() if name in _SETTINGS}
-    found = AACheck(
-        metric=metric,
-        statistic=example.statistic,
-        status="insufficient-data",
-        users=example.control.users + example.treatment.users,
-        events=len(data.values),
-        alpha=example.alpha,
-        seed=trials.seed,
-        method=replace(example.method, parameters=settings),
-    )
-    if not enough:
+    if 2 * usable.sum() < splits:
+        example = trials.compare(int(usable.argmin()))
         return replace(found, reason=f"Most splits gave no result. In one of them: {example.reason}")
     return replace(found, **_verdict(p_values[usable], naive[usable], options.alpha))
 
@@ -114,10 +92,34 @@ class Trials:
         self._spec = registry.choose(self._statistic, method)
         self.seed = choose_seed(options)
         data = _capped(data, options.cap)
-        whole = alone(data)
-        self._step, bounds = _window(whole, self._statistic, options)
+        self._whole = alone(data)
+        self._ties, bounds = None, (self._statistic.parameter, self._statistic.parameter)
+        if self._statistic.kind == "quantile" and len(data.values):
+            self._ties = find_ties(self._whole, self._statistic.parameter, options)
+            bounds = _window(self._whole, self._statistic.parameter, self._ties.step)
         self.splitter = Splitter(data, bounds, self.seed)
-        self._shared = Shared(self.splitter, whole)
+        self._shared = Shared(self.splitter, self._whole)
+
+    def blank(self) -> AACheck:
+        """Describe the data and the method, with no verdict yet."""
+        described = compare_reduced(self._whole, self._statistic, self._options, self._spec.name)
+        parameters = dict(described.method.parameters)
+        if self._ties is not None:
+            parameters |= self._ties.parameters
+            level, step = self._statistic.parameter, self._ties.step
+            if self._spec.name == "cluster-score" and (
+                plan := plan_adjustment(SplitReducer(self._shared, 0), level, step, self._options)
+            ):
+                parameters["variance_reduction"] = plan[1]
+        return AACheck(
+            statistic=described.statistic,
+            status="insufficient-data",
+            users=described.control.users,
+            events=described.control.events,
+            alpha=described.alpha,
+            seed=self.seed,
+            method=replace(described.method, parameters=parameters),
+        )
 
     def compare(self, split: int) -> Result:
         """Compare a split's halves in full, from their events."""
@@ -129,10 +131,10 @@ class Trials:
 
     def p_values(self, splits: int) -> tuple[Floats, Floats]:
         """Give the method's p-value in each split, and the naive method's. NaN stands for none."""
-        found = np.array([self._test(split) for split in range(splits)])
+        found = np.array([self.test(split) for split in range(splits)])
         return found[:, 0], found[:, 1]
 
-    def _test(self, split: int) -> tuple[float, float]:
+    def test(self, split: int) -> tuple[float, float]:
         options = self.options(split)
         # Another package's method may want more of a reducer than a split's can give.
         if str(self._spec.infer).startswith(f"{__package__}."):
@@ -144,18 +146,18 @@ class Trials:
         if min(arm.users for arm in reducer.activity()) < 2:
             return math.nan, math.nan
         if self._spec.name == "cluster-score":
-            p_value = _score_p_value(reducer, self._statistic, options)
+            p_value = score_p_value(reducer, self._statistic, options)
         else:
             p_value = _p_value(self._spec.load()(reducer, self._statistic, options))
-        if math.isnan(p_value) or self._statistic.kind != "quantile":
+        if math.isnan(p_value) or self._ties is None:
             return p_value, math.nan
-        level = self._statistic.parameter
-        centres = marginal.centres(reducer, level, self._step)
-        return p_value, _p_value(naive_inference(reducer, level, self._step, centres, options))
+        level, step = self._statistic.parameter, self._ties.step
+        centres = marginal.centres(reducer, level, step)
+        return p_value, _p_value(naive_inference(reducer, level, step, centres, options))
 
 
-def _score_p_value(reducer: Reducer, statistic: Statistic, options: Options) -> float:
-    """Give cluster-score's p-value without searching for its interval."""
+def score_p_value(reducer: Reducer, statistic: Statistic, options: Options) -> float:
+    """Give cluster-score's p-value without searching for its interval, or NaN if it has none."""
     level = statistic.parameter
     ties = screen(reducer, level, options)
     if isinstance(ties, Insufficient):
@@ -180,17 +182,14 @@ def _capped(data: ArmData, cap: float | None) -> ArmData:
     return replace(data, values=np.minimum(data.values, cap), history=history)
 
 
-def _window(whole: Reducer, statistic: Statistic, options: Options) -> tuple[float, tuple[float, float]]:
-    """Give the step of the ties, and the range of values that decides almost every split."""
-    events, level = whole.activity()[0].events, statistic.parameter
-    if statistic.kind != "quantile" or not events:
-        return 0.0, (statistic.parameter, statistic.parameter)
-    step = find_ties(whole, level, options).step
+def _window(whole: Reducer, level: float, step: float) -> tuple[float, float]:
+    """Give the range of values that decides almost every split."""
+    events = whole.activity()[0].events
     squares = whole.moments((whole.pooled_quantiles([level], step), []), level, step)[0].squares[0]
     # The naive method reads its density as far out as independent events would put it.
     reach = _REACH * math.sqrt(max(squares, events * level * (1 - level))) / events
     low, high = whole.pooled_quantiles(np.clip([level - reach, level + reach], 0, 1), step).tolist()
-    return step, (
+    return (
         low - step / 2 if level > reach else -math.inf,
         high + step / 2 if level + reach < 1 else math.inf,
     )

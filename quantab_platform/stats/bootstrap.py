@@ -86,7 +86,7 @@ def resampled_quantiles(
 
 
 def deck(reducer: Reducer, level: float, step: float) -> Deck:
-    """Describe the users at the pooled quantile. The band around it must not depend on who is in which arm."""
+    """Describe the users at the pooled quantile. The band there must not depend on who is in which arm."""
     control, treatment = reducer.activity()
     users, events = control.users + treatment.users, control.events + treatment.events
     # Half the standard error of the gap between shares, were each user's events all alike.

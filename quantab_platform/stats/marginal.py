@@ -56,9 +56,13 @@ def quantile_errors(level: float, share_errors: Pair[float], ends: Pair[Floats])
 def mass_point_refusal(
     name: str, reducer: Reducer, ties: Ties, level: float, options: Options, share_errors: Pair[float]
 ) -> Insufficient | None:
-    """Refuse a quantile that is on a mass point or could fall on one. It has no density there."""
-    first, second = (level + np.array([0, -1, 1]) * bandwidth(level, error) for error in share_errors)
-    for value in dict.fromkeys(np.concatenate(reducer.quantiles((first, second))).tolist()):
+    """Refuse where a mass point near an arm's quantile is so large that the quantile sticks to it."""
+    # Levels one standard error apart, as far as the density is read.
+    first, second = (level + np.linspace(-1, 1, 5) * bandwidth(level, error) for error in share_errors)
+    repeated = [
+        values[1:][ties.same(values[1:], values[:-1])] for values in reducer.quantiles((first, second))
+    ]
+    for value in dict.fromkeys(np.concatenate(repeated).tolist()):
         if is_mass_point(reducer, ties, value, level, options):
             return Insufficient(
                 f"A quantile lies at or next to {value:g}, a value that many events share, where {name} is "

@@ -289,7 +289,7 @@ def _score_quantile(
     ties, baseline = find_ties(reducer, level, options), float(numpy_quantiles(reducer, [level])[0][0])
     if is_mass_point(reducer, ties, baseline, level, options):
         return Insufficient(
-            f"{statistic} is {baseline:g}, a value that many events share (such as a timeout, a cap or zero), "
+            f"{statistic} is {baseline:g}, a value that many events share (a timeout, a cap or zero), "
             "so it cannot show a change. Plan for another percentile, or for a share of users."
         )
     # An error in the density is squared in the plan, so its band is wider than a test's own would be.

@@ -1,12 +1,13 @@
 """A reducer for one A/A split, which answers from the splitter's window and leaves the events alone."""
 
 from functools import cache, cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from quantab_platform.stats.arrays import ArrayReducer
 from quantab_platform.stats.columns import Columns
-from quantab_platform.stats.distribution import Distribution, ranks
+from quantab_platform.stats.distribution import Distribution
 from quantab_platform.stats.history import ArrayCovariates
 from quantab_platform.stats.marginal import counted
 from quantab_platform.stats.reducer import (
@@ -15,6 +16,7 @@ from quantab_platform.stats.reducer import (
     Covariates,
     CovariateSums,
     Floats,
+    Ints,
     MeanMoments,
     Moments,
     Numbers,
@@ -31,6 +33,13 @@ class BeyondWindowError(Exception):
     """The question needs events that the window does not hold. Ask a reducer of the split's events."""
 
 
+class _Terms(NamedTuple):
+    """Numbers with a column for each kind, and their sums over all users."""
+
+    rows: Floats
+    totals: Floats
+
+
 class Shared:
     """Whatever is the same in every split, worked out once."""
 
@@ -42,11 +51,18 @@ class Shared:
         self.covariates = cache(self._covariates)
         self.errors = cache(ArrayCovariates.errors)
         self.sizes, self.size_of_kind = np.unique(self.window.events, return_inverse=True)
-        self.tied, self.tie_of_event = np.unique(self.window.values, return_inverse=True)
+        self.users_by_size = np.bincount(self.size_of_kind, self.window.copies).astype(np.int64)
+        self.tied, self.first_tied = np.unique(self.window.values, return_index=True)
+        self.events_by_value = np.add.reduceat(self.window.copies[self.window.kinds], self.first_tied)
+        self.below = self._table(self.window.below)
 
     @cached_property
     def mean(self) -> float:
         return float(self.splitter.data.values.mean())
+
+    def activity(self, users_by_size: Ints) -> Activity:
+        present = (users_by_size > 0) & (self.sizes > 0)
+        return Activity(self.sizes[present], users_by_size[present])
 
     def counts(self, threshold: float, step: float) -> Floats:
         """Give sᵢ for each kind."""
@@ -57,9 +73,13 @@ class Shared:
         parts = counted(window.values, threshold, step)
         return window.below + np.bincount(window.kinds, parts, len(window.events)).astype(np.float64)
 
-    def _terms(self, threshold: float, level: float, step: float) -> Floats:
+    def _terms(self, threshold: float, level: float, step: float) -> _Terms:
         r = self.counts(threshold, step) - level * self.window.events
-        return np.stack([r, r * r, r * self.window.events])
+        return self._table(r, r * r, r * self.window.events)
+
+    def _table(self, *rows: Floats | Ints) -> _Terms:
+        table = np.array(rows, np.float64)
+        return _Terms(table, table @ self.window.copies)
 
     def _covariates(self, levels: tuple[float, ...]) -> ArrayCovariates | None:
         data, history = self.splitter.data, self.splitter.data.history
@@ -77,9 +97,10 @@ class SplitReducer:
 
     def __init__(self, shared: Shared, split: int) -> None:
         self._shared, self._split = shared, split
-        control, treatment = shared.splitter.copies(split)
-        self._copies = control.astype(np.float64), treatment.astype(np.float64)
-        self._activity = self._arm_activity(0), self._arm_activity(1)
+        self._copies = shared.splitter.copies(split)
+        self._treated = self._copies[1].astype(np.float64)
+        treated = np.bincount(shared.size_of_kind, self._treated, len(shared.sizes)).astype(np.int64)
+        self._activity = shared.activity(shared.users_by_size - treated), shared.activity(treated)
 
     def activity(self) -> Pair[Activity]:
         return self._activity
@@ -94,9 +115,12 @@ class SplitReducer:
         return self._shared.common_values(low, high, origin=origin, width=width, least=least)
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:
+        found = {
+            at: self._sums(self._shared.terms(at, level, step)) for at in {*thresholds[0], *thresholds[1]}
+        }
+
         def answer(arm: int) -> Moments:
-            terms = (self._shared.terms(float(at), level, step) for at in thresholds[arm])
-            sums = np.array([np.einsum("jk,k->j", rows, self._copies[arm]) for rows in terms]).reshape(-1, 3)
+            sums = np.array([found[at][arm] for at in thresholds[arm]]).reshape(-1, 3)
             return Moments(sums[:, 0], sums[:, 1], sums[:, 2], np.zeros(len(sums)))
 
         return answer(0), answer(1)
@@ -140,27 +164,24 @@ class SplitReducer:
         found = _SplitCovariates(self, self._shared, self._split, whole)
         return found if found.both_have_history else None
 
-    def _arm_activity(self, arm: int) -> Activity:
-        sizes = self._shared.sizes
-        counts = np.bincount(self._shared.size_of_kind, self._copies[arm], len(sizes)).astype(np.int64)
-        present = (counts > 0) & (sizes > 0)
-        return Activity(sizes[present], counts[present])
+    def _sums(self, terms: _Terms) -> Pair[Floats]:
+        treated = np.einsum("jk,k->j", terms.rows, self._treated)
+        return terms.totals - treated, treated
 
     @cached_property
     def _distributions(self) -> Pair[tuple[Distribution, int, int]]:
         """Each half's events in the window, with the numbers below its start and up to its end."""
         shared, window = self._shared, self._shared.window
 
+        treated = self._copies[1].take(window.kinds)
+        if len(shared.tied) < len(treated):
+            treated = np.add.reduceat(treated, shared.first_tied)
+        counts, below = (shared.events_by_value - treated, treated), self._sums(shared.below)
+
         def describe(arm: int) -> tuple[Distribution, int, int]:
-            counts = self._copies[arm].take(window.kinds)
-            if len(shared.tied) < len(counts):
-                counts = np.bincount(shared.tie_of_event, counts)
-            below, events = (
-                int(np.einsum("k,k->", self._copies[arm], window.below)),
-                self._activity[arm].events,
-            )
-            part = Distribution(shared.tied, counts.astype(np.int64), below=below, events=events)
-            return part, below, below + int(counts.sum())
+            start = round(below[arm][0])
+            part = Distribution(shared.tied, counts[arm], below=start, events=self._activity[arm].events)
+            return part, start, start + int(counts[arm].sum())
 
         return describe(0), describe(1)
 
@@ -168,11 +189,11 @@ class SplitReducer:
         if not len(levels):
             return np.empty(0)
         (part, below, through), (low, high) = self._distributions[arm], self._shared.splitter.bounds
-        wanted = ranks(levels, part.events)
-        if wanted.min() <= below or wanted.max() > through:
+        first, last = min(levels) * part.events, max(levels) * part.events
+        if (below and first < below + 1) or (through < part.events and last > through - 1):
             raise BeyondWindowError
         found = part.quantiles(levels, step)
-        if found.min() - step / 2 < low or found.max() + step / 2 > high:
+        if step and (found.min() - step / 2 < low or found.max() + step / 2 > high):
             raise BeyondWindowError
         return found
 

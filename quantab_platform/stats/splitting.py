@@ -20,6 +20,8 @@ Words = NDArray[np.uint64]
 # Sums over all users are taken for this many splits, and this many users, in one matrix product.
 _BATCH = 64
 _CHUNK = 1 << 12
+_CACHED_EVENTS = 1 << 15
+_LOW_HALF = np.uint64(0xFFFFFFFF)
 
 
 def alone(data: ArmData) -> ArrayReducer:
@@ -87,7 +89,11 @@ class Splitter:
         return total - treated, treated
 
     def _coins(self, split: int) -> Words:
-        return np.random.SFC64([self._seed, split]).random_raw(self.data.size // 64 + 1).astype("<u8")
+        return (
+            np.random.SFC64([self._seed, split])
+            .random_raw(self.data.size // 64 + 1)
+            .astype("<u8", copy=False)
+        )
 
     def _sort_users(self) -> tuple[Ints, Window]:
         """Order the users by kind, kinds of one user first, and describe the kinds."""
@@ -97,24 +103,30 @@ class Splitter:
         rows = rows[np.argsort(data.values[rows])]
         users, values = data.users[rows], data.values[rows]
         signatures = mix((counts << 32 | below).view(np.uint64)) + _fingerprints(users, values, data.size)
-        kinds = np.unique(signatures, return_inverse=True)[1]
-        copies = np.bincount(kinds)
-        ranked = np.argsort(copies > 1, kind="stable")
-        kinds, copies = np.argsort(ranked)[kinds], copies[ranked]
-
         prints = _fingerprints(data.users, data.values, data.size)
         if data.history is not None:
             prints += mix(_fingerprints(data.history.users, data.history.values, data.size))
-        order = np.argsort(kinds.astype(np.uint64) << np.uint64(32) | prints >> np.uint64(32))
-        examples = order[copies.cumsum() - copies]
-        kept = examples[kinds[users]] == users
-        return order, Window(counts[examples], below[examples], copies, values[kept], kinds[users[kept]])
+        # Two kinds whose first 32 bits agree get interleaved, and merely count as more kinds.
+        order = np.argsort(signatures & ~_LOW_HALF | prints & _LOW_HALF)
+        starts = np.flatnonzero(np.diff(signatures[order], prepend=~signatures[order[:1]]))
+        copies = np.diff(starts, append=data.size)
+        ranked = np.argsort(copies > 1, kind="stable")
+        examples, shared = order[starts[ranked]], np.repeat(copies > 1, copies)
+
+        kinds = np.full(data.size, -1)
+        kinds[examples] = np.arange(len(examples))
+        kept = kinds[users] >= 0
+        window = Window(counts[examples], below[examples], copies[ranked], values[kept], kinds[users[kept]])
+        return np.concatenate([order[~shared], order[shared]]), window
 
 
 def _fingerprints(users: Codes, values: Floats, size: int) -> Words:
     """Hash each user's values, in any order."""
     prints = np.zeros(size, np.uint64)
-    np.add.at(prints, users, mix((values + 0.0).view(np.uint64)))
+    for start in range(0, len(values), _CACHED_EVENTS):
+        rows = slice(start, start + _CACHED_EVENTS)
+        # Adding zero turns −0.0 into 0.0.
+        np.add.at(prints, users[rows], mix((values[rows] + 0.0).view(np.uint64)))
     return prints
 
 

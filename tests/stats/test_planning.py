@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from quantab_platform import Sample, compare
 from quantab_platform.errors import InputError
 from quantab_platform.stats.accrual import accrue
 from quantab_platform.stats.planning import plan
@@ -19,19 +18,6 @@ def history():
     return LOYAL.history(28, np.random.default_rng(1))
 
 
-def simulate(traffic, statistic, found, horizon, runs=500):
-    """The share of tests of the planned length that find the planned effect, and their mean users."""
-    design, rng, outcomes = getattr(found, horizon), np.random.default_rng(2), []
-    for _ in range(runs):
-        users, _, values = traffic.draw(design.days, rng)
-        entered, treated = (rng.random((2, users.max() + 1)) < [[found.coverage], [found.split]])[:, users]
-        values = traffic.rounded(values * (1 + design.relative * treated))
-        arms = (Sample(users[rows], values[rows]) for rows in (entered & ~treated, entered & treated))
-        result = compare(*arms, statistic, horizon=horizon)
-        outcomes.append((result.significant, result.control.users + result.treatment.users))
-    return np.mean(outcomes, axis=0)
-
-
 @pytest.mark.parametrize(
     ("traffic", "statistic", "horizon", "asked"),
     [
@@ -43,7 +29,9 @@ def simulate(traffic, statistic, found, horizon, runs=500):
 )
 def test_simulated_power_is_within_five_points_of_the_promise(traffic, statistic, horizon, asked):
     found = plan(*traffic.history(28, np.random.default_rng(1)), statistic, **asked)
-    power, users = simulate(traffic, statistic, found, horizon)
+    rng = np.random.default_rng(2)
+    results = [traffic.experiment(found, horizon, rng) for _ in range(500)]
+    power, users = np.mean([(r.significant, r.control.users + r.treatment.users) for r in results], axis=0)
 
     assert getattr(found, horizon).power == pytest.approx(asked.get("power", 0.8), abs=0.002)
     assert power == pytest.approx(asked.get("power", 0.8), abs=0.05)

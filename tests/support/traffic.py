@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantab_platform import Sample, compare
+
 DAY_US = 86_400_000_000
 
 
@@ -36,3 +38,12 @@ class Traffic:
     def history(self, days, rng):
         users, times, values = self.draw(days, rng)
         return users, (times * DAY_US).astype(np.int64), self.rounded(values)
+
+    def experiment(self, plan, horizon, rng):
+        """Run a test as planned, with the effect that it was planned for."""
+        design = getattr(plan, horizon)
+        users, _, values = self.draw(design.days, rng)
+        entered, treated = (rng.random((2, users.max() + 1)) < [[plan.coverage], [plan.split]])[:, users]
+        values = self.rounded(values * (1 + design.relative * treated))
+        arms = (Sample(users[rows], values[rows]) for rows in (entered & ~treated, entered & treated))
+        return compare(*arms, plan.statistic, horizon=horizon)

@@ -1,0 +1,224 @@
+"""Cells that analyse each simulated experiment once."""
+
+import csv
+import gzip
+import itertools
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from quantab_platform import Sample, compare
+from quantab_platform.stats.aa import Trials
+from quantab_platform.stats.arrays import ArrayReducer, encode
+from quantab_platform.stats.compare import compare_reduced
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.planning import plan
+from quantab_platform.stats.scenario import Scenario
+from tests.calibration.study import Cell, Limits, level_of, seeded
+from tests.support.traffic import Traffic
+
+SCORE, DELTA, BOOTSTRAP = VALID = ("cluster-score", "cluster-delta", "bootstrap")
+INDEPENDENT = ("naive", "order-statistic", "resampling-free")
+USUAL = Scenario(users=2000)
+BOTH = ("p50", "p90")
+AT_MOST, EVEN, COVERS, ALWAYS = Limits(high=0.05), Limits(0.035, 0.05), Limits(low=0.94), Limits(low=1)
+
+
+def fired(result):
+    return None if result.p_value is None else result.significant
+
+
+def covered(interval, truth):
+    return interval and interval.contains(truth)
+
+
+def false_positives(scenario, statistics, methods, rng):
+    reducer, options = ArrayReducer.from_samples(*scenario.draw(rng)), seeded(rng)
+    for statistic in statistics:
+        for method in {"mean": [DELTA], "over3000": ["two-proportion"]}.get(statistic, methods):
+            yield statistic, method, fired(compare_reduced(reducer, statistic, options, method))
+
+
+def false_positive_cells():
+    trial = partial(false_positives, Scenario(), BOTH, (*INDEPENDENT, SCORE))
+    limits = {SCORE: EVEN, **dict.fromkeys(INDEPENDENT, Limits(low=0.2))}
+    yield Cell("Events taken as independent", "6,000 users an arm", trial, limits, runs=3000)
+    trial = partial(false_positives, Scenario(events_per_user=1), ["p90"], (*INDEPENDENT, SCORE))
+    yield Cell(
+        "Events taken as independent", "the same, one event each", trial, dict.fromkeys(limits, AT_MOST)
+    )
+
+    everything = (*BOTH, "mean", "over3000")
+    for name, scenario, statistics, methods, limit in [
+        ("6,000 users an arm", Scenario(), everything, VALID, EVEN),
+        ("very active users", replace(USUAL, pareto=1.2), everything, VALID, AT_MOST),
+        ("steps of 8 ms", replace(USUAL, step=8), BOTH, VALID[:2], EVEN),
+        ("steps of 100 ms", replace(USUAL, step=100), BOTH, VALID[:2], EVEN),
+        ("steps of 400 ms", replace(USUAL, step=400), ["p50"], VALID, EVEN),
+        ("100 users an arm", Scenario(users=100), everything, VALID, AT_MOST),
+        ("far tail", USUAL, ["p99"], VALID, AT_MOST),
+        ("95/5 split", Scenario(users=3800, treatment_users=200), everything[1:], VALID, AT_MOST),
+    ]:
+        limits = {**dict.fromkeys((*VALID, "two-proportion"), AT_MOST), SCORE: limit}
+        yield Cell("False positives", name, partial(false_positives, scenario, statistics, methods), limits)
+
+
+def real_data_cell(path):
+    """Split the users of a CSV file, gzipped or not, that has the columns user_id and value."""
+
+    @cache
+    def trials(statistic, method):
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
+            rows = list(csv.DictReader(file))
+        sample = Sample([row["user_id"] for row in rows], [float(row["value"]) for row in rows])
+        return Trials(encode(sample)[0], statistic, Options(seed=0), method)
+
+    splits = itertools.count()
+
+    def trial(rng):
+        split = next(splits)
+        for statistic, method in [*((s, m) for s in BOTH for m in (SCORE, DELTA)), ("mean", DELTA)]:
+            p_value, naive = trials(statistic, method).test(split)
+            yield statistic, method, None if np.isnan(p_value) else p_value < 0.05
+            if method == SCORE:
+                yield statistic, "naive", None if np.isnan(naive) else naive < 0.05
+
+    return Cell("False positives on real data", path.name.split(".")[0], trial, dict.fromkeys(VALID, AT_MOST))
+
+
+def coverage(scenario, statistics, methods, noisy, rng):
+    arms = scenario.draw(rng)
+    if noisy:
+        # Subtracting two clock readings leaves this much error in a rounded duration.
+        clocks = [rng.uniform(0, 1e6, len(arm)) for arm in arms]
+        arms = [
+            Sample(arm.users, (clock + arm.values) - clock) for arm, clock in zip(arms, clocks, strict=True)
+        ]
+    reducer, options = ArrayReducer.from_samples(*arms), seeded(rng)
+    for statistic in statistics:
+        control, treatment = scenario.quantiles(level_of(statistic))
+        for method in methods:
+            result = compare_reduced(reducer, statistic, options, method)
+            yield statistic, method, covered(result.difference, treatment - control)
+            if method == SCORE:
+                yield statistic, "cluster-score, relative", covered(result.relative, treatment / control - 1)
+
+
+def coverage_cells():
+    limits = dict.fromkeys((*VALID, "cluster-score, relative"), COVERS)
+    rounded, uneven = replace(USUAL, step=100, shift=37), Scenario(users=3600, treatment_users=400)
+    for name, scenario, statistics, methods in [
+        ("100 ms slower", replace(USUAL, shift=100), BOTH, VALID[:2]),
+        ("10% slower", replace(USUAL, effect=0.1), ["p90"], VALID),
+        ("tail doubled beyond p80", replace(USUAL, tail=1), ["p75", "p90"], VALID),
+        ("1.5 times the spread", replace(USUAL, spread=1.5), BOTH, VALID[:2]),
+        ("1.5 times the spread, 90/10", replace(uneven, spread=1.5), ["p50"], VALID),
+        ("half the spread, 90/10", replace(uneven, spread=0.5), BOTH, VALID[:2]),
+        ("very active users, 10% slower", replace(USUAL, pareto=1.2, effect=0.1), ["p90"], VALID),
+        ("steps of 100 ms, 37 ms slower", rounded, BOTH, VALID[:2]),
+        ("the same, half of users rounded", replace(rounded, rounded_users=0.5), ["p50"], VALID),
+        ("the same, all rounded, with float noise", rounded, ["p50"], VALID[:2]),
+    ]:
+        yield Cell(
+            "Coverage", name, partial(coverage, scenario, statistics, methods, "noise" in name), limits
+        )
+
+
+def with_history(scenario, statistics, rng):
+    reducer = ArrayReducer.from_samples(*scenario.draw(rng))
+    for statistic in statistics:
+        truth, result = (
+            scenario.difference(level_of(statistic)),
+            compare_reduced(reducer, statistic, Options()),
+        )
+        plain = result.unadjusted or result.difference
+        if truth:
+            yield statistic, "coverage", result.difference.contains(truth)
+            yield statistic, "power", result.significant
+            yield statistic, "power gained", result.significant - (not plain.contains(0))
+        else:
+            yield statistic, "false positives", result.significant
+        yield statistic, "variance left", (result.difference.estimate - truth, plain.estimate - truth)
+
+
+def history_cells():
+    def ratio(errors):
+        return np.divide(*np.square(errors).sum(axis=0))
+
+    six = Scenario(users=1000, history_events=6)
+    useless = replace(six, history_persistence=0)
+    for name, scenario, statistics, most_left in [
+        ("six events of history", six, BOTH, 0.5),
+        ("six, 10% slower", replace(six, effect=0.1), BOTH, 0.5),
+        ("two, steps of 100 ms", replace(six, history_events=2, step=100), ["p75"], 1),
+        ("six, very active users", replace(six, pareto=1.2), ["p75"], 1),
+        ("six, 100 users an arm", replace(six, users=100), ["p75"], 1),
+        ("useless history, 10% slower", replace(useless, effect=0.1), ["p75"], np.inf),
+        ("useless, very active users", replace(useless, pareto=1.2), ["p75"], np.inf),
+    ]:
+        limits = {
+            "false positives": AT_MOST,
+            "coverage": COVERS,
+            "variance left": Limits(high=most_left, summary=ratio),
+            "power gained": Limits(low=-0.01, summary=np.mean),
+        }
+        yield Cell("Variance reduction", name, partial(with_history, scenario, statistics), limits)
+
+
+def refusals(scenario, statistic, cap, rng):
+    reducer = ArrayReducer.from_samples(*scenario.draw(rng), cap=cap)
+    for method in VALID:
+        result = compare_reduced(reducer, statistic, seeded(rng, cap=cap), method)
+        yield statistic, method, result.status == "insufficient-data" and result.p_value is None
+
+
+def invariance(scenario, rng):
+    arms, labels = scenario.draw(rng), rng.permutation(2 * scenario.users).astype(str)
+    orders, unit = [(arm, rng.permutation(len(arm))) for arm in arms], 10.0 ** rng.integers(-6, 7)
+    changed = [Sample(labels[arm.users[rows]], arm.values[rows] * unit) for arm, rows in orders]
+    first, second = (compare(*pair, "p75") for pair in (arms, changed))
+    same = first.significant == second.significant and np.isclose(first.p_value, second.p_value, rtol=1e-6)
+    yield "p75", SCORE, same
+
+
+def certainty_cells():
+    limits = dict.fromkeys(VALID, ALWAYS)
+    for name, scenario, statistic, cap in [
+        ("an empty arm", Scenario(users=100, treatment_users=0), "p50", None),
+        ("a one-user arm", Scenario(users=100, treatment_users=1, events_per_user=50), "p50", None),
+        ("too few users beyond the quantile", Scenario(users=100), "p99", None),
+        ("a cap that 28% of events reach", Scenario(users=300), "p90", 2100),
+    ]:
+        yield Cell("Results withheld", name, partial(refusals, scenario, statistic, cap), limits)
+    for name, step in (("continuous", 0), ("steps of 100 ms", 100)):
+        trial = partial(invariance, Scenario(users=200, effect=0.1, step=step))
+        yield Cell("The same p-value in another unit, row order and labelling", name, trial, limits)
+
+
+def planned_power(traffic, statistic, horizon, asked, rng):
+    found = plan(*traffic.history(28, rng), statistic, **asked)
+    result = traffic.experiment(found, horizon, rng)
+    yield statistic, "power", result.significant
+    yield (
+        statistic,
+        "users, of those planned",
+        (result.control.users + result.treatment.users) / getattr(found, horizon).users,
+    )
+
+
+def planning_cells():
+    limits = {"power": Limits(0.75, 0.85, np.mean), "users, of those planned": Limits(0.9, 1.1, np.mean)}
+    loyal, passing = Traffic(users=2000), Traffic(users=600, stay_days=5)
+    for name, *settings in [
+        (
+            "a fixed population, 7 days, steps of 200 ms",
+            replace(loyal, step=200),
+            "p90",
+            "fixed",
+            {"days": 7},
+        ),
+        ("a fixed population, 56 days, always valid", loyal, "p50", "anytime", {"days": 56}),
+        ("users who stay 5 days, 56 days, 80/20", passing, "p75", "fixed", {"days": 56, "split": 0.2}),
+    ]:
+        yield Cell("Power at the planned size", name, partial(planned_power, *settings), limits)
