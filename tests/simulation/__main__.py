@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -24,15 +26,21 @@ PER_STORE = 10
 PROMISE = 0.05
 
 
+def run_in_new_store(setting, seeds):
+    with TemporaryDirectory() as folder:
+        return run(f"sqlite:///{folder}/quantab.db", setting, seeds)
+
+
 def simulate(setting, runs):
-    """Each setting has seeds of its own."""
+    """Each setting has seeds of its own. The stores run side by side, one on each core."""
     first = 100_000 * (HARMLESS + HARMFUL).index(setting)
+    seeds = range(first, first + runs)
+    groups = [seeds[start : start + PER_STORE] for start in range(0, runs, PER_STORE)]
     endings = []
-    for start in range(0, runs, PER_STORE):
-        with TemporaryDirectory() as folder:
-            seeds = range(first + start, first + min(start + PER_STORE, runs))
-            endings += run(f"sqlite:///{folder}/quantab.db", setting, seeds)
-        print(f"{setting.name}: {len(endings)} of {runs}", file=sys.stderr)
+    with ProcessPoolExecutor() as pool:
+        for group in pool.map(partial(run_in_new_store, setting), groups):
+            endings += group
+            print(f"{setting.name}: {len(endings)} of {runs}", file=sys.stderr)
     return endings
 
 
@@ -59,7 +67,7 @@ def report_harmful(name, endings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--harmless", type=int, default=100, help="experiments in each harmless setting")
-    parser.add_argument("--harmful", type=int, default=30, help="experiments in each harmful setting")
+    parser.add_argument("--harmful", type=int, default=40, help="experiments in each harmful setting")
     options = parser.parse_args()
     print(f"| Harmless, {LOOKS} looks | Experiments | Breached | Rate (95% interval) | With another alert |")
     print("|---|--:|--:|---|--:|")
