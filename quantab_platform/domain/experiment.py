@@ -27,6 +27,8 @@ IdColumn = Literal["user_id", "anonymous_id"]
 State = Literal["scheduled", "running", "stopped", "ended"]
 
 MAX_PLANNED_EVENTS = 10**12
+# Leaves room to divide alpha among many comparisons.
+MIN_ALPHA = 1e-6
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Variant:
 
     def __post_init__(self) -> None:
         check_name("variant name", self.name)
-        if self.weight is not None and not 0 < self.weight < 1e15:
-            raise InputError(f"The weight of {self.name!r} must be a number above 0, not {self.weight}.")
+        if self.weight is not None and not 1e-9 <= self.weight <= 1e15:
+            raise InputError(f"The weight of {self.name!r} must be above 0, such as 50, not {self.weight}.")
 
     @classmethod
     def parse(cls, text: "str | Variant") -> "Variant":
@@ -174,8 +176,8 @@ class Experiment:
     def _check_numbers(self) -> None:
         if not 0 <= self.coverage <= 1:
             raise InputError(f"The coverage must lie from 0% to 100%, not {self.coverage:.0%}.")
-        if not 0 < self.alpha < 0.5:
-            raise InputError(f"alpha must lie between 0 and 0.5, such as 0.05, not {self.alpha}.")
+        if not MIN_ALPHA <= self.alpha < 0.5:
+            raise InputError(f"alpha must lie from {MIN_ALPHA} to below 0.5, such as 0.05, not {self.alpha}.")
         if not 1 <= self.planned_events <= MAX_PLANNED_EVENTS:
             raise InputError(f"The planned events must number from 1 to {MAX_PLANNED_EVENTS:,}.")
         if self.lookback < timedelta(0):

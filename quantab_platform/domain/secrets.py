@@ -8,7 +8,8 @@ from quantab_platform.errors import InputError
 
 _REFERENCE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
-_PASSWORD = re.compile(r"(://[^\s:/]{0,256}:)[^\s]{0,1024}(?=@)")
+# Our own advice spells the placeholder PASSWORD, which should stay readable.
+_PASSWORD = re.compile(r"(://[^\s:/]{0,256}:)(?!PASSWORD@)[^\s]{0,1024}(?=@)")
 _SECRET_PARAMETER = re.compile(r"(?i)([?&;]\w{0,32}(?:password|pwd|token|secret)=)[^\s&;'\"]+")
 _HIDDEN = "***"
 

@@ -91,6 +91,7 @@ def test_a_full_definition_survives_json():
         ({"phases": (Phase(start=day(20), variants=EVEN),)}, "must come after phase 2"),
         ({"phases": (Phase(start=day(2), variants=EVEN[::-1]),)}, "same variants"),
         ({"alpha": 0.95}, "alpha"),
+        ({"alpha": 1e-300}, "alpha"),
         ({"alpha": float("nan")}, "alpha"),
         ({"planned_events": 0}, "planned events"),
         ({"id_column": "email"}, "user_id, anonymous_id"),

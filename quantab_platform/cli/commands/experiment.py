@@ -19,6 +19,7 @@ from quantab_platform.cli.definitions import CorrectOption, changes, given, prin
 from quantab_platform.domain.text import parse_pairs, shell_word
 from quantab_platform.domain.times import brief_time, parse_duration, parse_time
 from quantab_platform.domain.units import format_share
+from quantab_platform.errors import InputError
 
 if TYPE_CHECKING:
     from quantab_platform.catalog.experiments import ExperimentSummary
@@ -268,7 +269,10 @@ def _moment(text: str | None, now: datetime) -> datetime | None:
         return None
     if text.startswith("+"):
         return now + parse_duration(text[1:])
-    return now if text.lower() == "now" else parse_time(text)
+    try:
+        return now if text.lower() == "now" else parse_time(text)
+    except InputError as error:
+        raise InputError(f"{error} You can also write now, or a wait from now such as +14d.") from None
 
 
 def _row(summary: "ExperimentSummary") -> tuple[object, ...]:
