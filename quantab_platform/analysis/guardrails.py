@@ -98,6 +98,9 @@ def _with_health(standing: Standing, health: Health) -> Standing:
 
 
 def _silence(standing: Standing, health: Health) -> str | None:
+    # Files are loaded in the order of their user ids, so half of one may lack a whole variant.
+    if "import-unfinished" in health.codes:
+        return None
     arms = (standing.result.control, standing.result.treatment)
     metric = health.metrics[standing.guardrail.measure.metric]
     exposed = [metric.exposed_users[arm.variant] for arm in arms]

@@ -3,7 +3,7 @@ import pytest
 
 from quantab_platform.analysis.guardrails import evaluate
 from quantab_platform.analysis.model import Analysis
-from quantab_platform.store import trust
+from quantab_platform.store import imports, trust
 from tests.support.data import add_events, add_exposures
 from tests.support.experiments import run_experiment
 
@@ -39,6 +39,11 @@ def test_a_variant_that_sends_nothing_is_a_breach(platform, store):
     standing = look(platform)
     assert standing.state == "breached"
     assert "0 of the 100 users in treatment" in standing.why
+
+    with store.write() as commit:
+        interrupted = imports.begin(commit, "events", "big.csv", "x")
+    add_events(store, "load", [0], 1, import_id=interrupted.id)
+    assert evaluate(store, "test").standings[0].state == "insufficient-data"
 
 
 def test_no_data_is_no_evidence(platform):
