@@ -23,8 +23,9 @@ from quantab_platform.stats.reducer import Floats, Reducer
 from quantab_platform.stats.results import Inference, Insufficient, Result
 from quantab_platform.stats.sample import Sample
 from quantab_platform.stats.screening import screen
-from quantab_platform.stats.split_reducer import BeyondWindowError, Shared, SplitReducer
-from quantab_platform.stats.splitting import Splitter, alone
+from quantab_platform.stats.split_reducer import SplitReducer
+from quantab_platform.stats.split_scores import SplitScores, adjustment_stands
+from quantab_platform.stats.splitting import BeyondWindowError, Splitter, Undivided
 from quantab_platform.stats.ties import find_ties
 
 FEWEST_SPLITS, MOST_SPLITS = 20, 100_000
@@ -92,25 +93,21 @@ class Trials:
         self._spec = registry.choose(self._statistic, method)
         self.seed = choose_seed(options)
         data = _capped(data, options.cap)
-        self._whole = alone(data)
-        self._ties, bounds = None, (self._statistic.parameter, self._statistic.parameter)
+        self._whole, level = Undivided(data), self._statistic.parameter
+        self._ties, self._plan, bounds = None, None, (level, level)
         if self._statistic.kind == "quantile" and len(data.values):
-            self._ties = find_ties(self._whole, self._statistic.parameter, options)
-            bounds = _window(self._whole, self._statistic.parameter, self._ties.step)
-        self.splitter = Splitter(data, bounds, self.seed)
-        self._shared = Shared(self.splitter, self._whole)
+            self._ties = find_ties(self._whole, level, options)
+            bounds = _window(self._whole, level, self._ties.step)
+            if self._spec.name == "cluster-score":
+                self._plan = plan_adjustment(self._whole, level, self._ties.step, options)
+        self.splitter = Splitter(data, self._whole, bounds, self.seed)
 
     def blank(self) -> AACheck:
         """Describe the data and the method, with no verdict yet."""
         described = compare_reduced(self._whole, self._statistic, self._options, self._spec.name)
-        parameters = dict(described.method.parameters)
-        if self._ties is not None:
-            parameters |= self._ties.parameters
-            level, step = self._statistic.parameter, self._ties.step
-            if self._spec.name == "cluster-score" and (
-                plan := plan_adjustment(SplitReducer(self._shared, 0), level, step, self._options)
-            ):
-                parameters["variance_reduction"] = plan[1]
+        parameters = {**described.method.parameters, **(self._ties.parameters if self._ties else {})}
+        if self._plan:
+            parameters["variance_reduction"] = self._plan[1]
         return AACheck(
             statistic=described.statistic,
             status="insufficient-data",
@@ -131,15 +128,22 @@ class Trials:
 
     def p_values(self, splits: int) -> tuple[Floats, Floats]:
         """Give the method's p-value in each split, and the naive method's. NaN stands for none."""
-        found = np.array([self.test(split) for split in range(splits)])
+        found = np.full((splits, 2), np.nan)
+        if self._spec.name == "cluster-score" and self._ties:
+            level, adjustment = self._statistic.parameter, self._plan[0] if self._plan else None
+            found = SplitScores(
+                self.splitter, self._whole, level, self._ties, self._options, adjustment
+            ).p_values(splits)
+        for split in np.flatnonzero(np.isnan(found[:, 0])).tolist():
+            found[split] = self._test(split)
         return found[:, 0], found[:, 1]
 
-    def test(self, split: int) -> tuple[float, float]:
+    def _test(self, split: int) -> tuple[float, float]:
         options = self.options(split)
-        # Another package's method may want more of a reducer than a split's can give.
-        if str(self._spec.infer).startswith(f"{__package__}."):
+        # A split's reducer has no history, and another package's method may want more still.
+        if str(self._spec.infer).startswith(f"{__package__}.") and not self._plan:
             with suppress(BeyondWindowError):
-                return self._test_on(SplitReducer(self._shared, split), options)
+                return self._test_on(SplitReducer(self.splitter, split), options)
         return self._test_on(ArrayReducer(*self.splitter.arms(split)), options)
 
     def _test_on(self, reducer: Reducer, options: Options) -> tuple[float, float]:
@@ -164,8 +168,7 @@ def score_p_value(reducer: Reducer, statistic: Statistic, options: Options) -> f
         return math.nan
     plan = plan_adjustment(reducer, level, ties.step, options)
     null = Search(reducer, ties.step, plan[0] if plan else None).null(level)
-    # Whether so large an adjustment stands is only settled by the search.
-    if abs(null.gap - null.offset) > min(level, 1 - level) / 2:
+    if not adjustment_stands(null.gap - null.offset, level):
         return _p_value(cluster_score(reducer, statistic, options))
     events = sum(arm.events for arm in reducer.activity())
     return sequential.p_value(null.z, options, events)

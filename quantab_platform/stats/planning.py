@@ -20,7 +20,7 @@ from quantab_platform.stats.options import Options
 from quantab_platform.stats.reducer import Floats, Ints
 from quantab_platform.stats.results import Horizon, Insufficient, Method, Note, Status, jsonable
 from quantab_platform.stats.screening import FEWEST_USERS
-from quantab_platform.stats.splitting import alone
+from quantab_platform.stats.splitting import Undivided
 from quantab_platform.stats.ties import find_ties, is_mass_point
 
 LONGEST_DAYS = 365
@@ -285,7 +285,7 @@ def _score_quantile(
     users: Codes, values: Floats, statistic: Statistic, options: Options
 ) -> _Scores | Insufficient:
     level = statistic.parameter
-    reducer = alone(ArmData(users, values, int(users.max()) + 1))
+    reducer = Undivided(ArmData(users, values, int(users.max()) + 1))
     ties, baseline = find_ties(reducer, level, options), float(numpy_quantiles(reducer, [level])[0][0])
     if is_mass_point(reducer, ties, baseline, level, options):
         return Insufficient(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -10,38 +9,12 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.pool import Pool
 from quantab_platform.stats.reducer import Floats, Ints
-
-Counts = NDArray[np.uint8] | Ints
+from quantab_platform.stats.weighted import Weights, at_ranks, spread_quantiles
 
 # Resamples are drawn this many at a time, or fewer if a batch would pass _BATCH_CELLS weights.
 _BATCH = 128
 _BATCH_CELLS = 1 << 22
 _LOOKUP_CHUNK = 1 << 15
-
-
-@dataclass(frozen=True)
-class Weights:
-    """How often each group's users were drawn in all: a row for each group, a column for each resample.
-
-    The leading groups of one user take a byte each, which is what makes continuous data fast.
-    """
-
-    singles: NDArray[np.uint8]
-    groups: Ints
-
-    def rows(self, index: Ints) -> Counts:
-        if not len(index) or index.max() < len(self.singles):
-            return self.singles.take(index, axis=0)
-        return self.columns(slice(None)).take(index, axis=0)
-
-    def columns(self, index: Ints | slice) -> Ints:
-        return np.concatenate([self.singles[:, index], self.groups[:, index]])
-
-    def dot(self, scores: Ints) -> Ints:
-        head, tail = np.split(scores, [len(self.singles)])
-        # Doubles are exact on integers of this size, and faster here than 64-bit products.
-        total: Floats = np.einsum("g,gb->b", head.astype(np.float64), self.singles)
-        return total.astype(np.int64) + tail @ self.groups
 
 
 def resample(
@@ -119,63 +92,15 @@ def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator)
 def locate(pool: Pool, weights: Weights, step: float) -> Floats:
     """The quantile under each column of weights, or NaN where the window cannot tell."""
     # The weight within the window that lies below the quantile, times the level's denominator.
-    target = -weights.dot(pool.surplus)
+    # Doubles are exact on integers of this size.
+    target = -weights.totals(pool.surplus[None].astype(np.float64))[0].astype(np.int64)
     if not len(pool.values):
         return np.full(len(target), np.nan)
     counts = weights.rows(pool.owners)
     if step > 0:
-        return _spread_quantile(pool, counts, target / pool.level.denominator, step)
+        return spread_quantiles(
+            pool.values, (pool.low, pool.high), counts, target / pool.level.denominator, step
+        )
     rank, remainder = np.divmod(target - pool.level.numerator, pool.level.denominator)
-    lower, upper = _at_ranks(pool.values, counts, (rank, rank + (remainder > 0)))
+    lower, upper = at_ranks(pool.values, counts, (rank, rank + (remainder > 0)))
     return lower + (upper - lower) * (remainder / pool.level.denominator)
-
-
-def _at_ranks(values: Floats, counts: Counts, ranks: Sequence[Ints]) -> list[Floats]:
-    """Weighted order statistics. Block totals find the neighbourhood, so only one block is accumulated."""
-    events, resamples = counts.shape
-    columns = np.arange(resamples)
-    width = math.isqrt(events)
-    blocks = counts[: events - events % width].reshape(-1, width, resamples)
-    totals = blocks.sum(axis=1, dtype=np.int32 if counts.dtype == np.uint8 else np.int64)
-    before = np.concatenate([np.zeros((1, resamples), np.int64), totals.cumsum(axis=0)])
-    found = []
-    for rank in ranks:
-        block = (before[1:] <= rank).sum(axis=0)
-        rows = block[:, None] * width + np.arange(width)
-        running = counts[np.minimum(rows, events - 1), columns[:, None]].cumsum(axis=1, dtype=np.int64)
-        index = block * width + (running <= (rank - before[block, columns])[:, None]).sum(axis=1)
-        found.append(np.where((rank >= 0) & (index < events), values[np.minimum(index, events - 1)], np.nan))
-    return found
-
-
-def _spread_quantile(pool: Pool, counts: Counts, target: Floats, step: float) -> Floats:
-    """Where the weight reaches `target`, with every event spread evenly over ± half a step."""
-    values, starts = np.unique(pool.values, return_index=True)
-    centres = (values - values[0]) / step
-    mass = np.zeros((len(target), len(values) + 1))
-    mass[:, 1:] = np.add.reduceat(counts, starts, axis=0, dtype=np.int64).T
-    moment = (mass * np.append(0.0, centres + 0.5)).cumsum(axis=1)
-    mass = mass.cumsum(axis=1)
-
-    # The weight is linear between the ends of the events' spans, so bisect over those knots.
-    knots = np.unique(np.concatenate([centres, centres + 1]))
-    ended, begun = np.searchsorted(centres + 1, knots, "right"), np.searchsorted(centres, knots, "right")
-    rows = np.arange(len(target))
-
-    def weight_below(knot: Ints) -> Floats:
-        whole = mass[rows, ended[knot]]
-        partial = (knots[knot] + 0.5) * (mass[rows, begun[knot]] - whole)
-        weight: Floats = whole + partial - (moment[rows, begun[knot]] - moment[rows, ended[knot]])
-        return weight
-
-    left, right = np.zeros(len(target), np.int64), np.full(len(target), len(knots) - 1)
-    for _ in range(len(knots).bit_length()):
-        middle = (left + right) // 2
-        short = weight_below(middle) < target - 1e-7
-        left, right = np.where(short, middle, left), np.where(short, right, middle)
-    first, last = weight_below(left), weight_below(right)
-    fraction = np.clip((target - first) / np.maximum(last - first, 1e-300), 0, 1)
-    quantile = values[0] + (knots[left] + fraction * (knots[right] - knots[left]) - 0.5) * step
-    # Within half a step of the window's edge, events that we do not hold would count in part.
-    known = (quantile - step / 2 >= pool.low) & (quantile + step / 2 <= pool.high)
-    return np.where(known & (target > 0) & (target <= mass[:, -1]), quantile, np.nan)

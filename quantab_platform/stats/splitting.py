@@ -6,14 +6,18 @@ order of kind, counting bits gives those numbers.
 """
 
 from collections.abc import Callable, Hashable
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.arrays import ArmData, ArmHistory, ArrayReducer
 from quantab_platform.stats.columns import Columns
+from quantab_platform.stats.history import ArrayCovariates
 from quantab_platform.stats.labels import Codes, mix
-from quantab_platform.stats.reducer import Floats, Ints, Pair, Window
+from quantab_platform.stats.marginal import counted
+from quantab_platform.stats.reducer import Floats, Ints, Numbers, Pair, Window
+from quantab_platform.stats.weighted import Weights
 
 Words = NDArray[np.uint64]
 
@@ -24,9 +28,26 @@ _CACHED_EVENTS = 1 << 15
 _LOW_HALF = np.uint64(0xFFFFFFFF)
 
 
-def alone(data: ArmData) -> ArrayReducer:
-    """Give a reducer whose control is all of the data."""
-    return ArrayReducer(data, ArmData(data.users[:0], data.values[:0], 0))
+class BeyondWindowError(Exception):
+    """The question needs events that the window does not hold. Ask a reducer of the split's events."""
+
+
+class Undivided(ArrayReducer):
+    """A reducer whose control is all of the data."""
+
+    def __init__(self, data: ArmData) -> None:
+        super().__init__(data, ArmData(data.users[:0], data.values[:0], 0))
+
+    @property
+    def columns(self) -> Columns:
+        return self._arms[0]
+
+    def covariates(self, levels: Numbers) -> ArrayCovariates | None:
+        history = self._data[0].history
+        if history is None or not len(history.values):
+            return None
+        past = Columns(history.users, history.values, self.columns.size)
+        return ArrayCovariates(self._arms, (past, self._arms[1]), (history.tenure, None), levels)
 
 
 class Splitter:
@@ -36,9 +57,12 @@ class Splitter:
     whatever the users' codes or the order of the rows.
     """
 
-    def __init__(self, data: ArmData, bounds: tuple[float, float], seed: int) -> None:
+    def __init__(self, data: ArmData, whole: Undivided, bounds: tuple[float, float], seed: int) -> None:
         self.data, self.bounds, self._seed = data, bounds, seed
-        self.columns = Columns(data.users, data.values, data.size)
+        # No split changes what `whole` says of both halves together.
+        self.pooled_quantiles = cache(whole.pooled_quantiles)
+        self.common_values = lru_cache(64)(whole.common_values)
+        self.columns = whole.columns
         self.order, self.window = self._sort_users()
         self._singles = int(np.count_nonzero(self.window.copies == 1))
         edges = self._singles + np.concatenate([[0], self.window.copies[self._singles :].cumsum()])
@@ -46,6 +70,10 @@ class Splitter:
         self._edge_masks = (np.uint64(1) << (edges & 63).astype(np.uint64)) - np.uint64(1)
         self._features: dict[Hashable, tuple[Floats, Floats]] = {}
         self._sums: dict[Hashable, tuple[int, Floats]] = {}
+
+    @cached_property
+    def mean(self) -> float:
+        return float(self.data.values.mean())
 
     def treated(self, split: int) -> NDArray[np.bool_]:
         """Mark, by user code, the users whom a split puts in treatment."""
@@ -58,13 +86,29 @@ class Splitter:
         treated = self.treated(split)
         return _subset(self.data, ~treated), _subset(self.data, treated)
 
-    def copies(self, split: int) -> Pair[Ints]:
-        """Count each half's users of each kind."""
-        coins = self._coins(split)
-        before = np.concatenate([[0], np.bitwise_count(coins).cumsum(dtype=np.int64)])[self._edge_words]
-        before += np.bitwise_count(coins[self._edge_words] & self._edge_masks)
-        treated = np.concatenate([_unpack(coins, self._singles), np.diff(before)])
-        return self.window.copies - treated, treated
+    def counts(self, threshold: float, step: float) -> Floats:
+        """Give sᵢ for each kind."""
+        (low, high), window = self.bounds, self.window
+        if threshold - step / 2 < np.nextafter(low, -np.inf) or threshold + step / 2 > high:
+            raise BeyondWindowError
+        parts = counted(window.values, threshold, step)
+        return window.below + np.bincount(window.kinds, parts, len(window.events)).astype(np.float64)
+
+    def terms(self, threshold: float, level: float, step: float) -> Floats:
+        """Give rows of rᵢ, rᵢ² and rᵢnᵢ, for each kind."""
+        r = self.counts(threshold, step) - level * self.window.events
+        return np.stack([r, r * r, r * self.window.events])
+
+    def weights(self, splits: range) -> Pair[Weights]:
+        """Count each half's users of each kind, with a column for each split."""
+        coins = np.stack([self._coins(split) for split in splits])
+        ones, edges = np.bitwise_count(coins), self._edge_words
+        whole = np.add.reduceat(ones, edges, axis=1, dtype=np.int64)[:, :-1] * (np.diff(edges) > 0)
+        partial = np.bitwise_count(coins[:, edges] & self._edge_masks).astype(np.int64)
+        singles, groups = _unpack(coins, self._singles).T.copy(), (whole + np.diff(partial)).T
+        return Weights(singles ^ 1, self.window.copies[self._singles :, None] - groups), Weights(
+            singles, groups
+        )
 
     def sums(self, split: int, key: Hashable, features: Callable[[], Floats]) -> Pair[Floats]:
         """Sum, over each half, numbers that differ within a kind.

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from quantab_platform import stats
 from tests.calibration import many_looks, single_look
-from tests.calibration.study import markdown
+from tests.calibration.study import RUNS, markdown
 
 TESTS = Path(__file__).parents[1]
 
 
-def all_cells(files=()):
+def all_cells(files=(), runs=None):
     return [
         *single_look.false_positive_cells(),
-        *map(single_look.real_data_cell, files),
+        *(single_look.real_data_cell(path, runs or RUNS) for path in files),
         *single_look.coverage_cells(),
         *many_looks.cells(),
         *single_look.history_cells(),
@@ -60,7 +60,9 @@ def main(arguments=None):
         "--folder", type=Path, default=TESTS.parent / "build/calibration", help="keeps finished cells"
     )
     options = parser.parse_args(arguments)
-    cells = [cell for cell in all_cells(options.data) if options.only.lower() in cell.key.lower()]
+    cells = [
+        cell for cell in all_cells(options.data, options.runs) if options.only.lower() in cell.key.lower()
+    ]
     if not cells:
         parser.error(f"no cell matches {options.only!r}")
     if missing := [str(path) for path in options.data if not path.is_file()]:

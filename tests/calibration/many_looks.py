@@ -1,7 +1,7 @@
 """Cells that look at each simulated experiment again and again.
 
 Running the real test at each of 1,000 looks would take hours. So two cheaper statistics rule out the looks
-at which it is far from firing, and the real test decides the rest. `test_calibration.py` checks their margins.
+at which it is far from firing, and the real test decides the rest. A test checks their margins.
 """
 
 import math

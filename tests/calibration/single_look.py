@@ -64,27 +64,29 @@ def false_positive_cells():
         yield Cell("False positives", name, partial(false_positives, scenario, statistics, methods), limits)
 
 
-def real_data_cell(path):
+def real_data_cell(path, runs):
     """Split the users of a CSV file, gzipped or not, that has the columns user_id and value."""
 
     @cache
-    def trials(statistic, method):
+    def p_values(statistic, method):
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
             rows = list(csv.DictReader(file))
         sample = Sample([row["user_id"] for row in rows], [float(row["value"]) for row in rows])
-        return Trials(encode(sample)[0], statistic, Options(seed=0), method)
+        return np.transpose(Trials(encode(sample)[0], statistic, Options(seed=0), method).p_values(runs))
 
     splits = itertools.count()
 
     def trial(rng):
         split = next(splits)
         for statistic, method in [*((s, m) for s in BOTH for m in (SCORE, DELTA)), ("mean", DELTA)]:
-            p_value, naive = trials(statistic, method).test(split)
+            p_value, naive = p_values(statistic, method)[split]
             yield statistic, method, None if np.isnan(p_value) else p_value < 0.05
             if method == SCORE:
                 yield statistic, "naive", None if np.isnan(naive) else naive < 0.05
 
-    return Cell("False positives on real data", path.name.split(".")[0], trial, dict.fromkeys(VALID, AT_MOST))
+    return Cell(
+        "False positives on real data", path.name.split(".")[0], trial, dict.fromkeys(VALID, AT_MOST), runs
+    )
 
 
 def coverage(scenario, statistics, methods, noisy, rng):
