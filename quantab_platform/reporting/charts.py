@@ -51,9 +51,10 @@ class Axis:
 
     @classmethod
     def of_times(cls, first: datetime, last: datetime) -> Self:
-        """An axis of Unix seconds, marked at its ends and middle."""
-        pattern = "%b %d" if (last - first).days >= 4 else "%b %d %H:%M"
-        moments = (first, first + (last - first) / 2, last)
+        """An axis of Unix seconds. Only dates are short enough to mark the middle as well as the ends."""
+        by_date = (last - first).days >= 4
+        pattern = "%b %d" if by_date else "%b %d %H:%M"
+        moments = (first, first + (last - first) / 2, last) if by_date else (first, last)
         marks = tuple((moment.timestamp(), moment.strftime(pattern)) for moment in moments)
         return cls(first.timestamp(), last.timestamp(), marks)
 

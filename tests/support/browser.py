@@ -3,11 +3,12 @@
 Import the `browser` fixture into a test module, and open a context of your own from it.
 """
 
-import os
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
+
+from tests.support.services import require
 
 PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
 # Keeps Chromium from calling home, so that a test sees only the requests of its page.
@@ -29,9 +30,7 @@ def find_chromium():
 @pytest.fixture(scope="module")
 def browser():
     program = find_chromium()
-    if program is None:
-        stop = pytest.fail if os.environ.get("QUANTAB_REQUIRE_SERVICES") == "1" else pytest.skip
-        stop("Chromium is not on PATH. On Debian: apt-get install chromium")
+    require(program, "Chromium")
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=program, args=QUIET_FLAGS)
         yield chromium

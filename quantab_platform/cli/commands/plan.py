@@ -1,11 +1,10 @@
 """`quantab plan`: how many users and days an experiment needs."""
 
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
 from quantab_platform.cli.common import JsonOption, open_platform, print_json, say
-from quantab_platform.domain.experiment import IdColumn
 
 app = typer.Typer()
 
@@ -34,7 +33,15 @@ def plan(
 
     with open_platform() as platform:
         report = platform.plan(
-            measure, effect, days, power, alpha, split, coverage, history, cast(IdColumn | None, id_column)
+            measure,
+            effect,
+            days,
+            power=power,
+            alpha=alpha,
+            split=split,
+            coverage=coverage,
+            history=history,
+            id_column=id_column,
         )
     if as_json:
         print_json(report)

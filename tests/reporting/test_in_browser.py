@@ -1,0 +1,145 @@
+from datetime import timedelta
+
+import numpy as np
+import pytest
+
+from quantab_platform import Platform
+from quantab_platform.server import create_app
+from tests.support.browser import browser  # noqa: F401
+from tests.support.collector import running
+from tests.support.data import START, Clock, add_events, add_exposures
+from tests.support.experiments import MINUTE, run_experiment
+
+MARKUP = '"><img src=x>'
+ODD_KEY = f"a/b?c#{MARKUP}"
+PHONE = {"width": 320, "height": 640}
+# The lowest WCAG contrast between any text and the surface behind it.
+LOWEST_CONTRAST = """() => {
+  const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(c => c / 255)
+    .map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, c, i) => sum + c * [0.2126, 0.7152, 0.0722][i], 0.05);
+  return Math.min(...[...document.querySelectorAll("p, a, dt, dd, th, td, h1, h2, span, text")].map(node => {
+    const ink = light(getComputedStyle(node)[node.tagName === "text" ? "fill" : "color"]);
+    const paper = light(getComputedStyle(node.closest(".card") ?? document.body).backgroundColor);
+    return Math.max(ink / paper, paper / ink);
+  }));
+}"""
+OVERLAPPING_LABELS = """() => [...document.querySelectorAll("svg[role=img]")].flatMap(chart => {
+  const labels = [...chart.querySelectorAll("text")]
+    .map(node => [node.textContent, node.getBoundingClientRect()]);
+  return labels.flatMap(([text, a], i) => labels.slice(0, i)
+    .filter(([, b]) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom)
+    .map(([other]) => `${other} and ${text}`));
+})"""
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """One experiment with everything that a report can show, and one with markup in every name."""
+    clock = Clock(START + timedelta(hours=1))
+    with Platform(f"sqlite:///{tmp_path_factory.mktemp('pages')}/q.db", clock=clock) as platform:
+        platform.metrics.add("load", unit="ms")
+        run_experiment(platform, users=3000, effect=-0.15, tail=2.0)
+        platform.guardrails.add("test", "load:p90", "5%")
+        platform.metrics.add(MARKUP, unit="<i>")
+        variants = [f"a{MARKUP}", "b" * 128]
+        texts = {"owner": MARKUP, "description": MARKUP, "runbook": "javascript:void(0)"}
+        platform.experiments.create(ODD_KEY, dict.fromkeys(variants, 1), [f"{MARKUP}:p50"], **texts)
+        platform.guardrails.add(ODD_KEY, f"{MARKUP}:p50", "5%")
+        add_exposures(platform.store, ODD_KEY, range(400), variants * 200)
+        add_events(
+            platform.store,
+            MARKUP,
+            range(400),
+            np.arange(400) * np.tile([1, 3], 200),
+            START + MINUTE,
+            page=MARKUP,
+        )
+        platform.monitor.run_once()
+        clock.advance(timedelta(hours=1))
+        yield platform
+
+
+@pytest.fixture
+def visit(browser):  # noqa: F811
+    """Opens a page, and afterwards fails on any error in it or any request for something else."""
+    contexts, strays = [], []
+
+    def open_page(url, **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.on("console", lambda message: strays.append(message.text))
+        page.on("request", lambda request: request.is_navigation_request() or strays.append(request.url))
+        page.goto(url)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert strays == []
+
+
+def saved(platform, folder, key, by):
+    platform.report(key, by).write(folder / "report.html")
+    return (folder / "report.html").as_uri()
+
+
+def test_the_file_opens_with_the_verdict_and_draws_every_chart_by_itself(filled, visit, tmp_path):
+    page = visit(saved(filled, tmp_path, "test", "device"), viewport={"width": 1100, "height": 800})
+    verdict = page.locator("#verdict .sentence")
+    assert "ms slower" in verdict.inner_text()
+    assert verdict.bounding_box()["y"] < 200
+    charts = {
+        name: page.locator(f"#{name} svg[role=img]").count()
+        for name in ("results", "curves", "segments", "history", "guardrails", "aa")
+    }
+    assert charts == {"results": 2, "curves": 2, "segments": 4, "history": 2, "guardrails": 1, "aa": 2}
+    assert all("cluster-score" in card.inner_text() for card in page.locator("article").all())
+
+    faster, slower = (
+        [strip.locator(part).bounding_box()["x"] for part in (".point", ".zero")]
+        for strip in page.locator("#results .strip").all()
+    )
+    assert (faster[0] < faster[1], slower[0] > slower[1]) == (True, True)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_it_reads_well_on_a_phone_in_either_scheme(filled, visit, tmp_path, scheme):
+    page = visit(saved(filled, tmp_path, "test", "device"), viewport=PHONE, color_scheme=scheme)
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+    assert page.evaluate(OVERLAPPING_LABELS) == []
+    red = page.evaluate("Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])")
+    assert (red < 64) == (scheme == "dark")
+
+
+def test_nothing_is_told_by_colour_alone(filled, visit, tmp_path):
+    page = visit(saved(filled, tmp_path, "test", None))
+    assert page.locator("#results .badge").all_inner_texts() == ["Better", "Worse"]
+    dashes = page.locator("#curves .plot :is(.control, .treatment)").evaluate_all(
+        "lines => lines.map(line => getComputedStyle(line).strokeDasharray)"
+    )
+    assert len(set(dashes)) == 2
+
+
+def test_served_pages_link_up_and_keep_names_as_text(filled, visit):
+    credentials = {"username": "", "password": filled.keys.create("reader", scope="read").secret}
+    with running(create_app(filled)) as url:
+        page = visit(url, http_credentials=credentials, viewport=PHONE)
+
+        def is_sound():
+            fits = page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+            return fits and page.locator("img, i, script, a[href^=javascript]").count() == 0
+
+        assert "breached" in page.locator("#alerts").inner_text().lower()
+        assert is_sound()
+        page.locator("#experiments").get_by_role("link", name=ODD_KEY).click()
+        assert page.locator("h1").inner_text() == ODD_KEY
+        page.get_by_role("link", name="page", exact=True).click()
+        assert page.locator("#segments .cell b").inner_text() == MARKUP
+        assert is_sound()
+        with page.expect_download() as download:
+            page.get_by_role("link", name="CSV").click()
+        assert '"segment"' in download.value.path().read_text().splitlines()[2]
+        page.get_by_role("link", name="All experiments").click()
+        assert "guardrails" in page.locator("#jobs").inner_text()
