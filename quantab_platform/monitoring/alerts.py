@@ -8,11 +8,11 @@ from sqlalchemy import Connection
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.text import check_text
 from quantab_platform.errors import NotFoundError
-from quantab_platform.monitoring import causes, outbox, senders
+from quantab_platform.monitoring import causes, guardrails, outbox, senders
 from quantab_platform.monitoring.jobs import check_limit
 from quantab_platform.store import alerts, definitions
 from quantab_platform.store.alerts import Alert
-from quantab_platform.store.database import Store
+from quantab_platform.store.database import Commit, Store
 
 _LARGEST_ID = 2**63 - 1
 
@@ -44,7 +44,7 @@ class Alerts:
             if alert.state == "open":
                 alerts.acknowledge(commit.connection, alert_id, commit.at, note)
                 if alert.kind == causes.BREACH:
-                    alerts.close(commit.connection, alert_id, commit.at)
+                    _close_breach(commit, alert)
             return _get(commit.connection, alert_id)
 
     def test(self, destination: str | None = None) -> list[Trial]:
@@ -77,6 +77,13 @@ class Alerts:
             if key is not None:
                 definitions.experiment(connection, key)
             return alerts.find(connection, experiment=key, only_open=only_open, limit=limit)
+
+
+def _close_breach(commit: Commit, alert: Alert) -> None:
+    alerts.close(commit.connection, alert.id, commit.at)
+    # An experiment that is over has no next tick to release the guardrail's state.
+    if definitions.experiment(commit.connection, alert.experiment).state(commit.at) != "running":
+        guardrails.reconsider(commit, alert.experiment)
 
 
 def _get(connection: Connection, alert_id: int) -> Alert:

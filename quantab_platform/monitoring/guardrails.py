@@ -42,13 +42,19 @@ def record(commit: Commit, look: Analysis, *, repeated: bool = False) -> Analysi
     if standings and (changes or not repeated):
         point = Look(commit.at, [standing.to_dict() for standing in standings])
         looks.append(connection, key, point, changed=bool(changes))
-    outbox.reconcile(
-        commit,
-        experiment,
-        causes.of_look(connection, experiment, look, commit.at),
-        lambda alert: alert.kind in causes.OF_LOOK,
-    )
+    alert_on_data(commit, experiment, look)
     return held
+
+
+def reconsider(commit: Commit, key: str) -> None:
+    """Act on the latest look again, without reading an event."""
+    if latest := looks.latest(commit.connection, key):
+        record(commit, Analysis.from_dict(latest.analysis), repeated=True)
+
+
+def alert_on_data(commit: Commit, experiment: Experiment, look: Analysis) -> None:
+    found = causes.of_look(commit.connection, experiment, look, commit.at)
+    outbox.reconcile(commit, experiment, found, lambda alert: alert.kind in causes.OF_LOOK)
 
 
 def _is_outdated(commit: Commit, look: Analysis) -> bool:

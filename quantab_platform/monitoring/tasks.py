@@ -14,10 +14,9 @@ from quantab_platform.lifecycle.retention import apply_retention
 from quantab_platform.monitoring import causes, guardrails, inputs, outbox
 from quantab_platform.monitoring.agenda import Job
 from quantab_platform.monitoring.claims import Outcome
-from quantab_platform.store import analyses, definitions, looks
+from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Commit, Store
 
-_UNCHANGED = "No new data."
 _IMPORTING = Outcome(inputs=None, status="skipped", write=lambda _: "Waiting for an import to finish.")
 
 
@@ -29,8 +28,7 @@ def perform(store: Store, job: Job) -> Outcome:
         experiment = definitions.experiment(connection, job.id.experiment)
         seen = inputs.of(connection, experiment, job.id.kind, store.now())
     if job.state and job.state.inputs == seen and experiment.source is None:
-        write = partial(_look_again, experiment) if job.urgent else lambda _: _UNCHANGED
-        return Outcome(inputs=seen, status="skipped", write=write)
+        return Outcome(inputs=seen, status="skipped", write=partial(_unchanged, job, experiment))
     if not job.urgent and not experiment.all_measures:
         return Outcome(inputs=seen, status="skipped", write=lambda _: "The experiment has no metric.")
     if job.id.kind == "aa":
@@ -49,20 +47,31 @@ def _save_look(look: Analysis, commit: Commit) -> str:
     return ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
 
 
-def _look_again(experiment: Experiment, commit: Commit) -> str:
+def _unchanged(job: Job, experiment: Experiment, commit: Commit) -> str:
     """Time alone can make a feed quiet, and an acknowledgement can end a breach."""
-    if latest := looks.latest(commit.connection, experiment.key):
-        guardrails.record(commit, Analysis.from_dict(latest.analysis), repeated=True)
-    return _UNCHANGED
+    if job.urgent:
+        guardrails.reconsider(commit, experiment.key)
+    elif job.id.kind == "analysis" and (previous := _latest_analysis(commit, experiment)):
+        _watch_data(commit, experiment, previous)
+    return "No new data."
+
+
+def _latest_analysis(commit: Commit, experiment: Experiment) -> Analysis | None:
+    bodies = analyses.listing(commit.connection, experiment.key, "analysis", limit=1)
+    return Analysis.from_dict(bodies[0]) if bodies else None
+
+
+def _watch_data(commit: Commit, experiment: Experiment, analysis: Analysis) -> None:
+    """Alerts about the data come from one job, or two views of it would open and close them in turn."""
+    if not experiment.schedule("guardrails").enabled:
+        guardrails.alert_on_data(commit, experiment, analysis)
 
 
 def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -> str:
-    if not experiment.schedule("guardrails").enabled:
-        found = causes.of_look(commit.connection, experiment, analysis, commit.at)
-        outbox.reconcile(commit, experiment, found, lambda alert: alert.kind in causes.OF_LOOK)
-    for body in analyses.listing(commit.connection, experiment.key, "analysis", limit=1):
-        if _findings(previous := Analysis.from_dict(body)) == _findings(analysis):
-            return f"Analysis {previous.id} still stands."
+    _watch_data(commit, experiment, analysis)
+    previous = _latest_analysis(commit, experiment)
+    if previous and _findings(previous) == _findings(analysis):
+        return f"Analysis {previous.id} still stands."
     final = "final " if experiment.state(analysis.created) != "running" else ""
     return f"Stored {final}analysis {results.save(commit, analysis).id}."
 

@@ -188,3 +188,17 @@ def test_thinning_keeps_both_ends_and_leaves_no_long_gap(times, slots):
     assert all(
         min(abs(time - times[each]) for each in kept) <= (times[-1] - times[0] + 1) / slots for time in times
     )
+
+
+@on_sqlite
+def test_a_stop_caused_by_a_wrong_import_clears_on_undo_and_acknowledgement(platform):
+    watched = Watched(platform, guardrail={"on_breach": "stop"}).feed()
+    with platform.store.write() as commit:
+        wrong = imports.begin(commit, "events", "wrong.csv", "fingerprint")
+        imports.finish(commit, wrong.id)
+    watched.feed(slowdown=10, import_id=wrong.id).tick()
+    platform.ingest.undo(wrong.id)
+    watched.tick()
+    assert watched.state == "breached"
+    acknowledge(platform)
+    assert watched.state == "safe"

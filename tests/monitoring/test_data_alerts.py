@@ -45,6 +45,7 @@ def test_health_is_watched_without_guardrails_or_their_job(platform):
     Watched(platform, "unguarded", tolerance=None).feed(500, 200)
     watched = Watched(platform, "hourly", schedules={"guardrails": "off", "aa": "off"}).feed(500, 200)
     assert sorted(alert.experiment for alert in watched.tick().alerts) == ["hourly", "unguarded"]
+    assert [alert.kind for alert in watched.tick(DAY).alerts] == ["feed-quiet", "feed-quiet"]
 
 
 def test_users_in_several_variants_alert_until_the_wrong_import_is_undone(platform, clock):
