@@ -42,9 +42,9 @@ class _Band:
     positions: list[int]
     base: Floats
     """Every user's residual, from the events below the band alone."""
-    members: Ints | slice
-    """The users who may have an event inside the band."""
-    owners: NDArray[np.intp]
+    members: Ints
+    """The users who have an event inside the band."""
+    owners: Ints
     """For each event inside, its user's index among `members`."""
     values: Floats
 
@@ -95,16 +95,13 @@ class Columns:
         for band in self._bands(distinct, level, step):
             inside = band.base[band.members]
             counts, columns = self.counts[band.members].astype(np.float64), covariates[:, band.members]
-            for position, added in zip(
-                band.positions, _added(band, distinct, step, len(inside)), strict=True
-            ):
-                sums[position] = _sums(inside + added, counts, columns)
-            if not isinstance(band.members, slice):
-                band.base[band.members] = 0
-                others = _sums(band.base, self.counts, covariates)
-                largest = np.maximum(sums[band.positions, 3], others[3])
-                sums[band.positions] += others
-                sums[band.positions, 3] = largest
+            # Everyone else has the same residual at all of the band's thresholds.
+            band.base[band.members] = 0
+            others = _sums(band.base, self.counts, covariates)
+            for position, added in zip(band.positions, _added(band, distinct, step), strict=True):
+                members = _sums(inside + added, counts, columns)
+                sums[position] = np.add(members, others)
+                sums[position, 3] = max(members[3], others[3])
         sums = sums[order]
         return Moments(sums[:, 0], sums[:, 1], sums[:, 2], sums[:, 3]), sums[:, 4:]
 
@@ -112,7 +109,7 @@ class Columns:
         """Give every user's sᵢ − level·nᵢ."""
         thresholds = np.array([threshold])
         band = next(self._bands(thresholds, level, step))
-        band.base[band.members] += next(_added(band, thresholds, step, len(band.base[band.members])))
+        band.base[band.members] += next(_added(band, thresholds, step))
         return band.base
 
     def mean_moments(self) -> MeanMoments:
@@ -128,20 +125,22 @@ class Columns:
         below = self.at_or_below(edge)
         rows = np.concatenate([*self._rows(edge, high)])
         users, values = self.users[rows], self.values[rows]
-        # A user's signature comes from ranks, so the kinds' order owes nothing to labels, rows or units.
-        signatures = mix((self.counts.astype(np.uint64) << np.uint64(32)) | below.astype(np.uint64))
-        distinct, ranks = np.unique(values, return_inverse=True)
-        np.add.at(signatures, users, mix(~np.arange(len(distinct), dtype=np.uint64))[ranks])
-        present = np.flatnonzero(self.counts)
-        examples, copies = _groups(signatures[present])
-        examples = present[examples]
-        kind_of = np.full(self.size, -1)
+        pairs = (self.counts.astype(np.int64) << 32) | below
+        members, owners = self._members(users)
+        signatures = mix(pairs[members].view(np.uint64))
+        # A sum of hashes is the same for the same values in any order. Adding zero turns −0 into 0.
+        np.add.at(signatures, owners, mix(~(values + 0.0).view(np.uint64)))
+        examples, copies = _groups(signatures)
+        kind_of = np.full(len(members), -1)
         kind_of[examples] = np.arange(len(examples))
-        kinds = kind_of[users]
-        kept = kinds >= 0
-        ranks, kinds = np.divmod(np.sort(ranks[kept] * len(examples) + kinds[kept]), max(len(examples), 1))
-        events = self.counts[examples].astype(np.int64)
-        return Window(events, below[examples].astype(np.int64), copies, distinct[ranks], kinds)
+        kinds = kind_of[owners]
+        kept = np.flatnonzero(kinds >= 0)
+        kept = kept[np.argsort(values[kept])]
+        inside = pairs[members[examples]]
+        pairs[members] = 0
+        others, other_copies = np.unique(pairs.compress(pairs > 0), return_counts=True)
+        events, under = np.divmod(np.concatenate([inside, others]), 1 << 32)
+        return Window(events, under, np.concatenate([copies, other_copies]), values[kept], kinds[kept])
 
     def thinned(self, limit: int) -> tuple[Codes, Floats]:
         rows = np.flatnonzero((self.counts > limit)[self.users])
@@ -159,17 +158,14 @@ class Columns:
             return
         ordered = self.distribution.values
         lows, highs = thresholds - step / 2, thresholds + step / 2
-        gaps = ordered.searchsorted(lows[1:], "right") - ordered.searchsorted(highs[:-1], "right")
+        gaps = np.diff(ordered.searchsorted(lows, "right"))
         cuts = np.flatnonzero(gaps > max(len(ordered) // 100, 2000)) + 1
         for positions in np.split(np.arange(len(thresholds)), cuts):
             low, high = lows[positions[0]], highs[positions[-1]]
             base = np.multiply(self.counts, -level, dtype=np.float64)
             base += self.at_or_below(low)
             rows = np.concatenate([*self._rows(low, high)])
-            members: Ints | slice = slice(None)
-            owners = self.users[rows].astype(np.intp)
-            if len(rows) < self.size // 8:
-                members, owners = np.unique(owners, return_inverse=True)
+            members, owners = self._members(self.users[rows])
             yield _Band(positions.tolist(), base, members, owners, self.values[rows])
 
     def _rows(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
@@ -183,6 +179,15 @@ class Columns:
             rows += start
             yield rows
 
+    def _members(self, users: Codes) -> tuple[Ints, Ints]:
+        """Give the distinct codes among `users`, and the place of each of `users` among those."""
+        marks = np.zeros(self.size, bool)
+        marks[users] = True
+        members = np.flatnonzero(marks)
+        places = np.empty(self.size, np.int64)
+        places[members] = np.arange(len(members))
+        return members, places[users]
+
     def _rank(self, threshold: float) -> int:
         return int(self.distribution.values.searchsorted(threshold, "right"))
 
@@ -192,8 +197,9 @@ def _tally(codes: NDArray[Any], size: int) -> NDArray[np.int32]:
     return np.bincount(codes, minlength=size).astype(np.int32)
 
 
-def _added(band: _Band, thresholds: Floats, step: float, members: int) -> Iterator[Floats]:
+def _added(band: _Band, thresholds: Floats, step: float) -> Iterator[Floats]:
     """For each of the band's thresholds, count each member's events inside the band and at or below it."""
+    members = len(band.members)
 
     def weights(values: Floats, threshold: float) -> NDArray[Any]:
         return np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold

@@ -1,7 +1,7 @@
 """Repeated values: the step that data was rounded to, and mass points such as a timeout."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,21 +46,23 @@ class Ties:
 def find_ties(reducer: Reducer, level: float, options: Options) -> Ties:
     """Take the declared step, or detect one among the events that rank near the quantile."""
     reach = min(level, 1 - level) / 2
-    levels = [0, 0.01, level - reach, level + reach, 0.99, 1]
-    smallest, p1, low, high, p99, largest = reducer.pooled_quantiles(levels).tolist()
+    levels = [0, 0.01, level - reach, level, level + reach, 0.99, 1]
+    smallest, p1, low, centre, high, p99, largest = reducer.pooled_quantiles(levels).tolist()
     # A sentinel such as 1e9 at p99 must not blur the values near the quantile.
     scale = min(p99 - p1 or math.inf, 100 * (high - low) or math.inf, largest - smallest)
     resolution = max(_NOISE * scale, 8 * math.ulp(max(abs(low), abs(high))), 1e-150)
     origin = low - _CELL_PHASE * resolution
     ties = Ties(float(options.step or 0), options.step is not None, resolution, origin, largest)
-    if ties.declared:
-        return ties
-    # Enough continuous values fill even the narrowest cells, so a tie must stand out from that.
-    by_chance = (
-        2 * reach * _events(reducer) * resolution / (high - low) if high - low > 100 * resolution else 0
-    )
-    least = int(_FEWEST_TIES + 4 * by_chance + 8 * math.sqrt(by_chance))
-    return Ties(_detect(reducer, ties, (low, high), least), False, resolution, origin, largest)
+    if not ties.declared:
+        # Enough continuous values fill even the narrowest cells, so a tie must stand out from that.
+        cells = (high - low) / resolution
+        by_chance = 2 * reach * _events(reducer) / cells if cells > 100 else 0
+        least = int(_FEWEST_TIES + 4 * by_chance + 8 * math.sqrt(by_chance))
+        ties = replace(ties, step=_detect(reducer, ties, (low, high), least))
+    # Spreading a mass point would give it an inside, where equal quantiles could seem to differ.
+    if ties.step and is_mass_point(reducer, ties, centre, level, options):
+        return replace(ties, step=0.0)
+    return ties
 
 
 def is_mass_point(reducer: Reducer, ties: Ties, value: float, level: float, options: Options) -> bool:
@@ -77,7 +79,15 @@ def is_mass_point(reducer: Reducer, ties: Ties, value: float, level: float, opti
     if options.cap is not None and ties.same(value, options.cap):
         return True
     # Rounded values thin out towards the top, so a pile on the very largest is a limit of some kind.
-    return bool(count > neighbour * (1 if ties.same(value, ties.largest) else _COMPARABLE))
+    at_top = ties.same(value, ties.largest)
+    if count <= neighbour * (1 if at_top else _COMPARABLE):
+        return False
+    # Some clients may round more coarsely than the declared step.
+    if ties.declared and ties.step and not at_top:
+        return not _detect(
+            reducer, ties, (value - 2 * ties.resolution, value + 2 * ties.resolution), _FEWEST_TIES
+        )
+    return True
 
 
 def _detect(reducer: Reducer, ties: Ties, near: tuple[float, float], least: int) -> float:
