@@ -49,7 +49,7 @@ def accrue(users: Codes, slices: Codes, scores: Floats, count: int, horizon: int
     growth = 2 * covariance.cumsum() - covariance[0]
     return Accrual(
         users=_running(_extend(arrivals, arrivals, horizon)),
-        events=np.arange(horizon + 1) * (len(users) / count),
+        events=_running(np.full(horizon, len(users) / count)),
         squares=_running(np.maximum(growth, 0)),
         scoring_users=_running(_extend(scorers, scorers, horizon)),
     )
@@ -65,7 +65,8 @@ def _tables(users: Codes, slices: Codes, scores: Floats, count: int) -> Iterator
             local = users[rows] & ((1 << _BLOCK_BITS) - 1)
             cells, size = local * count + slices[rows], (int(local.max()) + 1) * count
             events = np.bincount(cells, minlength=size).astype(np.float64)
-            yield events.reshape(-1, count), np.bincount(cells, scores[rows], size).reshape(-1, count)
+            sums = np.asarray(np.bincount(cells, scores[rows], size), np.float64)
+            yield events.reshape(-1, count), sums.reshape(-1, count)
 
 
 def _arrivals(present: NDArray[np.bool_]) -> Floats:
@@ -92,7 +93,7 @@ def _extend(series: Floats, trend: Floats, length: int) -> Floats:
     shape = lags**-power
     # Long lags are seen from few starts, and weigh less.
     seen = np.arange(count, 0, -1)[far]
-    scale = max(series[far] @ seen, 0) / (shape[far] @ seen)
+    scale = max(float(series[far] @ seen), 0) / (shape[far] @ seen)
     return np.concatenate([series, scale * shape[count:]])
 
 

@@ -89,6 +89,7 @@ class _Scores:
     values: Floats
     slope: float
     parameters: dict[str, Any]
+    notes: tuple[Note, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,7 @@ def plan(
         ),
         fixed=fixed,
         anytime=anytime,
-        notes=_notes(span, fixed, anytime),
+        notes=(*scores.notes, *_notes(span, fixed, anytime)),
     )
 
 
@@ -287,17 +288,20 @@ def _score_quantile(
     level = statistic.parameter
     reducer = Undivided(ArmData(users, values, int(users.max()) + 1))
     ties, baseline = find_ties(reducer, level, options), float(numpy_quantiles(reducer, [level])[0][0])
-    if is_mass_point(reducer, ties, baseline, level, options):
-        return Insufficient(
-            f"{statistic} is {baseline:g}, a value that many events share (a timeout, a cap or zero), "
-            "so it cannot show a change. Plan for another percentile, or for a share of users."
-        )
     # An error in the density is squared in the plan, so its band is wider than a test's own would be.
     tail = min(level, 1 - level)
     reach = tail * min(0.9, max(0.1, (len(values) * tail) ** -0.2))
     low, centre, high = reducer.pooled_quantiles([level - reach, level, level + reach], ties.step).tolist()
+    notes: tuple[Note, ...] = ()
+    if is_mass_point(reducer, ties, baseline, level, options):
+        shared = f"{statistic} is {baseline:g}, a value that many events share (a timeout, a cap or zero)"
+        if np.mean(ties.same(values, baseline)) >= reach / 2:
+            return Insufficient(
+                f"{shared}, so it cannot show a change. Plan for another percentile, or for a share of users."
+            )
+        notes = (Note("mass-point", f"{shared}. The plan holds only if the variant moves that value too."),)
     below = counted(values, centre, ties.step)
-    return _Scores(baseline, below - below.mean(), (high - low) / (2 * reach), ties.parameters)
+    return _Scores(baseline, below - below.mean(), (high - low) / (2 * reach), ties.parameters, notes)
 
 
 def _notes(span: float, *designs: Design) -> tuple[Note, ...]:

@@ -25,7 +25,8 @@ def resample(
     A resample that leaves one range is finished in the next with the same weights. Every range has its own
     random stream, so adding a wider one changes none of the answers that the others gave.
     """
-    pools, parents = [], []
+    pools: list[Pool] = []
+    parents: list[Ints] = []
     for low, high in reversed(ranges):
         pool, joined = pool.narrow(low, high)
         pools.insert(0, pool)
@@ -103,4 +104,5 @@ def locate(pool: Pool, weights: Weights, step: float) -> Floats:
         )
     rank, remainder = np.divmod(target - pool.level.numerator, pool.level.denominator)
     lower, upper = at_ranks(pool.values, counts, (rank, rank + (remainder > 0)))
-    return lower + (upper - lower) * (remainder / pool.level.denominator)
+    quantiles: Floats = lower + (upper - lower) * (remainder / pool.level.denominator)
+    return quantiles

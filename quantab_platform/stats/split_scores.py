@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats import marginal, score, sequential
-from quantab_platform.stats.cluster_score import Adjustment
 from quantab_platform.stats.history import ArrayCovariates
+from quantab_platform.stats.inversion import Adjustment
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reducer import CovariateSums, Floats, Pair, Reducer
 from quantab_platform.stats.score import Gap, Shares

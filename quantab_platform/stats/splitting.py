@@ -92,7 +92,7 @@ class Splitter:
         if threshold - step / 2 < np.nextafter(low, -np.inf) or threshold + step / 2 > high:
             raise BeyondWindowError
         parts = counted(window.values, threshold, step)
-        return window.below + np.bincount(window.kinds, parts, len(window.events)).astype(np.float64)
+        return np.asarray(window.below + np.bincount(window.kinds, parts, len(window.events)), np.float64)
 
     def terms(self, threshold: float, level: float, step: float) -> Floats:
         """Give rows of rᵢ, rᵢ² and rᵢnᵢ, for each kind."""
@@ -106,7 +106,7 @@ class Splitter:
         whole = np.add.reduceat(ones, edges, axis=1, dtype=np.int64)[:, :-1] * (np.diff(edges) > 0)
         partial = np.bitwise_count(coins[:, edges] & self._edge_masks).astype(np.int64)
         singles, groups = _unpack(coins, self._singles).T.copy(), (whole + np.diff(partial)).T
-        return Weights(singles ^ 1, self.window.copies[self._singles :, None] - groups), Weights(
+        return Weights(singles ^ np.uint8(1), self.window.copies[self._singles :, None] - groups), Weights(
             singles, groups
         )
 

@@ -147,3 +147,13 @@ def test_the_verdict_and_the_rates_interval_follow_the_binomial(splits, alpha):
         stats.binomtest(hits, splits).proportion_ci(method="wilson")
     )
     assert failing_hits(1000, 0.05) == 85
+
+
+@pytest.mark.parametrize(
+    "case", ["continuous", "steps of 8", "very active", "history", "mean", "cluster-delta"]
+)
+def test_ordinary_splits_leave_the_events_alone(case, monkeypatch):
+    scenario, statistic, method, _ = CASES[case]
+    monkeypatch.setattr(aa.Splitter, "arms", lambda *_: pytest.fail("a split divided the events"))
+
+    assert aa.check_sample(scenario.draw(9)[0], statistic, SEEDED, method=method, splits=70).splits == 70

@@ -131,3 +131,12 @@ def test_a_history_that_cannot_support_a_plan_says_why(history, change, statisti
 def test_an_impossible_question_is_refused(history, asked):
     with pytest.raises(InputError, match=f"{next(iter(asked))} must be"):
         plan(*history, "p50", **asked)
+
+
+def test_a_small_mass_point_at_the_quantile_is_noted_and_still_planned_for(history):
+    users, times, values = history
+    low, high = np.quantile(values, [0.492, 0.508])
+    found = plan(users, times, np.where((values > low) & (values < high), 1400, values), "p50", days=14)
+
+    assert found.fixed.relative == pytest.approx(plan(*history, "p50", days=14).fixed.relative, rel=0.05)
+    assert [note.code for note in found.notes] == ["mass-point"]
