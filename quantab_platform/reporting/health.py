@@ -1,10 +1,12 @@
 """An analysis's health and provenance in words, for terminals and pages alike."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from quantab_platform.analysis.model import Analysis, Check, Health, MetricHealth
 from quantab_platform.domain.times import brief_time
 from quantab_platform.reporting.numbers import counted, p_statement, percent
+from quantab_platform.stats.results import Result
 
 METHOD = "sequential tests on users, which fail below p = 0.001"
 _DROP_REASONS = {
@@ -14,6 +16,9 @@ _DROP_REASONS = {
     "excluded_user": "from users who were left out",
     "before_exposure": "before the user's exposure",
     "paused": "while the experiment was stopped",
+}
+_USED_AS_HISTORY = {
+    "before_exposure": "before the user's exposure, and used as history to narrow the intervals"
 }
 
 
@@ -45,8 +50,9 @@ def users(health: Health) -> list[list[tuple[str, ...]]]:
     return tables
 
 
-def left_out(health: Health) -> list[str]:
+def left_out(health: Health, results: Iterable[Result]) -> list[str]:
     """A line for each kind of user, exposure or event that does not count as it was sent."""
+    adjusted = {result.metric for result in results if result.unadjusted}
     tallies = [
         (health.multiple_exposures, "user", "left out for seeing several variants"),
         *(
@@ -58,7 +64,9 @@ def left_out(health: Health) -> list[str]:
     ]
     lines = [f"{counted(count, noun)} {what}" for count, noun, what in tallies if count]
     return lines + [
-        line for name, metric in health.metrics.items() for line in _events_left_out(name, metric)
+        line
+        for name, metric in health.metrics.items()
+        for line in _events_left_out(name, metric, name in adjusted)
     ]
 
 
@@ -82,9 +90,10 @@ def _test_line(name: str, check: Check) -> CheckLine:
     return CheckLine(name, check.status, "" if check.p_value is None else p_statement(check.p_value))
 
 
-def _events_left_out(name: str, metric: MetricHealth) -> list[str]:
+def _events_left_out(name: str, metric: MetricHealth, adjusted: bool) -> list[str]:
+    reasons = _DROP_REASONS | (_USED_AS_HISTORY if adjusted else {})
     lines = [
-        f"{counted(count, name + ' event')} dropped: {_DROP_REASONS.get(reason, reason)}"
+        f"{counted(count, name + ' event')} not counted: {reasons.get(reason, reason)}"
         for reason, count in metric.dropped.items()
         if count
     ]

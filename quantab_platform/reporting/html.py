@@ -12,6 +12,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
+from quantab_platform.analysis.model import Analysis
 from quantab_platform.domain.text import printable, shell_word
 from quantab_platform.domain.times import brief_time, parse_time
 from quantab_platform.reporting import checks, curves, figures, health, numbers, segments, sentences
@@ -29,9 +30,9 @@ def report_page(report: Report, dimensions: Sequence[str] | None = None) -> str:
     return _environment().get_template("report.html").render(report=report, dimensions=dimensions)
 
 
-def overview_page(status: Mapping[str, Any]) -> str:
-    """`status` is the document that `quantab status --json` prints."""
-    return _environment().get_template("overview.html").render(status=status)
+def overview_page(status: Mapping[str, Any], latest: Mapping[str, Analysis]) -> str:
+    """`status` is what `quantab status --json` prints, and `latest` each experiment's newest analysis."""
+    return _environment().get_template("overview.html").render(status=status, latest=latest)
 
 
 @cache

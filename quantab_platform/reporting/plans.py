@@ -1,11 +1,12 @@
 """A plan for an experiment, in words and as a table."""
 
 import math
+from collections.abc import Iterator
 
 from quantab_platform.analysis.planning import PlanReport
 from quantab_platform.reporting.layout import INDENT, columns, fields, paragraphs, wrap
 from quantab_platform.reporting.numbers import Scale, counted, number, percent
-from quantab_platform.stats.planning import Design
+from quantab_platform.stats.planning import Design, Plan
 
 
 def render_plan(report: PlanReport) -> str:
@@ -13,13 +14,13 @@ def render_plan(report: PlanReport) -> str:
     name = f"{report.metric.name}:{plan.statistic}"
     history = f"{counted(plan.history_users, 'user')} and {counted(plan.history_events, 'event')}"
     facts = [
-        ("history", f"{history} over {_days(plan.history_days)}"),
+        ("history", f"{history} over {number(round(plan.history_days, 1))} days"),
         (
             "design",
             f"alpha {plan.alpha:g}, {100 * plan.split:g}% in treatment, {100 * plan.coverage:g}% coverage",
         ),
-        ("method", f"{plan.method.name} by {plan.method.unit}"),
-        *(("note", note.message) for note in plan.notes),
+        ("method", f"{plan.method.name} by {plan.method.unit}, before any variance reduction"),
+        *(("note", message) for message in _notes(plan)),
     ]
     if plan.fixed is None or plan.anytime is None:
         return paragraphs([wrap(f"No plan for {name}. {plan.reason}")], fields(facts))
@@ -40,6 +41,20 @@ def render_plan(report: PlanReport) -> str:
     )
 
 
+def _notes(plan: Plan) -> Iterator[str]:
+    """The plan's notes. The one for an effect that is out of reach gains the test that it is about."""
+    for note in plan.notes:
+        if note.code != "out-of-reach":
+            yield note.message
+            continue
+        tests = "either test" if plan.fixed and plan.fixed.days is None else "the always-valid test"
+        yield (
+            f"With {tests}, this traffic cannot show that effect within a year. A row without days gives the "
+            f"users that it would take within {_days(plan.history_days)}. "
+            "Plan for a larger effect, or more coverage."
+        )
+
+
 def _sentence(design: Design, scale: Scale) -> str:
     change = f"a change of {_effect(design, scale)} {percent(design.power, 0)} of the time"
     if design.days is None:
@@ -48,7 +63,7 @@ def _sentence(design: Design, scale: Scale) -> str:
 
 
 def _row(test: str, design: Design, scale: Scale) -> tuple[str, ...]:
-    days = "-" if design.days is None else number(_tenths_up(design.days))
+    days = "-" if design.days is None else number(_rounded_up(design.days))
     return (
         test,
         days,
@@ -67,9 +82,10 @@ def _effect(design: Design, scale: Scale) -> str:
 
 
 def _days(days: float) -> str:
-    shown = number(_tenths_up(days))
+    shown = number(_rounded_up(days))
     return f"{shown} day{'' if shown == '1' else 's'}"
 
 
-def _tenths_up(days: float) -> float:
-    return math.ceil(round(10 * days, 6)) / 10
+def _rounded_up(days: float) -> float:
+    steps = 10 if days < 10 else 1
+    return math.ceil(round(steps * days, 6)) / steps

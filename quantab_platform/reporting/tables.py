@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
-from quantab_platform.analysis.model import Analysis, Health, Standing
+from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.reporting import health as health_words
 from quantab_platform.reporting import sentences
@@ -43,7 +43,7 @@ def render_analysis(analysis: Analysis) -> str:
         *(_curve(view, withheld) for view in views(analysis)),
         *(_breakdown(breakdown, analysis) for breakdown in breakdowns(analysis)),
         fields((("Note", note.message) for note in analysis.notes), ""),
-        _health(analysis.health),
+        _health(analysis),
         fields(health_words.provenance(analysis).items(), ""),
     )
 
@@ -132,7 +132,8 @@ def _breakdown(breakdown: Breakdown, analysis: Analysis) -> list[str]:
     ]
 
 
-def _health(health: Health) -> list[str]:
+def _health(analysis: Analysis) -> list[str]:
+    health = analysis.health
     state = (
         "UNTRUSTWORTHY" if not health.trustworthy else "warnings" if health.problems else "no problems found"
     )
@@ -143,5 +144,5 @@ def _health(health: Health) -> list[str]:
         *columns(checks, indent=INDENT),
         *fields([("method", health_words.METHOD)]),
         *columns(chain(*health_words.users(health)), right=(1, 2, 3), indent=INDENT),
-        *(wrap(f"{line}.", INDENT) for line in health_words.left_out(health)),
+        *(wrap(f"{line}.", INDENT) for line in health_words.left_out(health, analysis.results)),
     ]

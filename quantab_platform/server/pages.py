@@ -83,7 +83,13 @@ def create_router(platform: Platform) -> APIRouter:
     def overview() -> Response:
         from quantab_platform.reporting.html import overview_page
 
-        return HTMLResponse(overview_page(platform.status().to_dict()), headers=_headers())
+        status = platform.status()
+        latest = {
+            each.key: analysis
+            for each in status.experiments
+            for analysis in platform.results.list(each.key, kind="analysis", limit=1)
+        }
+        return HTMLResponse(overview_page(status.to_dict(), latest), headers=_headers())
 
     @router.get("/experiments/{key:path}")
     def experiment(key: str, by: str | None = None, format: str | None = None) -> Response:

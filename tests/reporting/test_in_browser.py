@@ -132,6 +132,7 @@ def test_served_pages_link_up_and_keep_names_as_text(filled, visit):
             return fits and page.locator("img, i, script, a[href^=javascript]").count() == 0
 
         assert "breached" in page.locator("#alerts").inner_text().lower()
+        assert "load p90 in treatment is" in page.locator("#experiments").inner_text()
         assert is_sound()
         page.locator("#experiments").get_by_role("link", name=ODD_KEY).click()
         assert page.locator("h1").inner_text() == ODD_KEY
