@@ -45,7 +45,7 @@ class Outbox:
         self._on_drop = on_drop
         self._rows: deque[tuple[Kind, str]] = deque()
         self._changed = threading.Condition()
-        self._added = self._settled = self._wanted = self._delivered = 0
+        self._added = self._settled = self._delivered = self._flushing = 0
         self._dropped: Counter[str] = Counter()
         self._warned_at: dict[str, float] = {}
         self._closed = False
@@ -93,9 +93,13 @@ class Outbox:
 
     def flush(self, timeout: float) -> bool:
         with self._changed:
-            target = self._wanted = self._added
+            target = self._added
+            self._flushing += 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._settled >= target or self._closed, timeout)
+            try:
+                self._changed.wait_for(lambda: self._settled >= target or self._closed, timeout)
+            finally:
+                self._flushing -= 1
             return self._settled >= target
 
     def close(self, timeout: float) -> None:
@@ -110,7 +114,7 @@ class Outbox:
 
     def _is_due(self) -> bool:
         enough = len(self._rows) >= min(_BATCH_ROWS, (self._capacity + 1) // 2)
-        return enough or self._wanted > self._settled or self._closed
+        return enough or bool(self._flushing and self._rows) or self._closed
 
     def _run(self) -> None:
         backoff = _FIRST_BACKOFF_SECONDS
@@ -126,14 +130,14 @@ class Outbox:
                 backoff = _FIRST_BACKOFF_SECONDS
             except TransportError as error:
                 self.warn("retry", f"Will retry {len(batch)} row(s): {error}.")
-                self._pause(max(error.retry_after, backoff * jitter.uniform(0.5, 1.0)))
+                self._pause(max(error.retry_after, _FIRST_BACKOFF_SECONDS), backoff * jitter.random())
                 backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 
-    def _pause(self, seconds: float) -> None:
-        """A new flush ends the wait, or a long backoff would outlast the flush at exit."""
+    def _pause(self, required: float, backoff: float) -> None:
+        """A flush ends the backoff, which could otherwise outlast the flush at exit."""
         with self._changed:
-            wanted = self._wanted
-            self._changed.wait_for(lambda: self._closed or self._wanted != wanted, seconds)
+            self._changed.wait_for(lambda: self._closed, required)
+            self._changed.wait_for(lambda: self._closed or self._flushing, backoff)
 
     def _deliver(self, batch: list[tuple[Kind, str]]) -> None:
         try:

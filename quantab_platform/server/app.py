@@ -13,7 +13,6 @@ from quantab_platform.platform import Platform
 from quantab_platform.server import openapi, pages
 from quantab_platform.server.access import authorize, find_credential, hide_keys
 from quantab_platform.server.collector import Collector
-from quantab_platform.server.directory import Snapshot
 from quantab_platform.server.limits import Limits
 from quantab_platform.server.replies import RefusedError, unavailable
 
@@ -28,8 +27,14 @@ def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
     async def require_read_key(request: Request) -> None:
         headers = dict(request.scope["headers"])
         credential = find_credential(headers, request.scope["query_string"])
-        snapshot = await collector.directory.refresh() if credential else Snapshot()
-        authorize(snapshot, credential, "read", headers)
+        if credential is not None:
+            try:
+                await collector.directory.refresh()
+            except RefusedError:
+                # `/metrics` matters most while the store is down, and no key can be revoked until it is back.
+                if credential.digest not in collector.directory.snapshot.keys:
+                    raise
+        authorize(collector.directory.snapshot, credential, "read", headers)
 
     app = FastAPI(openapi_url=None, exception_handlers={QuantabError: _explain})
     app.include_router(_public_routes(collector))

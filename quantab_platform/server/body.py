@@ -28,9 +28,12 @@ class Capacity:
 class Body:
     """One request's body. It counts against the capacity until the `with` block ends."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, *, keyless: bool) -> None:
         self._capacity = capacity
         self._limits = capacity.limits
+        self._most_bytes = self._limits.body_bytes
+        if keyless:
+            self._most_bytes = min(self._most_bytes, self._limits.keyless_body_bytes)
         self._content = bytearray()
         self._received = 0
         self._gzip: zlib._Decompress | None = None
@@ -56,7 +59,7 @@ class Body:
         elif encoding not in (b"", b"identity"):
             raise RefusedError(415, "unsupported-encoding", "Send the body as it is, or compressed by gzip.")
         declared = headers.get(b"content-length", b"").strip()
-        if declared.isdigit() and float(declared) > self._limits.body_bytes:
+        if declared.isdigit() and float(declared) > self._most_bytes:
             raise self._too_large()
         try:
             async with asyncio.timeout(self._limits.upload_seconds):
@@ -92,21 +95,21 @@ class Body:
         self._received += len(chunk)
         if self._gzip is not None:
             try:
-                chunk = self._gzip.decompress(chunk, self._limits.body_bytes - len(self._content) + 1)
+                chunk = self._gzip.decompress(chunk, self._most_bytes - len(self._content) + 1)
             except zlib.error:
                 raise _bad_gzip() from None
             if self._gzip.unused_data:
                 raise _bad_gzip()
         self._content += chunk
         self._capacity.bytes += len(chunk)
-        if max(self._received, len(self._content)) > self._limits.body_bytes:
+        if max(self._received, len(self._content)) > self._most_bytes:
             raise self._too_large()
         if self._capacity.bytes > self._limits.open_bytes and not self.is_small:
             raise _overloaded()
 
     def _too_large(self) -> RefusedError:
         message = (
-            f"A body may hold {self._limits.body_bytes:,} bytes, counted after decompression. "
+            f"This body may hold {self._most_bytes:,} bytes, counted after decompression. "
             "Send the rows in several requests."
         )
         return RefusedError(413, "body-too-large", message)

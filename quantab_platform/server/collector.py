@@ -74,7 +74,7 @@ class Collector:
                 status, document = 200, await self._config(credential, headers)
                 extra += _CONFIG_HEADERS
             else:
-                with Body(self._capacity) as body:
+                with Body(self._capacity, keyless=credential is None) as body:
                     status, document = 200, await self._collect(route, credential, headers, body, receive)
         except RefusedError as refusal:
             status, document = refusal.status, refusal.to_dict()

@@ -7,8 +7,9 @@ MIB = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    # For one request. The size holds before and after decompression.
+    # For one request. Sizes hold before and after decompression.
     body_bytes: int = 4 * MIB
+    keyless_body_bytes: int = MIB // 2  # with the key inside, as Segment allows, so read from anyone
     rows: int = 10_000
     nesting: int = 32
     upload_seconds: float = 30.0

@@ -1,43 +1,22 @@
 """Running an app under uvicorn, as `quantab serve` does."""
 
+import gc
 import signal
 import socket
 import threading
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from quantab_platform.errors import InputError
+from quantab_platform.server.protocol import Protocol
 
 _BACKLOG = 4_096
-_HEAD_BYTES = 65_536
+_GC_THRESHOLD = 20_000
 # Longer than a request waits for the store, and shorter than a service manager waits before it kills.
 _SHUTDOWN_SECONDS = 20
 # Longer than the 60 seconds for which load balancers keep a connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
-
-
-class _Protocol(HttpToolsProtocol):
-    """uvicorn's fast parser, with a limit on the URL and headers, which it would buffer without end."""
-
-    _head_bytes: int | None = None
-
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            if self._head_bytes > _HEAD_BYTES:
-                self.send_400_response(f"The URL and headers may take {_HEAD_BYTES:,} bytes.")
-                return
-            self._head_bytes += len(data)
-        super().data_received(data)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -62,7 +41,7 @@ def address(listener: socket.socket) -> str:
 def create_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=_Protocol,
+        http=Protocol,
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -84,4 +63,7 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
         # uvicorn raises the signal again when it has stopped, which would skip the caller's cleanup.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    # Spares the garbage collector the imported modules, and the objects of requests that are about to end.
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
     server.run([listener])

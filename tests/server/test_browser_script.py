@@ -80,6 +80,15 @@ def test_from_landing_pages_to_p75_lcp_by_variant(shop):
         assert lcp[arm]["events"] == page_load[arm]["events"] == len(seen[variant])
 
 
+def test_what_is_tracked_while_the_variant_is_awaited_counts(shop):
+    shop.script = "window.variant = quantab.assign('lazy'); quantab.track('search', 12);"
+    page = shop.visitor()
+    page.goto("/")
+    page.evaluate("variant.then(quantab.flush)")
+    (exposure,) = wait_until(lambda: stored(shop.site.platform, "exposures"))
+    assert exposure["time_us"] <= wait_until(lambda: shop.rows("search"))[0]["time_us"]
+
+
 def test_a_visitor_keeps_one_id_and_page_load_has_page_and_device(shop):
     page = shop.visitor(user_agent=PHONE)
     expected = []

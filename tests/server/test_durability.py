@@ -95,7 +95,7 @@ def test_it_keeps_acknowledging_during_an_import_and_the_monitors_jobs(database_
 def test_it_recovers_by_itself_from_a_postgres_crash():
     require(postgres_server.binaries(), "PostgreSQL")
     with postgres_server.Postgres() as database, Platform(database.url()) as platform:
-        key = platform.keys.create("site").secret
+        key, reader = platform.keys.create("site").secret, platform.keys.create("me", "read").secret
         with Serve(database.url()) as server, Load(server.url, key, connections=16, events=50_000) as load:
             for mode in ("immediate", "fast"):
                 await_more(load, 200)
@@ -103,7 +103,14 @@ def test_it_recovers_by_itself_from_a_postgres_crash():
                 reply = call(server.url, "/v1/events", {"events": []}, key=key)
                 assert (reply.status, reply.headers["Retry-After"]) == (503, "2")
                 assert str(database.port) not in reply.json()["message"]
-                assert [call(server.url, path).status for path in ("/healthz", "/readyz")] == [200, 503]
+                paths = ("/healthz", "/metrics", "/readyz", "/v1/config", "/")
+                assert [call(server.url, path, key=reader).status for path in paths] == [
+                    200,
+                    200,
+                    503,
+                    503,
+                    503,
+                ]
                 database.start()
             await_more(load, 200)
             assert "The store is back" in server.log

@@ -75,6 +75,9 @@ def test_growthbooks_sdk_assigns_from_our_config_as_our_client_does(site):
 def test_the_key_may_be_in_the_body(site):
     message = track("lcp", {"value": "812.5"}, context={"page": {"path": "/cart"}, "ip": "192.0.2.1"})
     assert site.post(message | {"writeKey": "wrong"}, "/v1/track", key=None).status == 401
+    assert (
+        site.post(message | {"writeKey": site.key, "a": " " * 600_000}, "/v1/track", key=None).status == 413
+    )
     assert site.post(message | {"writeKey": site.key}, "/v1/track", key=None).json()["success"] is True
     assert [(row["name"], row["value"], row["page"]) for row in stored(site.platform)] == [
         ("lcp", 812.5, "/cart")

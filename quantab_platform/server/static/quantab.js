@@ -61,7 +61,7 @@
 
   function enqueue(kind, row) {
     if (queue.length >= QUEUE_ROWS) return warn("the queue is full, so a row was dropped");
-    queue.push({ kind, row: { ...row, timestamp: stamp() } });
+    queue.push({ kind, row });
     if (document.visibilityState === "hidden") queueMicrotask(flush);
     else timer ??= setTimeout(flush, FLUSH_MS);
   }
@@ -101,7 +101,7 @@
   const pageMeasurements = new Map();
 
   function record(metric, value, fields) {
-    const row = { page: currentPage(), device, ...fields, metric, value };
+    const row = { page: currentPage(), device, ...fields, metric, value, timestamp: stamp() };
     if (row.event_id == null) return enqueue("events", { ...row, ...ids, event_id: randomId() });
     const identity = `${metric} ${row.event_id}`;
     if (!firstIds.has(identity)) firstIds.set(identity, { ...ids });
@@ -179,12 +179,12 @@
 
   const exposed = new Set();
 
-  function logExposure(row, phase) {
+  function logExposure(row, timestamp, phase) {
     const mark = JSON.stringify([row, phase]);
     if (exposed.has(mark)) return;
     exposed.add(mark);
     shown.then(() => {
-      enqueue("exposures", row);
+      enqueue("exposures", { ...row, timestamp });
       // Events count from the exposure on. What this page has already reported goes again with a later
       // time, unless the page was loaded so long ago that the variant played no part in it.
       if (performance.now() < loadedAt + LANDING_MS) pageMeasurements.forEach((send) => send());
@@ -192,6 +192,8 @@
   }
 
   async function assign(experiment, fallback = "control") {
+    // Taken before the wait, so that what the page tracks in the meantime counts.
+    const timestamp = stamp();
     const { experiments, controls } = await freshConfig();
     const split = experiments.find((entry) => entry.key === experiment);
     if (!split) return new Map(Object.entries(controls)).get(experiment) ?? fallback;
@@ -201,7 +203,7 @@
     }
     const variant = choose(split, ids[split.id]);
     if (variant === undefined) return split.variants[0];
-    logExposure({ experiment, variant, ...ids }, split.phase);
+    logExposure({ experiment, variant, ...ids }, timestamp, split.phase);
     return variant;
   }
 
@@ -209,7 +211,7 @@
     visitorId: ids.anonymous_id,
     identify: (user) => void (ids.user_id = text(user)),
     assign,
-    expose: (experiment, variant) => logExposure({ experiment, variant, ...ids }),
+    expose: (experiment, variant) => logExposure({ experiment, variant, ...ids }, stamp()),
     track: record,
     vitals,
     flush,
