@@ -99,11 +99,10 @@ class Columns:
             band.base[band.members] = 0
             others = _sums(band.base, self.counts, covariates)
             for position, added in zip(band.positions, _added(band, distinct, step), strict=True):
-                members = _sums(inside + added, counts, columns)
-                sums[position] = np.add(members, others)
-                sums[position, 3] = max(members[3], others[3])
-        sums = sums[order]
-        return Moments(sums[:, 0], sums[:, 1], sums[:, 2], sums[:, 3]), sums[:, 4:]
+                largest, *totals = _sums(inside + added, counts, columns)
+                sums[position] = [max(largest, others[0]), *np.add(totals, others[1:])]
+        rows = sums[order].T
+        return Moments(largest=rows[0], total=rows[1], squares=rows[2], by_events=rows[3]), rows[4:].T
 
     def residuals(self, threshold: float, level: float, step: float) -> Floats:
         """Give every user's sᵢ − level·nᵢ."""
@@ -117,7 +116,7 @@ class Columns:
             return MeanMoments(0.0, 0.0, 0.0, 0.0)
         mean = float(self.values.mean())
         residuals = np.asarray(np.bincount(self.users, self.values - mean, self.size), np.float64)
-        _, squares, by_events, largest = _sums(residuals, self.counts, np.empty((0, 0)))
+        largest, _, squares, by_events = _sums(residuals, self.counts, np.empty((0, 0)))
         return MeanMoments(mean, squares, by_events, largest)
 
     def window(self, low: float, high: float) -> Window:
@@ -214,9 +213,10 @@ def _added(band: _Band, thresholds: Floats, step: float) -> Iterator[Floats]:
 
 
 def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> list[float]:
+    """Give the largest r², then Σr, Σr², Σrn, and Σrx for each covariate."""
     largest = max(residuals.max(initial=0), -residuals.min(initial=0)) ** 2
     products = (dot(residuals, other) for other in covariates)
-    return [float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), largest, *products]
+    return [largest, float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), *products]
 
 
 def _groups(keys: NDArray[np.uint64]) -> tuple[Ints, Ints]:

@@ -7,6 +7,7 @@ at a few offsets. Only its standard error, which changes slowly, is interpolated
 """
 
 import math
+from bisect import insort
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _MAX_PROBES = 4
 """On each side, in one round."""
 # Across a change of at most this factor, interpolating the standard error is right to a percent or two.
 _SMOOTH = 1.1
+_SAME_OFFSET = 1e-11
 
 
 class Probe(NamedTuple):
@@ -61,6 +63,12 @@ class Trace:
     def null(self) -> Probe:
         return next(probe for probe in self.probes if probe.is_null)
 
+    def add(self, probe: Probe) -> None:
+        """Insert a probe. The null replaces any at its own offset, or rounding would decide their order."""
+        if probe.is_null:
+            self.probes = [other for other in self.probes if abs(other.offset - probe.offset) > _SAME_OFFSET]
+        insort(self.probes, probe)
+
     def crossing(self, direction: int, *, relative: bool = False, critical: float | None = None) -> float:
         """Give the offset beyond which the test rejects in a direction: infinite if it never does."""
         critical = self.critical if critical is None else critical
@@ -80,7 +88,7 @@ class Trace:
                 inner, outer = self._bracket(direction, relative, self.critical)
                 if outer is None:
                     reached, limit = direction * self.probes[::direction][-1].offset, self.limits[direction]
-                    if reached < limit * (1 - 1e-9):
+                    if reached < limit - _SAME_OFFSET:
                         offsets.update(direction * np.geomspace(reached, limit, _MAX_PROBES + 1)[1:])
                 elif inner is not None and _rough(inner, outer, relative):
                     offsets.update(np.linspace(inner.offset, outer.offset, _MAX_PROBES + 1)[1:-1])
@@ -126,9 +134,7 @@ class Search:
             probes = self._probe(at, np.concatenate(wanted), traces[0].level, null=null and not attempt)
             # The null's probe comes last, after those that were asked for.
             for trace, probe in zip([*owners, traces[0]], probes, strict=False):
-                trace.probes.append(probe)
-            for trace in traces:
-                trace.probes.sort()
+                trace.add(probe)
             wanted = [trace.next_offsets() for trace in traces]
         return traces
 

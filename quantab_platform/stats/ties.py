@@ -19,6 +19,8 @@ _CANDIDATES = 3
 _COMPARABLE = 4
 # How much rarer the third value that confirms a spacing may be.
 _RAREST = 64
+# Steps may differ by this part, as when frames of 1/60 s are logged to a tenth of a millisecond.
+_SLACK = 0.01
 
 
 @dataclass(frozen=True)
@@ -112,14 +114,18 @@ def _spacing(cells: Cells, index: int) -> float:
     if step == math.inf:
         return 0.0
     # Of two neighbours at one distance take the lower, whichever way noise fell.
-    neighbour = int(np.argmax(distances <= step * 1.01))
+    neighbour = int(np.argmax(distances <= step * (1 + _SLACK)))
     first, last = sorted((index, neighbour))
     # A timeout can be about as common as a distant rounded value, with the true steps in between.
     if cells.counts[first + 1 : last].max(initial=0) * 2 > cells.counts[neighbour]:
         return 0.0
-    # Zero and a cap are two common values too. It takes a third to make a spacing.
-    beyond = np.array([[cells.values[first] - step], [cells.values[last] + step]])
-    return step if np.abs(cells.values - beyond).min() <= step / 20 else 0.0
+    # Zero and a cap are two common values too, and so are two popular file sizes. It takes a third.
+    for end, side in ((first, -1), (last, 1)):
+        steps = side * (cells.values - cells.values[end]) / step
+        third = cells.counts[np.abs(steps - 1) <= _SLACK].sum()
+        if third > cells.counts[(steps > 0) & (steps < 1 - _SLACK)].max(initial=0):
+            return step
+    return 0.0
 
 
 def _common(reducer: Reducer, ties: Ties, bounds: tuple[float, float], least: int) -> Cells:

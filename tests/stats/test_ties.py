@@ -71,6 +71,13 @@ def test_the_distance_between_mass_points_is_not_a_step():
     assert step_of(capped, "p95") == 100
 
 
+def test_popular_values_that_follow_no_spacing_have_no_step():
+    rng = np.random.default_rng(1)
+    sizes, popularity = rng.lognormal(9, 1, 60).round(), rng.dirichlet(np.full(60, 0.3))
+    samples = changed(Scenario(users=2000), lambda values, rng: rng.choice(sizes, len(values), p=popularity))
+    assert [step_of(samples, statistic) for statistic in ("p25", "p50", "p75", "p90")] == [0] * 4
+
+
 def test_an_interval_far_narrower_than_the_step_says_so():
     assert compare(*Scenario(users=2000, step=400).draw(1), "p50").notes == ()
     assert [n.code for n in compare(*Scenario(users=60_000, step=400).draw(1), "p50").notes] == [
