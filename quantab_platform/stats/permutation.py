@@ -16,6 +16,7 @@ from typing import Self
 import numpy as np
 
 from quantab_platform.errors import UnsupportedError
+from quantab_platform.stats.columns import for_both
 from quantab_platform.stats.marginal import counted
 from quantab_platform.stats.pool import exact_level
 from quantab_platform.stats.reducer import Floats, Ints, Pair, Window
@@ -78,7 +79,10 @@ class Deck:
         return statistics
 
     def p_value(self, resamples: int, alternative: str, rng: np.random.Generator) -> float:
-        observed, shuffled = self.statistic(self.treated), self.shuffle(resamples, rng)
+        # Two halves with a stream each can run side by side, and give the same answer if they do not.
+        streams, counts = rng.spawn(2), (resamples // 2, resamples - resamples // 2)
+        halves = for_both(lambda half: self.shuffle(counts[half], streams[half]), resamples * len(self.sizes))
+        observed, shuffled = self.statistic(self.treated), np.concatenate(halves)
         if alternative == "two-sided":
             observed, shuffled = np.abs(observed), np.abs(shuffled)
         elif alternative == "less":

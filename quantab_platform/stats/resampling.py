@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.pool import Pool
 from quantab_platform.stats.reducer import Floats, Ints
-from quantab_platform.stats.weighted import Weights, at_ranks, spread_quantiles
+from quantab_platform.stats.weighted import Weights, at_ranks, batch_size, spread_quantiles
 
-# Resamples are drawn this many at a time, or fewer if a batch would pass _BATCH_CELLS weights.
 _BATCH = 128
-_BATCH_CELLS = 1 << 22
 _LOOKUP_CHUNK = 1 << 15
 
 
@@ -32,8 +30,7 @@ def resample(
         pools.insert(0, pool)
         parents.insert(0, joined)
     streams = [np.random.default_rng([*seed, depth]) for depth in range(len(pools))]
-    cells = max(len(pools[0].sizes), len(pools[0].values))
-    batch = min(_BATCH, max(8, _BATCH_CELLS // cells))
+    batch = batch_size(pools[0].sizes, pools[0].owners, step, _BATCH)
 
     estimates = np.empty(resamples)
     for start in range(0, resamples, batch):

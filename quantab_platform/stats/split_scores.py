@@ -19,10 +19,9 @@ from quantab_platform.stats.score import Gap, Shares
 from quantab_platform.stats.screening import FEWEST_USERS
 from quantab_platform.stats.splitting import Splitter
 from quantab_platform.stats.ties import Ties, is_mass_point
-from quantab_platform.stats.weighted import Weights, at_ranks, spread_quantiles
+from quantab_platform.stats.weighted import Weights, at_ranks, batch_size, spread_quantiles
 
 _BATCH = 64
-_BATCH_CELLS = 1 << 22
 
 
 class SplitScores:
@@ -46,7 +45,8 @@ class SplitScores:
 
     def p_values(self, splits: int) -> Floats:
         """Give a row (cluster-score, naive) for each split."""
-        batch = min(_BATCH, max(4, _BATCH_CELLS // max(len(self._splitter.window.values), 1)))
+        window = self._splitter.window
+        batch = batch_size(window.copies, window.kinds, self._ties.step, _BATCH)
         # Tiny samples have empty halves, whose NaNs are as they should be.
         with np.errstate(all="ignore"):
             return np.vstack([self._batch(range(splits)[at : at + batch]) for at in range(0, splits, batch)])

@@ -17,6 +17,7 @@ Counts = NDArray[np.uint8] | Ints
 
 # Small enough to stay in the cache, and for BLAS not to start threads.
 _CHUNK = 256
+_BATCH_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,13 @@ class Weights:
             rows = slice(start, min(start + _CHUNK, count))
             found += table[:, rows] @ self.singles[rows].astype(np.float64)
         return found
+
+
+def batch_size(sizes: Ints, owners: Ints, step: float, most: int) -> int:
+    """Give the draws to make at once, for groups of these sizes with these owners of the window's events."""
+    # Single users' weights take a byte, unless ties are spread.
+    width = 1 if not step and (sizes[owners] == 1).all() else 32
+    return min(most, max(4, _BATCH_BYTES // (width * max(len(sizes), len(owners), 1))))
 
 
 def at_ranks(values: Floats, counts: Counts, ranks: Sequence[Ints]) -> list[Floats]:
