@@ -82,7 +82,8 @@ def _control(samples: Samples, chosen: str | None) -> str:
     if len(by_case) < len(names):
         odd = next(name for name in names if by_case[name.casefold()] != name)
         raise InputError(
-            f"{samples.source} has both {odd!r} and {by_case[odd.casefold()]!r} as variants. Spell them one way."
+            f"{samples.source} has both {odd!r} and {by_case[odd.casefold()]!r} as variants. "
+            "Spell them one way."
         )
     if control := by_case.get((chosen or "control").casefold()):
         return control

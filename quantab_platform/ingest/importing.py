@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from quantab_platform.domain.times import to_us
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.layout import Layout, Wanted
 from quantab_platform.ingest.options import Options
-from quantab_platform.ingest.staging import OpenFile
+from quantab_platform.ingest.staging import OpenFile, Staged
 from quantab_platform.ingest.validator import FIELDS, Checked, Validator
-from quantab_platform.ingest.workspace import CHUNK_ROWS, Workspace
+from quantab_platform.ingest.workspace import Workspace
 from quantab_platform.ingest.writing import Counts, save
 from quantab_platform.store import definitions, imports
 from quantab_platform.store.database import Store
@@ -57,7 +58,7 @@ class FileReport:
         }
 
 
-def earliest(rejects: Sequence[Reject]) -> list[Reject]:
+def _earliest(rejects: Sequence[Reject]) -> list[Reject]:
     return sorted(rejects, key=lambda reject: reject.line)[:SHOWN_REJECTS]
 
 
@@ -73,7 +74,8 @@ class FileImport:
         self._file = OpenFile.open(space, path, Wanted(options, FIELDS[kind], self._dimensions, metrics))
         self._layout = self._find_layout()
         self._valueless = 0
-        self._rows = self._stage() if self._layout.used else 0
+        self._staged = self._stage() if self._layout.used else None
+        self._rows = self._staged.size if self._staged else 0
 
     def _find_layout(self) -> Layout:
         header = self._file.table.header
@@ -92,21 +94,20 @@ class FileImport:
             notes=[*layout.notes, *(hint if "variant" in layout else ())],
         )
 
-    def _stage(self) -> int:
+    def _stage(self) -> Staged:
         """Sorted as the store's key is, which also puts equal rows side by side to be numbered."""
         layout = self._layout
         self._file.load(layout)
         fields = [field for field in self._file.wanted.spellings if field in layout]
         user = f"coalesce({', '.join(field for field in ('user_id', 'anonymous_id') if field in layout)})"
         if self._kind == "exposures":
-            order = f"experiment, {user}, time_us"
-        else:
-            order = f"metric, {user}, " + (
-                "event_id, time_us, CASE WHEN event_id IS NULL THEN number END"
-                if "event_id" in layout
-                else "time_us, number"
-            )
-        return self._file.stage(fields, order)
+            return self._file.stage(fields, "experiment", user, "time_us")
+        if "event_id" not in layout:
+            return self._file.stage(fields, "metric", user, "time_us", "number")
+        unnamed = self._file.space.rows("SELECT 1 FROM cells WHERE event_id IS NULL LIMIT 1")
+        # Rows that share an id and a time must stay in the file's order, whatever their values.
+        by_value = ["CASE WHEN event_id IS NULL THEN number END"] if unnamed else []
+        return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value)
 
     def run(self, progress: Progress) -> FileReport:
         source = self._file.source
@@ -116,13 +117,19 @@ class FileImport:
         counts = Counts(**record.counts) if resumed else Counts()
         first_rejects: list[Reject] = []
         # Rows before the resumed position are checked again, since equal rows are numbered in order.
-        for position, checked in self._checked():
-            first_rejects = earliest([*first_rejects, *checked.rejects])
-            if position > resumed:
-                with self._store.write() as commit:
-                    counts += save(commit, [checked], record.id)[0]
-                    imports.progress(commit, record.id, position, counts.to_dict())
-            progress(position, self._rows)
+        chunks = self._checked()
+        with ThreadPoolExecutor(1, "quantab-ingest") as helper:
+            # The next chunk is prepared while the database works on this one.
+            upcoming = helper.submit(next, chunks, None)
+            while chunk := upcoming.result():
+                upcoming = helper.submit(next, chunks, None)
+                position, checked = chunk
+                first_rejects = _earliest([*first_rejects, *checked.rejects])
+                if position > resumed:
+                    with self._store.write() as commit:
+                        counts += save(commit, [checked], record.id)[0]
+                        imports.progress(commit, record.id, position, counts.to_dict())
+                progress(position, self._rows)
         with self._store.write() as commit:
             imports.finish(commit, record.id)
         return FileReport(
@@ -141,7 +148,7 @@ class FileImport:
             self._kind, now_us=to_us(self._store.now()), dimensions=self._dimensions, salt=salt
         )
         position = 0
-        for rows in self._file.chunks(CHUNK_ROWS) if self._rows else ():
+        for rows in self._staged or ():
             checked = validator.check(rows)
             position += len(rows.lines)
             yield position, self._without_gaps(checked) if self._layout.metrics else checked

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from quantab_platform.domain.text import printable, shell_word, suggestion
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.options import Options
+
+Role = Literal["id", "value", "other"]
 
 # Tried in turn, when the file has no column of the field's own name.
 _ALIASES = {
@@ -50,6 +53,7 @@ class Wanted:
         self.metrics = {plain(name): name for name in reversed(known)} if "value" in self.spellings else {}
         self._names = {plain(name) for names in self.spellings.values() for name in names} | set(self.metrics)
         self._ids = {plain(name) for field in _IDS for name in self.spellings.get(field, ())}
+        self._values = {*map(plain, self.spellings.get("value", ())), *self.metrics}
         for name in options.columns.keys() - self.spellings.keys():
             raise InputError(
                 f"--column cannot map {name!r} here.{suggestion(name, self.spellings)} "
@@ -64,8 +68,9 @@ class Wanted:
     def __contains__(self, column: str) -> bool:
         return plain(column) in self._names
 
-    def holds_ids(self, column: str) -> bool:
-        return plain(column) in self._ids
+    def role(self, column: str) -> Role:
+        name = plain(column)
+        return "id" if name in self._ids else "value" if name in self._values else "other"
 
     def score(self, row: Sequence[str]) -> int:
         """How much a row looks like the header."""

@@ -6,7 +6,7 @@ name. Beside it stands a test that passes a whole clean column at once, without 
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -27,9 +27,15 @@ MAX_AHEAD_US = timedelta(hours=24) // timedelta(microseconds=1)
 # An epoch number below the bound has that many microseconds to its unit. The last unit is nanoseconds.
 EPOCH_UNITS = ((10**11, 10**6), (10**14, 10**3), (10**17, 1))
 SPACES = " \t\r\n\u00a0"
+# How programs write a missing value. Taken as an event id, one would make a user's events revisions of each
+# other. A user, a variant or a country may well be called NA.
+NULL_WORDS = frozenset(
+    {"NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "<NA>", "-", "undefined"}
+)
 
 _NOT_STORABLE = re.compile("[\x00\ud800-\udfff]")
 _DECIMAL = re.compile(r"\d{1,20}(\.\d*)?([eE]\+?\d{1,2})?", re.ASCII)
+_ROUNDED_ID = re.compile(r"\d([.,]\d{1,14})?E\+[12]\d")
 _QUERY = re.compile("[?#]")
 _LARGEST_EXACT = 2**53
 _QUOTED_LENGTH = 40
@@ -81,7 +87,7 @@ def _read_text(limit: int, cell: object) -> str | None:
     return text or None
 
 
-def _is_clean_text(limit: int, cells: list[Any], banned: str = "") -> bool:
+def _is_clean_text(limit: int, cells: list[Any], banned: Sequence[str] = ()) -> bool:
     try:
         joined = "|".join(cells)
     except TypeError:
@@ -92,6 +98,22 @@ def _is_clean_text(limit: int, cells: list[Any], banned: str = "") -> bool:
     if " " in joined and (" |" in joined or "| " in joined or joined[0] == " " or joined[-1] == " "):
         return False
     return all(cells) and (len(joined) <= limit or max(map(len, cells)) <= limit)
+
+
+def _read_id(cell: object) -> str | None:
+    text = _read_text(MAX_ID_LENGTH, cell)
+    if text and "E+" in text and _ROUNDED_ID.fullmatch(text):
+        raise UnreadableError(f"{quoted(text)} was rounded by a spreadsheet. Export that column as text")
+    return text
+
+
+def _read_event_id(cell: object) -> str | None:
+    text = _read_id(cell)
+    return None if text in NULL_WORDS else text
+
+
+def _is_clean_event_ids(cells: list[Any]) -> bool:
+    return ID.is_clean(cells) and NULL_WORDS.isdisjoint(cells)
 
 
 def _read_name(cell: object) -> str | None:
@@ -184,8 +206,9 @@ def dimension_rule(name: str) -> Rule:
     return _PAGE if name == "page" else _LABEL
 
 
-ID = Rule(partial(_read_text, MAX_ID_LENGTH), partial(_is_clean_text, MAX_ID_LENGTH))
+ID = Rule(_read_id, partial(_is_clean_text, MAX_ID_LENGTH, banned=("E+",)))
+EVENT_ID = Rule(_read_event_id, _is_clean_event_ids)
 NAME = Rule(_read_name, partial(_is_clean_text, MAX_NAME_LENGTH))
 VALUE = Rule(_read_value, _is_clean_values)
 _LABEL = Rule(_read_label, partial(_is_clean_text, MAX_LABEL_LENGTH))
-_PAGE = Rule(_read_page, partial(_is_clean_text, MAX_LABEL_LENGTH, banned="?#"))
+_PAGE = Rule(_read_page, partial(_is_clean_text, MAX_LABEL_LENGTH, banned=("?", "#")))

@@ -16,13 +16,14 @@ from quantab_platform.ingest import rules
 from quantab_platform.ingest.layout import Layout, Wanted, listed
 from quantab_platform.ingest.options import Options
 from quantab_platform.ingest.source import display_name
-from quantab_platform.ingest.staging import OpenFile
+from quantab_platform.ingest.staging import OpenFile, Staged
 from quantab_platform.ingest.validator import FIELDS, Reading, select
-from quantab_platform.ingest.workspace import CHUNK_ROWS, literal, open_workspace
+from quantab_platform.ingest.workspace import literal, open_workspace
 from quantab_platform.stats.sample import Sample
 
 MAX_VARIANTS = 100
 LISTED_REJECTS = 1_000
+_LISTED_NAMES = 10_000
 _HINTS = {
     "user_id": "user_id: name its column with --user NAME",
     "variant": "variant: name its column with --variant NAME",
@@ -57,8 +58,7 @@ def read_samples(path: str | Path, options: Options) -> Samples:
         # As in the store, the anonymous id stands in where there is no other.
         ids = [field for field in ("user_id", "anonymous_id") if field in layout]
         notes = [*file.notes(), *_drop_revised(file, layout, ids)]
-        file.stage([*ids, "variant", "value"])
-        by_variant, rejected, rejects = _collect(file)
+        by_variant, rejected, rejects = _collect(file.stage([*ids, "variant", "value"]))
     return Samples(
         source=header.source,
         metric=metric,
@@ -73,8 +73,8 @@ def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) ->
     """Values of several metrics or experiments must never be pooled."""
     if field not in layout:
         return None
-    query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1 LIMIT 1000"
-    names = [name for (name,) in file.space.rows(query)]
+    query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1"
+    names = [name for (name,) in file.space.rows(f"{query} LIMIT {_LISTED_NAMES}")]
     if chosen is None and len(names) > 1:
         raise InputError(
             f"{file.source.name} holds more than one {field}: {listed(names)}. "
@@ -84,7 +84,8 @@ def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) ->
         return chosen or (printable(names[0][:200]) if names else None)
     if chosen not in names:
         raise InputError(
-            f"{file.source.name} has no {field} {chosen!r}.{suggestion(chosen, names)} It has: {listed(names)}."
+            f"{file.source.name} has no {field} {chosen!r}.{suggestion(chosen, names)} "
+            f"It has: {listed(names)}."
         )
     file.space.run(f"DELETE FROM cells WHERE {field} <> {literal(chosen)}")
     return chosen
@@ -98,19 +99,20 @@ def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
         return []
     timed = "timestamp" in layout
     rows = file.typed([*ids, "variant", "event_id", "value", *(["timestamp"] if timed else [])])
+    latest_first = "time_us DESC, position DESC" if timed else "position DESC"
     (dropped,) = file.space.row(
         f"""DELETE FROM cells WHERE position IN (SELECT position FROM ({rows})
         WHERE event_id IS NOT NULL AND isfinite(number) AND coalesce({", ".join(ids)}) IS NOT NULL
-        QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY {"time_us DESC," if timed else ""} position DESC) > 1)"""
+        QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY {latest_first}) > 1)"""
     )
     return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
 
 
-def _collect(file: OpenFile) -> tuple[dict[str, Sample], int, list[Reject]]:
+def _collect(staged: Staged) -> tuple[dict[str, Sample], int, list[Reject]]:
     user_codes: dict[str, int] = defaultdict(count().__next__)
     variant_codes: dict[str, int] = defaultdict(count().__next__)
     parts, rejected, rejects = [], 0, list[Reject]()
-    for rows in file.chunks(5 * CHUNK_ROWS):
+    for rows in staged:
         reading = Reading(rows)
         columns = {
             "users": reading.users()[2],
@@ -126,14 +128,14 @@ def _collect(file: OpenFile) -> tuple[dict[str, Sample], int, list[Reject]]:
         parts.append((users, variants, np.array(kept["values"], np.float64)))
     if not variant_codes:
         cause = f"line {rejects[0].line:,}: {rejects[0].reason}" if rejects else "there is only a header"
-        raise InputError(f"{file.source.name} has no row that can be compared ({cause}).")
+        raise InputError(f"{staged.source} has no row that can be compared ({cause}).")
     if len(variant_codes) > MAX_VARIANTS:
         raise InputError(
-            f"{file.source.name} has {len(variant_codes):,} variants, and the limit is {MAX_VARIANTS}. "
+            f"{staged.source} has {len(variant_codes):,} variants, and the limit is {MAX_VARIANTS}. "
             "Name the right column with --variant NAME."
         )
     users, variants, values = (np.concatenate(column) for column in zip(*parts, strict=True))
-    _require_one_variant_each(file.source.name, users, variants, list(user_codes), list(variant_codes))
+    _require_one_variant_each(staged.source, users, variants, list(user_codes), list(variant_codes))
     arms = {name: variants == code for name, code in sorted(variant_codes.items())}
     return (
         {name: Sample(users[arm], values[arm]) for name, arm in arms.items()},
@@ -151,8 +153,8 @@ def _require_one_variant_each(
     if len(crossed):
         row = crossed[0]
         raise InputError(
-            f"{source} has users in more than one variant: {len(np.unique(users[crossed])):,} of {len(ids):,}, such "
-            f"as {rules.quoted(ids[users[row]])} in both {names[variants[row]]!r} and {names[last[users[row]]]!r}. "
-            "Check that --user names the randomized id. Otherwise remove those users, or use `quantab ingest` "
-            "and `quantab analyze`, which leave them out and count them."
+            f"{source} has users in more than one variant: {len(np.unique(users[crossed])):,} of "
+            f"{len(ids):,}, such as {rules.quoted(ids[users[row]])} in both {names[variants[row]]!r} and "
+            f"{names[last[users[row]]]!r}. Check that --user names the randomized id. Otherwise remove those "
+            "users, or use `quantab ingest` and `quantab analyze`, which leave them out and count them."
         )

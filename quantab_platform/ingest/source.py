@@ -36,13 +36,15 @@ class Source:
     sample: bytes
 
     def encoding(self) -> str:
-        best = charset_normalizer.from_bytes(self.sample, cp_isolation=_ENCODINGS, threshold=1).best()
-        if best is None:
+        matches = charset_normalizer.from_bytes(self.sample, cp_isolation=_ENCODINGS, threshold=1)
+        names = [match.encoding for match in matches]
+        if not names:
             raise InputError(
                 f"{self.name} is not text in UTF-8, UTF-16 or Windows-1252. "
                 "Name its encoding, as in --encoding shift_jis, or save it as UTF-8."
             )
-        return best.encoding
+        # Matches are ranked as prose, which can put "âˆ’2" above "−2". Valid UTF-8 is no accident.
+        return "utf_8" if names[0] == "cp1252" and "utf_8" in names else names[0]
 
     @contextmanager
     def text(self, encoding: str) -> Iterator[TextIO]:

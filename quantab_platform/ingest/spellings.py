@@ -3,6 +3,7 @@
 Both functions read the view `cells`, and return SQL for the typed column, NULL where the text is unreadable.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,8 @@ _CLEAR_MAJORITY = 10
 
 def _with_point(text: str) -> str:
     bare = f"regexp_replace({text}, {literal(f'[,{_SPACERS}]')}, '', 'g')"
-    return f"try_cast(CASE WHEN regexp_full_match({text}, {literal(_GROUPED)}) THEN {bare} ELSE {text} END AS DOUBLE)"
+    is_grouped = f"regexp_full_match({text}, {literal(_GROUPED)})"
+    return f"try_cast(CASE WHEN {is_grouped} THEN {bare} ELSE {text} END AS DOUBLE)"
 
 
 _PLAIN = "try_cast(value AS DOUBLE)"
@@ -31,22 +33,20 @@ _COMMA = _with_point("translate(value, '.,−', ',.-')")
 
 
 def number_sql(space: Workspace, table: Table, decimal: str | None) -> str:
-    if (decimal or _decimal_mark(space, table)) == "point":
-        return _POINT
-    if table.typed:
-        return f"coalesce({_PLAIN}, {_COMMA})"
-    return f"coalesce({_COMMA}, {_PLAIN})"
+    if table.numeric:
+        return _PLAIN
+    is_point = (decimal or _decimal_mark(space, table)) == "point"
+    return _POINT if is_point else f"coalesce({_COMMA}, {_PLAIN})"
 
 
 def _decimal_mark(space: Workspace, table: Table) -> str:
     has_comma, has_point = space.row(
-        "SELECT bool_or(contains(value, ',')), bool_or(contains(value, '.') AND value NOT LIKE '%.___') FROM cells"
+        "SELECT bool_or(contains(value, ',')), "
+        "bool_or(contains(value, '.') AND value NOT LIKE '%.___') FROM cells"
     )
-    if not has_comma and (has_point or table.typed):
+    if has_point and not has_comma:
         return "point"
-    doubtful = f"regexp_full_match(value, {_ONE_GROUP})" + (
-        " AND contains(value, ',')" if table.typed else ""
-    )
+    doubtful = f"regexp_full_match(value, {_ONE_GROUP})"
     points, commas, example, with_comma, hundreds, padded = space.row(
         f"""SELECT count(*) FILTER (point IS NOT NULL AND comma IS NULL),
             count(*) FILTER (comma IS NOT NULL AND point IS NULL),
@@ -54,9 +54,6 @@ def _decimal_mark(space: Workspace, table: Table) -> str:
             bool_or(regexp_full_match(value, '[1-9]\\d\\d')), bool_or(doubtful AND ends_with(value, '0'))
         FROM (SELECT line, value, {_POINT} AS point, {_COMMA} AS comma, {doubtful} AS doubtful FROM cells)"""
     )
-    if table.typed and commas:
-        # Typed numbers say nothing about how the text among them is written.
-        points = space.row(f"SELECT count({_POINT}) FROM cells WHERE value LIKE '%,%.%'")[0]
     if example is None or max(points, commas) > _CLEAR_MAJORITY * min(points, commas):
         return "comma" if commas > points else "point"
     if not points and not commas:
@@ -67,9 +64,9 @@ def _decimal_mark(space: Workspace, table: Table) -> str:
             return "point"
     line, text = example
     raise InputError(
-        f"{table.header.source}, line {line:,}: the value {quoted(text)} could be {text.replace(',', '.')} or "
-        f"{text.replace(',', '').replace('.', '')}, and the other rows do not settle it. Add --decimal point "
-        "if the file writes 1,234.5, or --decimal comma if it writes 1.234,5."
+        f"{table.header.source}, line {line:,}: the value {quoted(text)} could be "
+        f"{text.replace(',', '.')} or {re.sub('[.,]', '', text)}, and the other rows do not settle it. "
+        "Add --decimal point if the file writes 1,234.5, or --decimal comma if it writes 1.234,5."
     )
 
 
@@ -79,7 +76,8 @@ def _standard_time() -> str:
         f"WHEN timestamp::BIGINT < {bound} THEN timestamp::BIGINT * {unit}" for bound, unit in EPOCH_UNITS
     )
     return rf"""CASE
-        WHEN regexp_full_match(timestamp, '{_ISO}(Z|\+00(:00)?| UTC)?') THEN epoch_us(try_cast(timestamp AS TIMESTAMP))
+        WHEN regexp_full_match(timestamp, '{_ISO}(Z|\+00(:00)?| UTC)?')
+            THEN epoch_us(try_cast(timestamp AS TIMESTAMP))
         WHEN regexp_full_match(timestamp, '[1-8](\d{{9}}|\d{{12}}|\d{{15}}|\d{{18}})')
             THEN CASE {whole} ELSE timestamp::BIGINT // 1000 END
         WHEN regexp_full_match(timestamp, '\d{{10}}\.\d{{1,6}}') THEN round(timestamp::DOUBLE * 1e6)::BIGINT
@@ -121,7 +119,8 @@ def _readings(chunks: Iterator[dict[str, list[Any]]], orders: list[str]) -> Iter
 
 def _date_order(space: Workspace, source: str) -> str:
     day_first, month_first, example = space.row(
-        """SELECT count(*) FILTER (dmy IS NOT NULL AND mdy IS NULL), count(*) FILTER (mdy IS NOT NULL AND dmy IS NULL),
+        """SELECT count(*) FILTER (dmy IS NOT NULL AND mdy IS NULL),
+            count(*) FILTER (mdy IS NOT NULL AND dmy IS NULL),
             arg_min((first_line, text), first_line) FILTER (dmy <> mdy) FROM times"""
     )
     if example is None:
@@ -129,6 +128,6 @@ def _date_order(space: Workspace, source: str) -> str:
     if bool(day_first) != bool(month_first):
         return "dmy" if day_first else "mdy"
     raise InputError(
-        f"{source}, line {example[0]:,}: the date {quoted(example[1])} could have the day or the month first, and "
-        "the other rows do not settle it. Add --date-order dmy or --date-order mdy."
+        f"{source}, line {example[0]:,}: the date {quoted(example[1])} could have the day or the month "
+        "first, and the other rows do not settle it. Add --date-order dmy or --date-order mdy."
     )

@@ -1,6 +1,6 @@
 """From a file to typed rows in DuckDB, and from there to the validator in chunks."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,11 @@ from quantab_platform.ingest import spellings
 from quantab_platform.ingest.layout import Layout, Wanted
 from quantab_platform.ingest.readers.formats import read_table
 from quantab_platform.ingest.readers.table import Table
-from quantab_platform.ingest.rules import SPACES
+from quantab_platform.ingest.rules import NULL_WORDS, SPACES
 from quantab_platform.ingest.source import Source, open_source
 from quantab_platform.ingest.validator import FIELDS, Rows
 from quantab_platform.ingest.workspace import Workspace, literal
 
-# How databases and spreadsheets write an empty cell. A user, a variant or a country may well be called NA.
-_NULL = "\\N"
-_NULL_WORDS = "('NULL', 'null', 'None', 'NaN', 'nan', 'NA', 'N/A', 'n/a', '#N/A', '<NA>', '-', 'undefined')"
 _TYPED = {"value": "number", "timestamp": "time_us"}
 
 
@@ -50,7 +47,7 @@ class OpenFile:
         if layout.time_of_day:
             columns["timestamp"] = f"concat_ws(' ', {columns['timestamp']}, {_cell(layout.time_of_day)})"
         if "event_id" in columns:
-            # Taken as an id, it would make all of a user's events revisions of one.
+            # The rules would do this too, but the sort comes first.
             columns["event_id"] = _unless_null_word(columns["event_id"])
         shared = "position, line, fault" + "".join(
             f", {sql} AS {column(field)}" for field, sql in columns.items()
@@ -66,7 +63,8 @@ class OpenFile:
         if "timestamp" in fields:
             rows = spellings.with_times(self.space, self.source.name, options.date_order)
         if "value" in fields:
-            rows = f"SELECT *, {spellings.number_sql(self.space, self.table, options.decimal)} AS number FROM ({rows})"
+            number = spellings.number_sql(self.space, self.table, options.decimal)
+            rows = f"SELECT *, {number} AS number FROM ({rows})"
         selected = [
             f"{_TYPED[field]}, CASE WHEN {_TYPED[field]} IS NULL THEN {field} END AS {field}"
             if field in _TYPED
@@ -75,24 +73,46 @@ class OpenFile:
         ]
         return f"SELECT position, line, fault, {', '.join(selected)} FROM ({rows})"
 
-    def stage(self, fields: Collection[str], *order: str) -> int:
-        """Sort the typed rows, by position in the file last, and return how many there are."""
+    def stage(self, fields: Collection[str], *order: str) -> "Staged":
+        """Sort the typed rows, by position in the file last. What all rows share is kept out of the sort."""
+        shared = self._shared([name for name in ("metric", "experiment") if name in fields])
+        keys = [key for key in order if key not in shared]
         self.space.run(
-            f"CREATE TABLE staged AS SELECT * EXCLUDE (position) FROM ({self.typed(fields)}) "
-            f"ORDER BY {', '.join((*order, 'position'))}"
+            f"CREATE TABLE staged AS SELECT * EXCLUDE ({', '.join(('position', *shared))}) "
+            f"FROM ({self.typed(fields)}) ORDER BY {', '.join((*keys, 'position'))}"
         )
         self.space.run("DROP TABLE cells")
-        return self.space.size("staged")
+        return Staged(self.space, self.source.name, self.space.size("staged"), shared)
 
-    def chunks(self, rows: int) -> Iterator[Rows]:
-        for chunk in self.space.chunks("staged", rows):
-            lines, faults = chunk.pop("line"), chunk.pop("fault")
+    def _shared(self, names: list[str]) -> dict[str, str | None]:
+        shared = {}
+        for name in ("fault", *names):
+            found = self.space.rows(f"SELECT DISTINCT {name} FROM cells LIMIT 2")
+            if len(found) == 1:
+                shared[name] = found[0][0]
+        return shared
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Sorted rows, ready for the rules. Each of them also has the `shared` cells."""
+
+    space: Workspace
+    source: str
+    size: int
+    shared: Mapping[str, str | None]
+
+    def __iter__(self) -> Iterator[Rows]:
+        for chunk in self.space.chunks("staged"):
+            lines = chunk.pop("line")
+            chunk |= {name: [cell] * len(lines) for name, cell in self.shared.items()}
             for field, typed in _TYPED.items():
                 if field in chunk:
                     chunk[field] = _typed_or_text(chunk.pop(typed), chunk[field])
+            faults = chunk.pop("fault")
             broken = {at: fault for at, fault in enumerate(faults) if fault} if any(faults) else {}
             columns = {name.removeprefix("_"): cells for name, cells in chunk.items()}
-            yield Rows(self.source.name, lines, columns, broken)
+            yield Rows(self.source, lines, columns, broken)
 
 
 def column(field: str) -> str:
@@ -102,18 +122,18 @@ def column(field: str) -> str:
 
 def _cell(positions: Sequence[int]) -> str:
     def trimmed(name: str) -> str:
-        # `trim` is slow, and few cells need it.
+        # `trim` is slow, and few cells need it. \N is how databases dump a NULL.
         ends = " OR ".join(f"ends_with({name}, {literal(space)})" for space in SPACES)
         return (
             f"CASE WHEN {name} < '!' OR starts_with({name}, {literal(SPACES[-1])}) OR {ends} "
-            f"THEN nullif(trim({name}, {literal(SPACES)}), '') WHEN {name} <> {literal(_NULL)} THEN {name} END"
+            f"THEN nullif(trim({name}, {literal(SPACES)}), '') WHEN {name} <> '\\N' THEN {name} END"
         )
 
     return f"coalesce({', '.join(trimmed(f'c{at}') for at in positions)})"
 
 
 def _unless_null_word(cell: str) -> str:
-    return f"CASE WHEN {cell} NOT IN {_NULL_WORDS} THEN {cell} END"
+    return f"CASE WHEN {cell} NOT IN ({', '.join(map(literal, sorted(NULL_WORDS)))}) THEN {cell} END"
 
 
 def _unpivoted(shared: str, layout: Layout) -> str:

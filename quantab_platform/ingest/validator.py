@@ -168,7 +168,7 @@ class Validator:
             "users": users,
             "names": reading.require("metric", reading.column("metric", rules.NAME)),
             "values": reading.column("value", rules.VALUE),
-            "event_ids": reading.optional("event_id", rules.ID),
+            "event_ids": reading.optional("event_id", rules.EVENT_ID),
         }
         labels = {
             name: reading.column(name, rules.dimension_rule(name))

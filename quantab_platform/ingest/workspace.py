@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
-from typing import Any
+from typing import Any, cast
 
 import duckdb
+import numpy as np
 import orjson
 
 from quantab_platform.domain.text import printable
@@ -49,11 +50,13 @@ class Workspace:
     def size(self, table: str) -> int:
         return int(self.row(f"SELECT count(*) FROM {table}")[0])
 
-    def chunks(self, table: str, rows: int = CHUNK_ROWS) -> Iterator[dict[str, list[Any]]]:
+    def chunks(self, table: str) -> Iterator[dict[str, list[Any]]]:
         """A table in the order in which it was made, as lists with None for NULL."""
-        for start in range(0, self.size(table), rows):
-            query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + rows}"
-            yield {name: array.tolist() for name, array in self._database.execute(query).fetchnumpy().items()}
+        for start in range(0, self.size(table), CHUNK_ROWS):
+            query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + CHUNK_ROWS}"
+            yield {
+                name: _as_list(array) for name, array in self._database.execute(query).fetchnumpy().items()
+            }
 
     def spool(self, table: str, chunks: Iterator[Columns], types: Mapping[str, str]) -> None:
         """Make a table from Python's lists. A column that `types` does not name is text."""
@@ -63,10 +66,10 @@ class Workspace:
                 kinds |= {name: "VARCHAR" for name in chunk if name not in kinds}
                 file.writelines(_json_lines(chunk))
         declared = ", ".join(f"{name}: '{kind}[]'" for name, kind in kinds.items())
+        cells = ", ".join(f"unnest({name}) AS {name}" for name in kinds)
         self.run(
-            f"CREATE OR REPLACE TABLE {table} AS SELECT {', '.join(f'unnest({name}) AS {name}' for name in kinds)} "
-            f"FROM read_json({path_literal(path)}, format = 'newline_delimited', columns = {{{declared}}}, "
-            "hive_partitioning = false)"
+            f"CREATE OR REPLACE TABLE {table} AS SELECT {cells} FROM read_json({path_literal(path)}, "
+            f"format = 'newline_delimited', columns = {{{declared}}}, hive_partitioning = false)"
         )
         path.unlink()
 
@@ -94,6 +97,11 @@ def open_workspace(name: str) -> Iterator[Workspace]:
         if isinstance(error.__cause__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
         raise
+
+
+def _as_list(array: Any) -> list[Any]:
+    nulls = np.ma.getmask(array)
+    return [None] * len(array) if nulls.all() else cast(list[Any], array.tolist())
 
 
 def first_line(error: Exception) -> str:

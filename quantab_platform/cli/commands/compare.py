@@ -43,7 +43,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="cluster-score by default for percentiles; or bootstrap, cluster-delta, naive... Repeatable.",
+            help="In place of the default: bootstrap, cluster-delta, naive and others. Repeatable.",
         ),
     ] = None,
     metric: Annotated[

@@ -26,6 +26,8 @@ from quantab_platform.ingest.source import Source
 from quantab_platform.ingest.workspace import Workspace, literal, path_literal
 
 _DELIMITERS = ",;\t|"
+_STRICTLY = """quote = '"', escape = '"', header = false, auto_detect = false, strict_mode = true,
+    compression = 'none', hive_partitioning = false, buffer_size = 4194304"""
 
 
 def read(space: Workspace, source: Source, wanted: Wanted, encoding: str) -> Table:
@@ -49,7 +51,7 @@ def read(space: Workspace, source: Source, wanted: Wanted, encoding: str) -> Tab
             records = _records(source.read_lines(stream), delimiter, len(names), header_line)
             load_records(space, _data(records, header), positions, header, wanted)
 
-    return Table(header, load, typed=False, delimiter=delimiter, encoding=encoding)
+    return Table(header, load, delimiter=delimiter, encoding=encoding)
 
 
 def _load_regular(
@@ -64,9 +66,8 @@ def _load_regular(
     try:
         space.run(
             f"CREATE TABLE loaded AS SELECT {', '.join(f'c{at}' for at in positions)} "
-            f"FROM read_csv({path_literal(source.path)}, columns = {{{declared}}}, delim = {literal(delimiter)}, "
-            f"""quote = '"', escape = '"', skip = {header_line}, header = false, auto_detect = false, """
-            "strict_mode = true, compression = 'none', hive_partitioning = false, buffer_size = 4194304)"
+            f"FROM read_csv({path_literal(source.path)}, columns = {{{declared}}}, "
+            f"delim = {literal(delimiter)}, skip = {header_line}, {_STRICTLY})"
         )
     except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.NotImplementedException):
         return False

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 import orjson
 
@@ -22,7 +22,7 @@ _GAP = re.compile(r"[\s,]*")
 
 def is_json(source: Source, start: str) -> bool:
     return bool(_START.match(start)) or source.name.lower().removesuffix(".gz").endswith(
-        (".jsonl", ".ndjson")
+        (".json", ".jsonl", ".ndjson")
     )
 
 
@@ -32,7 +32,7 @@ def read(space: Workspace, source: Source, wanted: Wanted, encoding: str, start:
 
     def chunk(group: list[Record]) -> Columns:
         columns = bookkeeping(group)
-        rows = [{} if isinstance(row, str) else row for _, row in group]
+        rows: list[dict[str, Any]] = [{} if isinstance(row, str) else row for _, row in group]
         for key in dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape):
             position = positions.setdefault(key, len(positions))
             if position >= MAX_KEYS:
@@ -40,13 +40,18 @@ def read(space: Workspace, source: Source, wanted: Wanted, encoding: str, start:
                     f"{source.name} has over {MAX_KEYS:,} different keys. Give each row the same ones."
                 )
             if key in wanted:
-                columns[f"c{position}"] = as_text([row.get(key) for row in rows], ids=wanted.holds_ids(key))
+                columns[f"c{position}"] = as_text([row.get(key) for row in rows], wanted.role(key))
         return columns
 
     with source.text(encoding) as stream:
         opening = _ARRAY.match(start) or _SPREAD_OBJECT.match(start)
         records = _sequence(source, stream, opening) if opening else _lines(source.read_lines(stream))
         spool_raw(space, map(chunk, in_groups(records)))
+    if not positions and (faults := space.rows("SELECT line, fault FROM raw ORDER BY position LIMIT 1")):
+        raise InputError(
+            f"{source.name}, line {faults[0][0]:,}: {faults[0][1] or 'the row is empty'}, and no other "
+            "row can be read. Give one JSON object on each line, or one list with nothing before it."
+        )
     return Table(Header(source.name, list(positions), merges=True), lambda positions: None, encoding=encoding)
 
 
@@ -64,7 +69,7 @@ def _lines(lines: Iterable[str]) -> Iterator[Record]:
 
 
 def _lenient(number: int, text: str) -> Record:
-    """The standard library also reads NaN, which Python programs write, and which may be in a key we ignore."""
+    """The standard library also reads NaN, which Python programs write, maybe in an ignored key."""
     try:
         return _record(number, json.loads(text))
     except (ValueError, RecursionError):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import duckdb
 
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.layout import Header, Wanted
+from quantab_platform.ingest.layout import Header, Role, Wanted
 from quantab_platform.ingest.readers.table import NOT_TEXT, Table, number_rows
 from quantab_platform.ingest.source import Source
 from quantab_platform.ingest.workspace import Workspace, first_line, literal, path_literal
@@ -23,24 +23,26 @@ def read(space: Workspace, source: Source, wanted: Wanted) -> Table:
 
     def load(positions: Sequence[int]) -> None:
         cells = [
-            f"{_as_text(f'#{at + 1}', described[at][1], wanted.holds_ids(header.names[at]))} AS c{at}"
+            f"{_as_text(f'#{at + 1}', described[at][1], wanted.role(header.names[at]))} AS c{at}"
             for at in positions
         ]
         with _explained(source):
             space.run(f"CREATE TABLE loaded AS SELECT {', '.join(cells)} FROM {file}")
         number_rows(space, 1)
 
-    return Table(header, load)
+    numeric = all(kind != "VARCHAR" for name, kind, *_ in described if wanted.role(name) == "value")
+    return Table(header, load, numeric=numeric)
 
 
-def _as_text(column: str, kind: str, ids: bool) -> str:
+def _as_text(column: str, kind: str, role: Role) -> str:
+    ids = role == "id"
     if (kind.endswith(("]", ")")) and not kind.startswith(("DECIMAL", "ENUM"))) or (
         ids and kind == "BOOLEAN"
     ):
         return f"CASE WHEN {column} IS NOT NULL THEN {literal(NOT_TEXT)} END"
     if kind == "TIMESTAMP WITH TIME ZONE":
         return f"make_timestamp(epoch_us({column}))::VARCHAR"
-    if kind in _EXACT_BELOW:
+    if kind in _EXACT_BELOW and role != "value":
         # pandas turns whole numbers into floats, with NaN for the gaps.
         return (
             f"CASE WHEN isnan({column}) THEN NULL WHEN abs({column}) >= {_EXACT_BELOW[kind]} "

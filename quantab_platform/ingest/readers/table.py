@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from quantab_platform.ingest import rules
-from quantab_platform.ingest.layout import Header, Wanted
+from quantab_platform.ingest.layout import Header, Role, Wanted
 from quantab_platform.ingest.workspace import Columns, Workspace
 
 # How far down a header may lie, under titles and notes.
@@ -22,14 +22,15 @@ Record = tuple[int, Any]
 
 @dataclass(frozen=True)
 class Table:
-    """`load(positions)` makes the view `raw`: `position`, `line`, `fault`, and text `c<n>` for each column given.
+    """`load(positions)` makes the table `loaded`, and on it the view `raw`.
 
-    Where numbers are `typed`, a point in one is always the decimal mark.
+    That has `position`, `line`, `fault`, and the text of the header's n-th column as `c<n>`.
+    A `numeric` table stored its values as numbers, so their spelling is not in doubt.
     """
 
     header: Header
     load: Callable[[Sequence[int]], None]
-    typed: bool = True
+    numeric: bool = False
     delimiter: str | None = None
     encoding: str | None = None
 
@@ -48,22 +49,24 @@ def in_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield group
 
 
-def as_text(cells: list[Any], *, ids: bool) -> list[Any]:
+def as_text(cells: list[Any], role: Role) -> list[Any]:
     """Typed cells as the text that a CSV file would hold."""
     if set(map(type, cells)) <= {str, type(None)}:
         return cells
-    return [_cell_text(cell, ids) for cell in cells]
+    return [_cell_text(cell, role) for cell in cells]
 
 
-def _cell_text(cell: object, ids: bool) -> str | None:
+def _cell_text(cell: object, role: Role) -> str | None:
+    if role == "value" and isinstance(cell, float):
+        # With a fourth decimal, the number 1.234 cannot be taken for text with a thousands separator.
+        text = repr(cell)
+        return text + "0" if text[-4:-3] == "." and "e" not in text else text
     if isinstance(cell, date | time):
         return cell.isoformat()
-    if not ids and isinstance(cell, float) and not (cell.is_integer() and abs(cell) < 1e15):
-        return repr(cell)
     try:
-        return rules.id_text(cell) if ids else rules.label_text(cell)
+        return rules.id_text(cell) if role == "id" else rules.label_text(cell)
     except rules.UnreadableError:
-        return NOT_TEXT
+        return NOT_TEXT if role == "id" or not isinstance(cell, float) else repr(cell)
 
 
 def load_records(
@@ -76,7 +79,7 @@ def load_records(
         columns = bookkeeping(group)
         rows = [blank if isinstance(row, str) else row for _, row in group]
         for at in positions:
-            columns[f"c{at}"] = as_text([row[at] for row in rows], ids=wanted.holds_ids(header.names[at]))
+            columns[f"c{at}"] = as_text([row[at] for row in rows], wanted.role(header.names[at]))
         return columns
 
     spool_raw(space, map(chunk, in_groups(records)), positions)
@@ -99,6 +102,6 @@ def spool_raw(space: Workspace, chunks: Iterator[Columns], positions: Sequence[i
 def number_rows(space: Workspace, first_line: int) -> None:
     """Make `raw` from the table `loaded`, which has no faults and a row for each line."""
     space.run(
-        f"CREATE VIEW raw AS SELECT rowid AS position, rowid + {first_line} AS line, NULL::VARCHAR AS fault, * "
-        "FROM loaded"
+        f"CREATE VIEW raw AS SELECT rowid AS position, rowid + {first_line} AS line, "
+        "NULL::VARCHAR AS fault, * FROM loaded"
     )

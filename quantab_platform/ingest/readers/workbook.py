@@ -53,9 +53,7 @@ def _choose(source: Source, workbook: CalamineWorkbook, wanted: Wanted) -> Calam
             f"{source.name} has no sheet {shell_word(named)}. Give --sheet one of: {listed(names)}."
         )
     if named is None and len(names) > 1:
-        scores = {
-            name: header_position(_top(workbook.get_sheet_by_name(name)), wanted)[0][0] for name in names
-        }
+        scores = {name: header_position(_top(_sheet(workbook, name)), wanted)[0][0] for name in names}
         names = [name for name, score in scores.items() if score == max(scores.values())]
         if len(names) > 1 and scores[names[0]]:
             raise InputError(
@@ -64,7 +62,11 @@ def _choose(source: Source, workbook: CalamineWorkbook, wanted: Wanted) -> Calam
             )
     if not names:
         raise InputError(f"{source.name} has no sheets. Save it again as xlsx or CSV.")
-    return workbook.get_sheet_by_name(names[0] if named is None else named)
+    return _sheet(workbook, names[0] if named is None else named)
+
+
+def _sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
+    return workbook.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _top(sheet: CalamineSheet) -> list[list[str]]:
