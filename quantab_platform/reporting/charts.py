@@ -17,7 +17,10 @@ from quantab_platform.stats.results import Interval
 _PADDING = 0.06
 # Far enough outside the drawing to be clipped, and near enough to keep a line's slope.
 _OFF_CHART = 400.0
-_PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"))
+# The characters of labels that fit across a phone.
+_ROOM = 28
+# The step between marks from which each prefix is used, and its size.
+_PREFIXES = ((1e11, 1e12, "T"), (1e8, 1e9, "G"), (5e5, 1e6, "M"), (2e4, 1e3, "k"))
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,9 @@ class Axis:
         low, high = low - margin, high + margin
         step = _round_step((high - low) * factor)
         multiples = range(math.ceil(low * factor / step), math.floor(high * factor / step) + 1)
-        return cls(
-            low, high, tuple((n * step / factor, _label(n * step, step, signed) + suffix) for n in multiples)
-        )
+        marks = {n: (n * step / factor, _label(n * step, step, signed) + suffix) for n in multiples}
+        crowded = len(marks) > 3 and len(marks) * max(len(label) for _, label in marks.values()) > _ROOM
+        return cls(low, high, tuple(mark for n, mark in marks.items() if not (crowded and n % 2)))
 
     @classmethod
     def of_times(cls, first: datetime, last: datetime) -> Self:
@@ -145,6 +148,6 @@ def _round_step(span: float) -> float:
 
 
 def _label(value: float, step: float, signed: bool) -> str:
-    size, prefix = next((pair for pair in _PREFIXES if step >= pair[0] / 10), (1, ""))
+    size, prefix = next(((size, prefix) for least, size, prefix in _PREFIXES if step >= least), (1, ""))
     decimals = max(0, -math.floor(math.log10(step / size) + 1e-9))
     return number(value / size, decimals, signed=signed) + prefix if value else "0"

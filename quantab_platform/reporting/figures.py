@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import NormalDist
+from statistics import NormalDist, median_low
 
 from quantab_platform.analysis.model import Standing
 from quantab_platform.domain.metric import Metric
@@ -21,6 +21,7 @@ _PERCENTILES = Axis(
     _score(0.04), _score(0.993), tuple((_score(n / 100), f"p{n}") for n in (5, 25, 50, 75, 90, 99))
 )
 _BAR_GAP = 0.003
+_WIDEST_BAND = 5
 
 
 def difference_strips(results: Sequence[Result], metric: Metric | None) -> list[Strip | None]:
@@ -71,7 +72,7 @@ def histories(report: Report) -> list[tuple[Result, Plot]]:
 def _history(trail: Trail, scale: Scale, title: str, limit: float | None = None) -> Plot | None:
     """Intervals over time. The first looks are far wider than the rest, so they may run off the chart."""
     known = [interval for _, interval in trail if interval]
-    if len(known) < 2 or trail[0][0] >= trail[-1][0]:
+    if len(set(known)) < 2 or trail[0][0] >= trail[-1][0]:
         return None
     limits = [] if limit is None else [limit]
     y = _change_axis([*extent(known[len(known) // 4 :]), *limits], scale)
@@ -98,13 +99,18 @@ def effect_curve(view: CurveView) -> Plot | None:
         (_score(point.level), point.relative if relative else point.difference) for point in curve.points
     ]
     scale = Scale.relative() if relative else Scale.for_statistic("p50", metric)
-    canvas = Canvas(_PERCENTILES, _change_axis(extent(change for _, change in points), scale))
+    changes = [change for _, change in points if change]
+    # A band that is many times the usual width runs off the chart, so that the rest stays readable.
+    widest = _WIDEST_BAND * median_low(change.high - change.low for change in changes)
+    shown = extent(change for change in changes if change.high - change.low <= widest)
+    canvas = Canvas(_PERCENTILES, _change_axis([*shown, *(change.estimate for change in changes)], scale))
+    rise = sentences.direction_words("p50", metric)[1]
     return Plot(
         f"The difference in {metric.name} at each percentile",
         canvas.x,
         canvas.y,
         "Percentile",
-        _titled("Difference", scale.change_unit) + f" (up is {sentences.direction_words('p50', metric)[1]})",
+        _titled("Difference", scale.change_unit) + ("" if rise == "higher" else f" (up is {rise})"),
         [canvas.level("zero", 0), *canvas.band(points)],
         [("estimate", "estimate"), ("band", f"{confidence(curve.alpha)} band, for all percentiles at once")],
     )

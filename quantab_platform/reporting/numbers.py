@@ -14,6 +14,8 @@ PROPORTION = "proportion"
 _MOST_DECIMALS = 9
 _LARGEST_SPELLED_OUT = 1e15
 _SMALLEST_P_VALUE = 0.0001
+# Readers take a p-value below this as significant, so a stricter level is spelled out beside it.
+_CUSTOMARY_ALPHA = 0.05
 
 
 def is_share(statistic: str | Statistic) -> bool:
@@ -128,6 +130,8 @@ def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
     if result.difference and result.p_value is not None:
         z = result.method.parameters.get("z")
         test = ("" if z is None else f"z = {z:.3f}, ") + p_statement(result.p_value)
+        if result.alpha <= result.p_value < _CUSTOMARY_ALPHA:
+            test += f" (needs p < {result.alpha:.3g})"
         found.append(("difference", f"{scale.interval(result.difference)}, {test}"))
     if result.relative:
         found.append(("relative", Scale.relative().fitted(result.relative).interval(result.relative)))

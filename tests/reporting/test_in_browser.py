@@ -57,6 +57,7 @@ def filled(tmp_path_factory):
         )
         platform.monitor.run_once()
         clock.advance(timedelta(hours=1))
+        add_events(platform.store, "load", range(50), np.arange(50) * 100, clock.now)
         yield platform
 
 

@@ -208,6 +208,10 @@ def test_a_block_fits_80_columns_and_names_its_method():
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_a_corrected_level_is_spelled_out_where_the_p_value_would_mislead():
+    assert "p = 0.032 (needs p < 0.0125)" in render_results([replace(RESULT, alpha=0.0125)])
+
+
 def test_two_counts_are_shown_as_shares_of_users():
     text = render_results([compare_proportions((1796, 6000), (1925, 6000))])
     assert "+2.15 points [+0.50, +3.80], z = 2.546, p = 0.011" in text
