@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from quantab_platform.stats.compare import VARIANTS, compare_reduced
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reducer import Activity, Pair, Reducer
 from quantab_platform.stats.results import Interval, MassPoint, Note, Result, jsonable
-from quantab_platform.stats.screening import compare_shares, describe_shares
+from quantab_platform.stats.screening import FEWEST_USERS, compare_shares, describe_shares
+from quantab_platform.stats.sequential import critical_value
 from quantab_platform.stats.ties import find_ties
 
 State = Literal["breached", "safe", "watching", "insufficient-data"]
@@ -45,6 +46,13 @@ class Judgement:
         return {**self.result.to_dict(), **jsonable(extra), "harm_is_relative": self.relative}
 
 
+class _Allowance(NamedTuple):
+    sign: int
+    """1 if larger values are worse, else −1."""
+    tolerance: float
+    relative: bool
+
+
 def judge(
     reducer: Reducer,
     statistic: str | Statistic,
@@ -69,10 +77,15 @@ def judge(
     sign = 1 if better == "lower" else -1
     options = replace(options, horizon="anytime", alternative="greater" if sign > 0 else "less")
 
+    allowed = _Allowance(sign, tolerance, relative)
+
     def look(events: Reducer) -> Judgement:
-        result = compare_reduced(events, parsed, options, None, metric, variants)
-        judgement = _by_bounds(result, sign, tolerance, relative)
-        return _mind_the_cap(judgement, events, parsed, options) if sign > 0 else judgement
+        judgement = _by_bounds(compare_reduced(events, parsed, options, None, metric, variants), allowed)
+        if parsed.kind != "quantile" or judgement.state == "breached":
+            return judgement
+        if judgement.state == "insufficient-data":
+            return _by_excess(judgement, events, parsed.parameter, options, allowed)
+        return _by_cap(judgement, events, parsed.parameter, options) if sign > 0 else judgement
 
     judgement = look(reducer)
     # A share of users already counts each of them once.
@@ -82,7 +95,8 @@ def judge(
     return judgement if limit is None else _after_retest(judgement, look(reducer.thinned(limit)), limit)
 
 
-def _by_bounds(result: Result, sign: int, tolerance: float, relative: bool) -> Judgement:
+def _by_bounds(result: Result, allowed: _Allowance) -> Judgement:
+    sign, tolerance, relative = allowed
     if result.difference is None:
         return Judgement(result, "breached" if _grew(result.mass_point, sign) else "insufficient-data")
     change = result.relative if relative else result.difference
@@ -96,15 +110,43 @@ def _by_bounds(result: Result, sign: int, tolerance: float, relative: bool) -> J
     return Judgement(result, state, harm, detectable if math.isfinite(detectable) else None, relative)
 
 
-def _mind_the_cap(
-    judgement: Judgement, reducer: Reducer, statistic: Statistic, options: Options
+def _by_excess(
+    judgement: Judgement, reducer: Reducer, level: float, options: Options, allowed: _Allowance
 ) -> Judgement:
+    """Catch gross harm in a treatment too small for its own quantile, such as a canary that only times out.
+
+    It breaches if far more of its events than the quantile allows lie beyond the worst that control's
+    quantile, plus the tolerance, could be. Both bounds hold even if each user's events are all alike.
+    """
+    control, treatment = reducer.activity()
+    if judgement.result.mass_point or min(control.users, treatment.users) < FEWEST_USERS:
+        return judgement
+    sign, tail = allowed.sign, 1 - level if allowed.sign > 0 else level
+    critical = critical_value(options, control.events + treatment.events)
+    doubt = critical * math.sqrt(level * (1 - level) * control.squares) / control.events
+    if doubt >= tail:
+        return judgement
+    worst = float(reducer.quantiles(([level + sign * doubt], []))[0][0])
+    worst += sign * allowed.tolerance * (abs(worst) if allowed.relative else 1)
+    edge = worst if sign > 0 else math.nextafter(worst, -math.inf)
+    below = float(reducer.moments(([], [edge]), 0.0)[1].total[0]) / treatment.events
+    beyond = 1 - below if sign > 0 else below
+    if beyond - critical * math.sqrt(treatment.squares) / 2 / treatment.events <= tail:
+        return judgement
+    reason = (
+        f"There are too few users to size the harm, but it is past the tolerance: {beyond:.0%} of "
+        f"treatment's events are {'above' if sign > 0 else 'below'} {worst:g}, where at most "
+        f"{100 * tail:.3g}% may be."
+    )
+    return Judgement(replace(judgement.result, reason=reason), "breached")
+
+
+def _by_cap(judgement: Judgement, reducer: Reducer, level: float, options: Options) -> Judgement:
     """A quantile that has reached the cap understates the harm by an unknown amount, so use the shares."""
     result, cap = judgement.result, options.cap
-    undecided = judgement.state in ("safe", "watching") and statistic.kind == "quantile"
-    if cap is None or not undecided or result.treatment.estimate != cap:
+    if cap is None or result.treatment.estimate != cap:
         return judgement
-    shares = compare_shares(reducer, find_ties(reducer, statistic.parameter, options), cap, options)
+    shares = compare_shares(reducer, find_ties(reducer, level, options), cap, options)
     if shares is not None:
         result = replace(result, mass_point=shares).with_notes(describe_shares(shares))
     return replace(judgement, result=result, state="breached" if _grew(shares, 1) else "watching")

@@ -78,6 +78,15 @@ def test_an_arm_of_timeouts_breaches(statistic, control_share):
     assert look(timeouts((control_share, 1), users=400), statistic).state == "breached"
 
 
+@pytest.mark.parametrize(("statistic", "better", "value"), [("p99", "lower", 30_000), ("p1", "higher", 0)])
+def test_a_canary_too_small_for_its_quantile_breaches_only_on_gross_harm(statistic, better, value):
+    control, canary = Scenario(treatment_users=40).draw(1)
+    assert look((control, canary), statistic, better=better).state == "insufficient-data"
+    judgement = look((control, Sample(canary.users, np.full(len(canary), value))), statistic, better=better)
+    assert (judgement.state, judgement.result.difference) == ("breached", None)
+    assert "100% of treatment's events" in judgement.result.reason
+
+
 def test_a_cap_just_above_controls_quantile_does_not_hide_harm():
     samples = Scenario(effect=0.5).draw(1)
     judgement = look(samples, cap=1.02 * np.quantile(samples[0].values, 0.9))
