@@ -7,7 +7,7 @@ from quantab_platform.stats import sequential
 from quantab_platform.stats.describe import numpy_quantiles
 from quantab_platform.stats.inversion import Adjustment, Search, Trace
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reducer import Reducer, WithHistory
+from quantab_platform.stats.reducer import Activity, Pair, Reducer, WithHistory
 from quantab_platform.stats.results import Inference, Insufficient, Interval, Note
 from quantab_platform.stats.screening import screen
 
@@ -16,6 +16,7 @@ DOMINANT_SHARE = 0.25
 _NARROW = 0.1
 _FEWEST_USERS_TO_ADJUST = 200
 _LEAST_GAIN = 0.01
+_CONVINCING_GAIN = 0.5
 # History is read at the level compared and at these multiples of its odds.
 _HISTORY_ODDS = (0.25, 1.0, 4.0)
 
@@ -55,7 +56,7 @@ def plan_adjustment(
     # At the pooled quantile the decision does not depend on which users are in which arm.
     [pooled] = reducer.pooled_quantiles([level], step)
     before, after, left_out = covariates.errors((pooled, pooled), level, step)
-    if not 0 < left_out < before * (1 - _LEAST_GAIN):
+    if not 0 < left_out < before * (1 - _least_gain(reducer.activity())):
         return None
     return Adjustment(covariates, left_out / after), 1 - left_out / before
 
@@ -91,6 +92,13 @@ def _dominance_notes(trace: Trace) -> tuple[Note, ...]:
         "change. If it is a bot or a test account, remove it."
     )
     return (Note("dominant-user", message),)
+
+
+def _least_gain(activity: Pair[Activity]) -> float:
+    """Give the gain to beat. When k busy users hold most of the variance, luck alone explains about 1/k."""
+    fourths = sum(float(arm.sizes.astype(float) ** 4 @ arm.counts) for arm in activity)
+    luck = fourths / sum(arm.squares for arm in activity) ** 2
+    return min(max(luck, _LEAST_GAIN), _CONVINCING_GAIN)
 
 
 def _history_levels(level: float) -> list[float]:
