@@ -7,7 +7,6 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -16,25 +15,7 @@ PACKAGE = "trino-server=434"
 VARIABLE = "QUANTAB_TRINO_PREFIX"
 DEFAULT_PREFIX = Path(__file__).parents[2] / "build" / "trino"
 START_SECONDS = 600
-HEAP_GB = {"coordinator": 2, "worker": 8}
-
-
-@dataclass(frozen=True)
-class Cluster:
-    url: str
-    folder: Path
-
-    def add_table(self, name: str, columns: dict[str, str]) -> Path:
-        """Declare a table, and return the folder whose Parquet files are its rows."""
-        location = self.folder / "tables" / name
-        location.mkdir(parents=True)
-        listing = ", ".join(f'"{column}" {kind}' for column, kind in columns.items())
-        _execute(
-            self.url,
-            f"CREATE TABLE {name} ({listing}) "
-            f"WITH (format = 'PARQUET', external_location = '{location.as_uri()}')",
-        )
-        return location
+HEAP_GB = {"coordinator": 2, "worker": 10}
 
 
 def find_or_install() -> Path:
@@ -66,19 +47,19 @@ def find_or_install() -> Path:
 
 
 @contextmanager
-def running(folder: Path) -> Iterator[Cluster]:
+def running(folder: Path) -> Iterator[str]:
+    """Yields the URL of the catalog. Everything that the cluster writes goes into `folder`."""
     prefix = find_or_install()
-    # Loading the other 46 plugins would triple the time to start.
+    # Only one of the plugins is needed, and each adds to the time to start.
     (folder / "plugin").mkdir()
     (folder / "plugin" / "hive").symlink_to(prefix / "opt" / "trino-server" / "plugin" / "hive")
     (folder / "metastore").mkdir()
     ports = _free_ports()
-    url = f"trino://quantab@127.0.0.1:{ports['coordinator']}/hive/lake"
+    url = f"trino://quantab@127.0.0.1:{ports['coordinator']}/hive"
     with ExitStack() as stack:
         nodes = {role: stack.enter_context(_node(prefix, folder, role, ports)) for role in ports}
         _await_worker(url, folder, nodes)
-        _execute(url, "CREATE SCHEMA lake")
-        yield Cluster(url, folder)
+        yield url
 
 
 def _free_ports() -> dict[str, int]:
@@ -99,6 +80,7 @@ def _configure(folder: Path, role: str, ports: dict[str, int]) -> Path:
         "http-server.http.port": ports[role],
         "http-server.log.enabled": "false",
         "discovery.uri": f"http://127.0.0.1:{ports['coordinator']}",
+        "query.max-memory-per-node": f"{HEAP_GB[role] * 0.65:.1f}GB",
         "plugin.dir": folder / "plugin",
     }
     hive = {
@@ -156,5 +138,4 @@ def _await_worker(url: str, folder: Path, nodes: dict[str, subprocess.Popen]) ->
 
 def _execute(url: str, statement: str) -> list:
     with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
-        result = connection.exec_driver_sql(statement)
-        return result.all() if result.returns_rows else []
+        return connection.exec_driver_sql(statement).all()

@@ -34,7 +34,8 @@ class Band:
         """sᵢ for a user of each kind."""
         values = self.window.values
         weights = np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold
-        return self.window.below + np.bincount(self.window.kinds, weights, len(self.window.below))
+        inside = np.bincount(self.window.kinds, weights, len(self.window.below))
+        return self.window.below + inside.astype(np.float64, copy=False)
 
     def count(self, threshold: float, step: float = 0.0) -> float:
         return float((self.at_or_below(threshold, step) * self.window.copies).sum())

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from quantab_platform.analysis.warehouse.dialects import DIALECTS, ColumnKind, Dialect
+from quantab_platform.analysis.warehouse.dialects import DIALECTS, ColumnKind, Dialect, Query
 from quantab_platform.domain.secrets import reveal, scrub
 from quantab_platform.domain.source import Source
 from quantab_platform.domain.text import printable
@@ -36,15 +36,15 @@ class Warehouse:
     def engine(self) -> str:
         return self._connection.dialect.name
 
-    def fetch(self, query: sa.Select[Any], most: int | None = None) -> Sequence[Any]:
+    def fetch(self, query: Query, most: int | None = None) -> Sequence[Any]:
         with _explained(self.source, self._url):
             rows = self._connection.execute(query.limit(most or MAX_ROWS + 1)).all()
         self.statements += 1
         self.rows += len(rows)
         if len(rows) > MAX_ROWS:
             raise UnsupportedError(
-                f"The source {self.source.name!r} would have to return over {MAX_ROWS:,} rows at once. Ask for "
-                "fewer statistics at a time; or, if the values are rounded but carry noise in their last "
+                f"The source {self.source.name!r} would have to return over {MAX_ROWS:,} rows at once. "
+                "Ask for fewer statistics; or, if the values are rounded but carry noise in their last "
                 "digits, name a view that rounds them."
             )
         return rows

@@ -19,7 +19,7 @@ _LEAST_SLACK = 1e-9
 
 
 class SqlCovariates:
-    """Implements `reducer.Covariates`. Until a snapshot has the recipe, every covariate is guessed to be 0."""
+    """Implements `reducer.Covariates`. Until a snapshot has the recipe, covariates are guessed to be 0."""
 
     def __init__(self, session: Session, arms: Pair[int], recipe: Recipe) -> None:
         self._session, self._reading, self._arms, self._recipe = session, session.current, arms, recipe

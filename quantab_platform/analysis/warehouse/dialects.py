@@ -10,6 +10,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 Expression: TypeAlias = sa.ColumnElement[Any]
+Query: TypeAlias = sa.Select[*tuple[Any, ...]]
 ColumnKind: TypeAlias = Literal["text", "number", "naive time", "zoned time", "other"]
 
 HASH_RANGE = 2**32
@@ -32,8 +33,14 @@ DIALECTS = {
         install="Start the URL with postgresql:// to use the driver that comes with quantab.",
         connect_arguments={"connect_timeout": 10},
         options={"isolation_level": "REPEATABLE READ", "postgresql_readonly": True},
-        # Compiling a statement's many small aggregates takes longer than running them.
-        settings=("SET LOCAL TIME ZONE 'UTC'", "SET LOCAL extra_float_digits = 3", "SET LOCAL jit = off"),
+        settings=(
+            "SET LOCAL TIME ZONE 'UTC'",
+            "SET LOCAL extra_float_digits = 3",
+            # Compiling a statement's many small aggregates can take longer than running them.
+            "SET LOCAL jit = off",
+            # A new experiment is missing from the planner's statistics, so it expects next to no users.
+            "SET LOCAL enable_nestloop = off",
+        ),
         kinds={
             **dict.fromkeys(("25", "1043"), "text"),
             **dict.fromkeys(("20", "21", "23", "700", "701", "1700"), "number"),

@@ -44,7 +44,8 @@ def _outline(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, bool]:
     """All that needs no grouping by user, and whether any variant is undeclared."""
     experiment, row = rules.experiment, rules.exposures().c
     counts = sa.and_(row.in_window, row.unit.is_not(None))
-    late = row.time_us >= (to_us(experiment.stopped_at) if experiment.stopped_at else NEVER)
+    stop_us = to_us(experiment.stopped_at) if experiment.stopped_at else NEVER
+    late = sa.and_(row.time_us >= stop_us, row.variant != experiment.control)
     figures = {
         "missing_id": count_if(sa.and_(row.in_window, row.unit.is_(None))),
         "first_us": sa.func.min(row.time_us).filter(counts),

@@ -114,7 +114,7 @@ class Reading:
         return None
 
     def catch_up(self, widening: float = 1.0) -> None:
-        """Fetch what the last run asked about, unless the table has outgrown the sketch that would place it."""
+        """Fetch what the last run asked about; or sketch again, if the table has outgrown the sketch."""
         arms = range(len(self.users))
         if self._may_sketch and any(map(self._outgrown, arms)):
             self.sketch = read_sketch(self.warehouse, self.rows(True), sum(self.users))
@@ -179,6 +179,6 @@ def settle(readings: Sequence[Reading], run: Callable[[], T]) -> T:
         behind.catch_up(2.0 ** max(misses[behind] - 1, 0))
         misses[behind] += 1
     raise StoreUnavailableError(
-        f"The source {readings[0].warehouse.source.name!r} changed too much between queries to be read exactly. "
-        "Try again when its load has finished."
+        f"The source {readings[0].warehouse.source.name!r} changed too much between queries "
+        "to be read exactly. Try again when its load has finished."
     )

@@ -75,7 +75,7 @@ class Rules:
         )
 
     def cohort(self, until_us: int) -> sa.Subquery:
-        """Rule 1, a row for each user: their `arm`, whether they saw `several` variants, and their times."""
+        """A row for each user: their `arm`, whether they saw `several` variants, and their times."""
         row = self.exposures(until_us).c
         arms = {name: arm for arm, name in enumerate(self.experiment.variant_names)}
         arm = sa.case(arms, value=row.variant, else_=EXCLUDED)
@@ -97,9 +97,9 @@ class Rules:
         )
 
     def joined(self, metric: Metric, since_us: int, until_us: int, by: str | None = None) -> sa.Subquery:
-        """Rule 2: the events from `since_us` on, each with its `fate`, against the exposures to `until_us`.
+        """The events from `since_us` on, each with its `fate`, given the exposures up to `until_us`.
 
-        A user without events has one row, whose `time_us` is null. An event of no known user has a null `arm`.
+        A user without events has one row, with a null `time_us`. An event of no known user has a null `arm`.
         """
         events, cohort = self._standing(metric, since_us, by), self.cohort(until_us)
         event, user = events.c, cohort.c
@@ -133,7 +133,7 @@ class Rules:
         )
 
     def _standing(self, metric: Metric, since_us: int, by: str | None) -> sa.Subquery:
-        """The metric's events after rule 3. `value` is null where it is no finite number."""
+        """The metric's events, less those that were revised. `value` is null where it is no finite number."""
         table, revised = self._events, self._events.has("event_id")
         number = table.number("value")
         # NaN fails this test on both engines, though PostgreSQL sorts it above infinity.
@@ -161,12 +161,11 @@ class Rules:
         return sa.select(*(rows.c[column.name] for column in columns)).where(rows.c.wanted).subquery()
 
     def _revision(self, value: Expression) -> Expression:
-        """1 for the latest readable row of an identity. Tables keep no order of arrival, so size breaks a tie."""
+        """1 for an event's latest readable row. Tables keep no order of arrival, so the value breaks ties."""
         table = self._events
+        owner = table.key("user_id")
         if table.has("anonymous_id"):
-            owner = sa.func.coalesce(table.key("user_id"), table.key("anonymous_id"))
-        else:
-            owner = table.key("user_id")
+            owner = sa.func.coalesce(owner, table.key("anonymous_id"))
         return sa.func.row_number().over(
             partition_by=[owner, table.key("event_id")],
             order_by=[value.is_(None), table.time_us.desc(), value.desc()],

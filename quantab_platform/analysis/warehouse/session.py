@@ -3,8 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import sqlalchemy as sa
-
+from quantab_platform.analysis.warehouse.dialects import Query
 from quantab_platform.analysis.warehouse.reading import Reading
 from quantab_platform.analysis.warehouse.rules import Fate
 
@@ -23,7 +22,7 @@ class Session:
         """Whether this run has had a guess, so that its next questions are not worth a statement."""
         return any(reading.missed for reading in self.readings)
 
-    def aside(self, question: Hashable, query: sa.Select[Any]) -> Sequence[Any] | None:
+    def aside(self, question: Hashable, query: Query) -> Sequence[Any] | None:
         """The rows of a statement of its own, or None in a rehearsal.
 
         It may see later rows than the snapshot, so it suits only a setting, such as the step between ties,

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from quantab_platform.analysis.warehouse.band import Band, Range
 from quantab_platform.analysis.warehouse.connection import Warehouse
-from quantab_platform.analysis.warehouse.dialects import count_if, double
+from quantab_platform.analysis.warehouse.dialects import Query, count_if, double
 from quantab_platform.analysis.warehouse.rules import Fate
 from quantab_platform.stats.reducer import Cells, Floats, Ints, Window
 
@@ -130,7 +130,7 @@ def _apart(bands: Sequence[Range]) -> list[Range]:
 def common_values(
     arms: Sequence[Histogram], bounds: Range, origin: float, width: float, least: int
 ) -> tuple[Cells, bool]:
-    """`Reducer.common_values` among the cells of one value, and whether the other cells cannot change that."""
+    """`Reducer.common_values` from the cells that hold one value, and whether that answer is exact."""
     lows, highs, counts = (
         np.concatenate([getattr(arm, name) for arm in arms]) for name in ("lows", "highs", "counts")
     )
@@ -158,7 +158,7 @@ class Sketch:
 
 
 def read_sketch(warehouse: Warehouse, rows: sa.Subquery, users: int) -> Sketch:
-    """Cells are even in the logarithm, and as fine as makes both their number and their size about √events."""
+    """Cells are even in the logarithm, and so fine that both their number and size go as √events."""
     fineness = max(32.0, math.sqrt(users) / 2)
     sketch = _parse(warehouse.fetch(_query(rows, 0.0, fineness)))
     for histogram in sketch.histograms.values():
@@ -168,7 +168,7 @@ def read_sketch(warehouse: Warehouse, rows: sa.Subquery, users: int) -> Sketch:
     return sketch
 
 
-def _query(rows: sa.Subquery, centre: float, fineness: float) -> sa.Select[Any]:
+def _query(rows: sa.Subquery, centre: float, fineness: float) -> Query:
     row = rows.c
     value = sa.case((row.fate <= int(Fate.HISTORY), row.value))
     distance = value - double(centre)

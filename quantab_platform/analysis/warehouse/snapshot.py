@@ -14,6 +14,7 @@ from quantab_platform.analysis.warehouse.band import Band, Range
 from quantab_platform.analysis.warehouse.connection import Warehouse
 from quantab_platform.analysis.warehouse.dialects import (
     Expression,
+    Query,
     SortedArray,
     Within,
     by_arm,
@@ -141,7 +142,11 @@ def _users(rows: sa.Subquery, plan: Plan) -> sa.Subquery:
 
 def _edges(bands: Sequence[Range]) -> list[float]:
     ends = chain.from_iterable((low, math.nextafter(high, math.inf)) for low, high in bands)
-    return [min(max(float(end), -_BEYOND), _BEYOND) for end in ends]
+    return list(map(_finite, ends))
+
+
+def _finite(end: float) -> float:
+    return min(max(float(end), -_BEYOND), _BEYOND)
 
 
 def _most_bands(plan: Plan) -> int:
@@ -172,15 +177,16 @@ def _patterns(users: sa.Subquery, plan: Plan) -> sa.Subquery:
     )
 
 
-def _by_band(patterns: sa.Subquery, plan: Plan) -> sa.Select[Any]:
+def _by_band(patterns: sa.Subquery, plan: Plan) -> Query:
     """A row for each kind of user in each band: arm, band, n, below, copies, values, sums, least, most."""
     listed = [
-        (arm, band, *(float(min(max(end, -_BEYOND), _BEYOND)) for end in bounds))
+        (arm, band, *map(_finite, bounds))
         for arm in range(len(plan.centres))
         for band, bounds in enumerate([(_BEYOND, _BEYOND), *plan.bands.get(arm, ())], _TOTALS)
     ]
-    types = {"arm": sa.Integer(), "band": sa.Integer(), "low": sa.Double(), "high": sa.Double()}
-    bands = sa.values(*(sa.column(name, kind) for name, kind in types.items()), name="bands").data(listed)
+    numbers = (sa.column(name, sa.Integer()) for name in ("arm", "band"))
+    ends = (sa.column(name, sa.Double()) for name in ("low", "high"))
+    bands = sa.values(*numbers, *ends, name="bands").data(listed)
     pattern, is_totals = patterns.c, bands.c.band == _TOTALS
     belows = {band: pattern[f"below_{band}"] for band in range(_most_bands(plan))}
     sums = [column for column in pattern if column.name.startswith("sum_")]

@@ -46,8 +46,8 @@ class Table:
         known = {dimension.lower(): column for dimension, column in columns.items()}
         if name not in known:
             raise UnsupportedError(
-                f"The source {self._source!r} has no dimension {name!r}.{suggestion(name, known)} Name its column "
-                "under `dimensions` in the source's events, then run `quantab apply` again."
+                f"The source {self._source!r} has no dimension {name!r}.{suggestion(name, known)} Name its "
+                "column under `dimensions` in the source's events, then run `quantab apply` again."
             )
         text = self._as_text(self._column(known[name], f"dimensions.{name}"))
         # As on ingest: a query string may hold an email address, and segments are stored with their names.
@@ -82,8 +82,8 @@ class Table:
     def _field(self, field: str) -> sa.ColumnClause[object]:
         if not self.has(field):
             raise InputError(
-                f"The experiment randomizes {field}, but the source {self._source!r} names no such column in its "
-                f'{self._role}. Add `{field} = "COLUMN"` there, then run `quantab apply` again.'
+                f"The experiment randomizes {field}, but the source {self._source!r} names no such column "
+                f'in its {self._role}. Add `{field} = "COLUMN"` there, then run `quantab apply` again.'
             )
         return self._column(getattr(self._config, field), field)
 
@@ -95,5 +95,5 @@ class Table:
         listed = ", ".join(map(printable, list(self._kinds)[:_LISTED_COLUMNS]))
         raise InputError(
             f"The table {self._config.table!r} in the source {self._source!r} has no column {name!r}."
-            f"{suggestion(name, self._kinds)} Set `{setting}` in the source's {self._role} to one of: {listed}."
+            f"{suggestion(name, self._kinds)} Set `{setting}` in its {self._role} to one of: {listed}."
         )

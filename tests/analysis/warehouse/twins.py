@@ -79,13 +79,13 @@ class Twins:
     def both(self, action):
         return action(self.local), action(self.remote)
 
-    def load(self, events, exposures, **source):
+    def load(self, events, exposures, /, **columns):
         """The local store gets the rows through `ingest`, which is the reference for what they mean."""
         self.lake.create("events", events)
         self.lake.create("exposures", exposures)
         self.local.ingest.events(write_parquet(events, self._folder / "events.parquet"))
         self.local.ingest.exposures(write_parquet(exposures, self._folder / "exposures.parquet"))
-        register(self.remote, self.lake.url, **source.get("columns", {}))
+        register(self.remote, self.lake.url, **columns)
 
     def create(self, metrics, variants=("control=1", "treatment=1"), **options):
         self.local.experiments.create(KEY, variants, metrics, **options)

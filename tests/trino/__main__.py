@@ -1,0 +1,45 @@
+"""Start Trino, run the warehouse tests on it, time one large experiment, and stop it again."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.analysis.warehouse.lakes import TRINO_FOLDER, TRINO_URL
+from tests.trino import cluster, scale
+
+TESTS = Path(__file__).parents[1] / "analysis" / "warehouse"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tests.trino", description=__doc__)
+    parser.add_argument("--only", choices=["tests", "scale"], help="run one of the two parts")
+    parser.add_argument("--events", type=int, default=50_000_000, help="the size of the large experiment")
+    parser.add_argument(
+        "--step", type=float, default=1, help="round its values to this; 0 leaves them continuous"
+    )
+    arguments = parser.parse_args()
+    # Unwinding is what stops the two servers.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="quantab-trino-") as folder, cluster.running(Path(folder)) as url:
+        print(f"Trino is up after {time.monotonic() - started:.0f} s, on {os.cpu_count()} cores", flush=True)
+        if arguments.only != "scale":
+            environment = {**os.environ, TRINO_URL: url, TRINO_FOLDER: folder}
+            if failed := subprocess.run(
+                [sys.executable, "-m", "pytest", "-q", TESTS], env=environment
+            ).returncode:
+                return failed
+        if arguments.only != "tests":
+            scale.run(url, Path(folder), arguments.events, arguments.step)
+    print(f"Trino is stopped. {time.monotonic() - started:.0f} s in all")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
