@@ -6,8 +6,10 @@ What a definition names is always allowed, so a misused key cannot lock out a ru
 import hashlib
 import json
 import logging
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -36,7 +38,7 @@ class Allowances:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._sent: dict[tuple[int, str], set[int]] = {}
+        self._sent: dict[tuple[int, str], set[int]] = defaultdict(set)
         self._warned: set[tuple[int, str]] = set()
 
     def forget(self) -> None:
@@ -91,16 +93,19 @@ class Allowances:
         connection: Connection,
         submission: Submission,
         field: str,
-        texts: Iterable[str | None],
+        texts: Sequence[str | None],
         limit: int,
     ) -> set[str]:
         """Record the new values that there is room for, and return the others."""
         registered = submission.snapshot.registered.get(field, ())
         slot = (submission.sender.id, field)
-        sent = self._sent.get(slot, set())
-        digests = {text: _digest(text) for text in dict.fromkeys(texts) if text and text not in registered}
-        if sent.issuperset(digests.values()):
+        sent = self._sent[slot]
+        for text in texts:
+            if text and text not in registered and _digest(text) not in sent:
+                break
+        else:
             return set()
+        digests = {text: _digest(text) for text in dict.fromkeys(texts) if text and text not in registered}
         # Another collector may have added some.
         if len(sent) < limit and keys.count_names(connection, *slot) != len(sent):
             sent = keys.names(connection, *slot)
@@ -134,5 +139,6 @@ def _with_rejects(part: Part, batch: Batch, refusal: _Refusal) -> Part:
     return part._replace(checked=replace(part.checked, rejects=[rejects[line] for line in sorted(rejects)]))
 
 
+@lru_cache(maxsize=4_096)
 def _digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
