@@ -151,6 +151,11 @@ class Header:
                 "for metric or value, or none of those names. Give --metric once at most. " + self.described()
             )
         notes = [f"--{field} was not used: the file has that column." for field in given if field in fields]
+        notes += [
+            f"Read {field} from the column {printable(self.names[at])}."
+            for field, (at, *_) in fields.items()
+            if field not in options.columns and self._plain[at] != plain(field)
+        ]
         return Layout(fields, constants, metrics, time_of_day, notes)
 
     def require(self, layout: Layout, fields: Iterable[str], hints: Mapping[str, str] | None = None) -> None:

@@ -80,6 +80,10 @@ def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) ->
             f"{file.source.name} holds more than one {field}: {listed(names)}. "
             f"Pick one, as in --{field} {shell_word(names[0][:200])}."
         )
+    if names:
+        file.space.run(
+            f"UPDATE cells SET fault = '{field} is missing' WHERE {field} IS NULL AND fault IS NULL"
+        )
     if chosen is None or not names:
         return chosen or (printable(names[0][:200]) if names else None)
     if chosen not in names:

@@ -98,8 +98,8 @@ def open_source(given: str | Path, folder: Path) -> Source:
             file = sys.stdin.buffer if str(given) == "-" else stack.enter_context(path.open("rb"))
         except OSError as error:
             raise InputError(f"Cannot open {name}: {error.strerror}. Check its permissions.") from None
-        # Only a regular file can be read twice, and DuckDB needs a plain path to it.
-        if str(given) == "-" or not path.is_file() or "\\" in name:
+        # Only a regular file can be read twice, and DuckDB cannot be given a path with odd bytes.
+        if str(given) == "-" or not path.is_file() or "\\" in printable(path.absolute()):
             path = _copy(file, folder / "copy")
     with path.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"

@@ -113,6 +113,14 @@ def test_one_metric_is_picked_from_a_long_or_a_wide_file():
         assert run(content, "--metric", "lcp").exit_code == 0
 
 
+def test_a_row_of_no_metric_is_not_pooled_with_the_others():
+    content = "user_id,variant,value,metric\n" + lines("b", "control", end=",lcp") + "1,control,5,\n"
+
+    assert json.loads(run(content, "--json").stdout)["rejects"] == [
+        {"line": 2402, "reason": "metric is missing"}
+    ]
+
+
 def test_the_latest_revision_of_an_event_stands():
     revisions = "x,b,1,e,2026-03-02\nx,b,2,e,2026-03-01\nx,b,bad,e,2026-03-03\n"
     content = "user_id,variant,value,event_id,timestamp\n" + lines("b", "control", end=",,") + revisions

@@ -83,6 +83,13 @@ def test_columns_are_mapped_and_dimensions_are_kept_only_when_named(load):
     ]
 
 
+def test_a_column_taken_under_another_name_is_mentioned(load):
+    loaded = load("user_id,metric,value,Date\n" + ROW, name="caf\udce9.csv")
+
+    assert loaded.report.accepted == 1
+    assert loaded.report.files[0].notes == ["Read timestamp from the column Date."]
+
+
 def test_a_truncated_gzip_stores_nothing_not_even_a_store(sqlite_url, write, tmp_path):
     packed = gzip.compress((HEADER + "".join(f"u{n},lcp,{n},2026-03-01\n" for n in range(30_000))).encode())
 

@@ -1,6 +1,9 @@
 """Spreadsheets. A sheet is held in memory, which its format's million rows and a size limit bound."""
 
+import fnmatch
+import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +17,9 @@ from quantab_platform.ingest.source import Source
 from quantab_platform.ingest.workspace import Workspace, first_line
 
 MAX_UNPACKED_BYTES = 500_000_000
+MAX_CELLS = 30_000_000
+_LAST_CELL = re.compile(r'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"')
+_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError)
 
 
 def read(space: Workspace, source: Source, wanted: Wanted) -> Table:
@@ -21,7 +27,7 @@ def read(space: Workspace, source: Source, wanted: Wanted) -> Table:
         _check_size(source)
         with source.path.open("rb") as file:
             sheet = _choose(source, CalamineWorkbook.from_filelike(file), wanted)
-    except (CalamineError, zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"{source.name} is not a readable workbook ({first_line(error)}). "
             "If it is a zip archive, unpack it; otherwise save it again as xlsx or CSV, without a password."
@@ -37,12 +43,26 @@ def read(space: Workspace, source: Source, wanted: Wanted) -> Table:
 
 
 def _check_size(source: Source) -> None:
-    if zipfile.is_zipfile(source.path):
-        with zipfile.ZipFile(source.path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+    if not zipfile.is_zipfile(source.path):
+        return
+    with zipfile.ZipFile(source.path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"{source.name} unpacks to over {MAX_UNPACKED_BYTES // 10**6} MB. Save it as CSV."
+            )
+        for name in fnmatch.filter(archive.namelist(), "xl/worksheets/*.xml"):
+            with archive.open(name) as sheet:
+                corner = _LAST_CELL.search(sheet.read(4096).decode("latin-1"))
+            # The reader sets aside memory for every cell up to that one, empty or not.
+            if corner and _column_number(corner[1]) * int(corner[2]) > MAX_CELLS:
                 raise InputError(
-                    f"{source.name} unpacks to over {MAX_UNPACKED_BYTES // 10**6} MB. Save it as CSV."
+                    f"{source.name} has a sheet that reaches cell {corner[1]}{corner[2]}, and the limit is "
+                    f"{MAX_CELLS:,} cells. Delete the stray rows and columns, or save it as CSV."
                 )
+
+
+def _column_number(letters: str) -> int:
+    return sum(26**place * (ord(letter) - ord("A") + 1) for place, letter in enumerate(reversed(letters)))
 
 
 def _choose(source: Source, workbook: CalamineWorkbook, wanted: Wanted) -> CalamineSheet:
