@@ -71,9 +71,15 @@ def describe_standing(
     standing: Standing, metric: Metric | None = None, *, withheld: bool = False, named: bool = False
 ) -> str:
     """Say what a guardrail shows, and how that stands to its tolerance. A breach is never withheld."""
-    withheld = withheld and standing.state != "breached"
-    clause = _clause(standing.result, metric, withheld, named)
-    sentence = _finish(clause if withheld else clause + _against_tolerance(standing, metric), standing.result)
+    result, breached = standing.result, standing.state == "breached"
+    if breached and not (result.difference or result.mass_point):
+        guardrail = (
+            f"The {standing.guardrail.tolerance} guardrail on {_subject(result, metric, named)} is breached"
+        )
+        return f"{_finish(guardrail, result)} {standing.why or result.reason}"
+    withheld = withheld and not breached
+    clause = _clause(result, metric, withheld, named)
+    sentence = _finish(clause if withheld else clause + _against_tolerance(standing, metric), result)
     return f"{sentence} {standing.why}" if standing.why else sentence
 
 
@@ -257,8 +263,12 @@ def _either_way(change: Interval, scale: Scale, words: tuple[str, str]) -> str:
 def _mass_point_clause(subject: str, result: Result, point: MassPoint, scale: Scale) -> str:
     shares = Scale.share().fitted(point.difference)
     change = "a clear change" if point.p_value < result.alpha else "no clear change"
+    value = scale.level(point.value)
+    where = (
+        f"has reached the cap of {value}" if result.difference else f"is stuck at {value} in both variants"
+    )
     return (
-        f"{_opening(subject)} is stuck at {scale.level(point.value)} in both variants. The share of events "
+        f"{_opening(subject)} {where}. The share of events "
         f"{point.side.replace('-', ' ')} that went from {shares.level(point.control)} to "
         f"{shares.level(point.treatment)}, {change}"
     )

@@ -128,6 +128,7 @@ def test_more_timeouts_are_worse_although_the_quantile_cannot_move():
     assert tone(result, LOAD) == "worse"
     assert "stuck at 30,000 ms" in describe(result, LOAD)
     assert "from 4.00% to 21.00%, a clear change" in describe(result, LOAD)
+    assert "has reached the cap of 30,000 ms" in describe(replace(RESULT, mass_point=point), LOAD)
 
 
 def standing(state, tolerance):
@@ -159,6 +160,16 @@ def test_a_guardrail_is_set_against_its_tolerance(state, tolerance, ending):
 def test_bad_data_withholds_every_state_but_a_breach():
     assert "tolerance" not in describe_standing(standing("watching", "5%"), LOAD, withheld=True)
     assert "is breached" in describe_standing(standing("breached", "5ms"), LOAD, withheld=True)
+
+
+def test_a_breach_without_an_interval_opens_with_the_breach():
+    gross = replace(
+        standing("breached", "5%"), result=replace(NO_NUMBERS, reason="All timed out."), harm=None
+    )
+    assert describe_standing(gross, LOAD) == "The 5% guardrail on p90 is breached. All timed out."
+    assert describe_standing(replace(gross, why="It sent nothing."), LOAD).endswith(
+        "breached. It sent nothing."
+    )
 
 
 def test_an_undecided_guardrail_says_what_it_could_see():

@@ -1,6 +1,6 @@
 """`quantab plan`: how many users and days an experiment needs."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,7 +20,8 @@ def plan(
     coverage: Annotated[str, typer.Option(help="The share of all users who enter.")] = "100%",
     history: Annotated[str, typer.Option(help="How much of the metric's past to learn from.")] = "28d",
     id_column: Annotated[
-        str | None, typer.Option("--id", help="The id to be randomized: user_id or anonymous_id.")
+        Literal["user_id", "anonymous_id"] | None,
+        typer.Option("--id", help="The id that the experiment will randomize."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
