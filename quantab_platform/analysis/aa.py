@@ -85,7 +85,7 @@ def measure_aa(
     with store.read() as connection:
         experiment = None if key is None else definitions.experiment(connection, key)
         asked = asked or _usual_measures(connection, experiment)
-        methods = _methods(method, asked)
+        methods = registry.assign(method, [measure.statistic for measure in asked])
         if experiment:
             options = replace(
                 options, alpha=experiment.alpha, variance_reduction=experiment.variance_reduction
@@ -96,7 +96,7 @@ def measure_aa(
         for metric, check in _checkers(connection, experiment, metrics, store.now()):
             settings = replace(options, step=metric.step, cap=metric.cap)
             for measure in (each for each in asked if each.metric == metric.name):
-                name = methods.get(measure)
+                name = methods[measure.statistic]
                 found[measure] = check(
                     measure.statistic, settings, method=name, splits=splits, metric=metric.name
                 )
@@ -116,14 +116,6 @@ def record_aa(commit: Commit, report: AAReport) -> None:
         trust.record(
             commit, str(report.experiment), f"{check.metric}:{check.statistic}", check.status, check.to_dict()
         )
-
-
-def _methods(method: str | None, measures: Sequence[Measure]) -> dict[Measure, str]:
-    """A named method serves the statistics that it can, and the rest keep their defaults."""
-    if method is None:
-        return {}
-    served = [measure for measure in measures if measure.statistic.kind in registry.get(method).kinds]
-    return {measure: registry.choose(measure.statistic, method).name for measure in served or measures}
 
 
 def _is_own(experiment: Experiment, measure: Measure, check: AACheck) -> bool:

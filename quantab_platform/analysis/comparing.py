@@ -1,7 +1,7 @@
 """Comparing each treatment with control on one metric's events."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -33,19 +33,13 @@ def corrected(study: Study, horizon: Horizon, comparisons: int) -> Options:
     )
 
 
-def check_method(method: str | None, measures: Sequence[Measure]) -> None:
-    """A named method serves the statistics that it can, and the rest keep their defaults."""
-    if method is None:
-        return
-    spec = registry.get(method)
-    if spec.independent:
+def methods_for(method: str | None, measures: Sequence[Measure]) -> dict[Statistic, str]:
+    if method is not None and registry.get(method).independent:
         raise UnsupportedError(
-            f"The method {method} assumes that events are independent, which one user's are not, "
-            "so it cannot "
-            "decide an experiment. Leave --method out, or see it beside the default with `quantab compare`."
+            f"The method {method} assumes that events are independent, so it cannot decide an experiment. "
+            "Leave --method out, or see it beside the default with `quantab compare`."
         )
-    if not any(measure.statistic.kind in spec.kinds for measure in measures):
-        registry.choose(measures[0].statistic, method)
+    return registry.assign(method, [measure.statistic for measure in measures])
 
 
 def with_history_window(result: Result) -> Result:
@@ -61,6 +55,7 @@ class Comparer:
     study: Study
     options: Options
     family: Family
+    methods: Mapping[Statistic, str]
 
     def results(self, metric: Metric, measures: Sequence[Measure], events: Events) -> list[Result]:
         statistics = [measure.statistic for measure in measures]
@@ -89,15 +84,13 @@ class Comparer:
     def _compare(
         self, metric: Metric, measures: Sequence[Measure], treatment: str, reducer: Reducer
     ) -> list[Result]:
-        options, method = replace(self.options, step=metric.step, cap=metric.cap), self.study.request.method
+        options = replace(self.options, step=metric.step, cap=metric.cap)
+        variants = (self.study.experiment.control, treatment)
         activity = _activity_notes(*reducer.activity(), options)
         results = []
         for measure in measures:
-            named = method if method and measure.statistic.kind in registry.get(method).kinds else None
-            variants = (self.study.experiment.control, treatment)
-            result = compare_reduced(
-                reducer, measure.statistic, options, method=named, metric=metric.name, variants=variants
-            )
+            method = self.methods[measure.statistic]
+            result = compare_reduced(reducer, measure.statistic, options, method, metric.name, variants)
             results.append(with_history_window(result).with_notes(*self.family.notes(measure), *activity))
         return results
 

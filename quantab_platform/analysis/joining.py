@@ -13,8 +13,6 @@ from quantab_platform.analysis.evidence import NOT_SET
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.store.columns import Columns, Floats, Labels
 
-Rows = NDArray[np.intp]
-
 
 class Piece(NamedTuple):
     """Some of one arm's events. `segments` is empty unless a dimension was asked for."""
@@ -68,9 +66,8 @@ class Join:
     def _selected(self, part: Columns, joined: Joined) -> Columns:
         keep = (part.times >= self.start) & (part.times < self.span.end)
         joined.in_range += int(np.count_nonzero(keep))
-        for dimension, wanted in self.where.items():
-            column = part.label(dimension)
-            keep &= np.array([(text or NOT_SET) == wanted for text in column.names]).take(column.codes)
+        if self.where:
+            keep &= matching(part, self.where)
         return part if keep.all() else part.take(np.flatnonzero(keep))
 
     def _add(
@@ -126,6 +123,15 @@ class Join:
             before_exposure=early,
         )
         return early
+
+
+def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
+    """Which rows have all these values of dimensions."""
+    keep = np.ones(len(part), bool)
+    for dimension, wanted in where.items():
+        column = part.label(dimension)
+        keep &= np.array([(text or NOT_SET) == wanted for text in column.names]).take(column.codes)
+    return keep
 
 
 def _numbered(column: Labels, numbers: dict[str, int]) -> NDArray[np.int32]:

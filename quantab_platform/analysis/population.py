@@ -1,14 +1,12 @@
 """A metric's events for all users, whatever experiments they are in."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
 import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
 
-from quantab_platform.analysis.evidence import NOT_SET
+from quantab_platform.analysis.joining import matching
 from quantab_platform.domain.experiment import IdColumn
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word, suggestion
@@ -64,15 +62,6 @@ def read_population(
         np.minimum(values[:count], metric.cap, out=values[:count])
     users, size = _numbered(keys[:count])
     return Population(users, times[:count], values[:count], size)
-
-
-def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
-    """Which rows have all these values of dimensions."""
-    keep = np.ones(len(part), bool)
-    for dimension, wanted in where.items():
-        column = part.label(dimension)
-        keep &= np.array([(text or NOT_SET) == wanted for text in column.names]).take(column.codes)
-    return keep
 
 
 def _owners(part: Columns, id_column: IdColumn | None) -> Integers:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quantab_platform.analysis import health as health_checks
-from quantab_platform.analysis.comparing import Comparer, check_method, corrected
+from quantab_platform.analysis.comparing import Comparer, corrected, methods_for
 from quantab_platform.analysis.evidence import Counts
 from quantab_platform.analysis.family import Family, family, own_measures
 from quantab_platform.analysis.model import Analysis, Request, Segment
@@ -41,7 +41,7 @@ def compute(
         measures = _measures(study)
         whole = family(study, measures, own_measures(study.experiment))
         main = whole.sliced(measures, len(measures)) if request.where else whole
-        results, counts, curves = _whole(study, measures, comparer(study, main))
+        results, counts, curves = _whole(study, measures, _comparer(study, main, measures, request.method))
         segments, notes = _segments(study, measures, whole) if request.by else ([], [])
         as_declared = not (request.measures or request.where)
         own = results if as_declared else own_results(study)
@@ -62,9 +62,9 @@ def compute(
         )
 
 
-def comparer(study: Study, members: Family) -> Comparer:
+def _comparer(study: Study, members: Family, measures: Sequence[Measure], method: str | None) -> Comparer:
     horizon = study.experiment.horizon(study.now, study.window.phase)
-    return Comparer(study, corrected(study, horizon, members.size), members)
+    return Comparer(study, corrected(study, horizon, members.size), members, methods_for(method, measures))
 
 
 def own_results(study: Study) -> list[Result]:
@@ -72,7 +72,7 @@ def own_results(study: Study) -> list[Result]:
     measures = own_measures(study.experiment) if study.experiment.live_aa else ()
     if not measures:
         return []
-    compare = comparer(study, family(study, measures, measures))
+    compare = _comparer(study, family(study, measures, measures), measures, None)
     return [
         result
         for metric, group in study.by_metric(measures)
@@ -89,7 +89,6 @@ def _measures(study: Study) -> Sequence[Measure]:
             f"{experiment.key!r} has no metric. Add one with "
             f"`quantab experiment set {shell_word(experiment.key)} --metric page_load:p90`."
         )
-    check_method(request.method, measures)
     for dimension in filter(None, (request.by, *request.where)):
         check_dimension(dimension)
     return measures
@@ -136,16 +135,11 @@ def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> tuple
             )
             notes.append(Note("segments-left-out", f"{message} Pick another with --where {dimension}=VALUE."))
         elif cells and not any(cells):
-            notes.append(
-                Note(
-                    "dimension-unknown",
-                    f"No {metric.name} event has a {dimension}. Dimensions kept: "
-                    f"{', '.join(definitions.dimensions(study.connection))}.",
-                )
-            )
-    compare = comparer(
-        study, whole.sliced(measures, sum(len(group) * len(cells) for _, group, cells in groups))
-    )
+            kept = ", ".join(definitions.dimensions(study.connection))
+            message = f"No {metric.name} event has a {dimension}. The dimensions kept are {kept}."
+            notes.append(Note("dimension-unknown", message))
+    sliced = whole.sliced(measures, sum(len(group) * len(cells) for _, group, cells in groups))
+    compare = _comparer(study, sliced, measures, study.request.method)
     found: dict[str, list[Result]] = {}
     for metric, group, cells in groups:
         for value in list(cells):

@@ -3,7 +3,7 @@
 Another package adds one by pointing an entry point in the group `quantab.methods` at a `MethodSpec`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pkgutil import resolve_name
@@ -88,6 +88,12 @@ def choose(statistic: Statistic, name: str | None = None) -> MethodSpec:
     if statistic.kind not in spec.kinds:
         raise UnsupportedError(f"Method {spec.name} cannot compare {statistic}. Use {default}, the default.")
     return spec
+
+
+def assign(name: str | None, statistics: Sequence[Statistic]) -> dict[Statistic, str]:
+    """Give a named method the statistics that it can serve, at least one, and the rest their defaults."""
+    served = [each for each in statistics if name is not None and each.kind in get(name).kinds] or statistics
+    return {each: choose(each, name if each in served else None).name for each in statistics}
 
 
 @cache
