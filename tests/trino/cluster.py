@@ -15,7 +15,7 @@ PACKAGE = "trino-server=434"
 VARIABLE = "QUANTAB_TRINO_PREFIX"
 DEFAULT_PREFIX = Path(__file__).parents[2] / "build" / "trino"
 START_SECONDS = 600
-HEAP_GB = {"coordinator": 2, "worker": 10}
+HEAP_GB = {"coordinator": 2, "worker": 14}
 
 
 def find_or_install() -> Path:
@@ -102,8 +102,9 @@ def _node(prefix: Path, folder: Path, role: str, ports: dict[str, int]) -> Itera
     command = [
         prefix / "bin" / "java",
         f"-Xmx{HEAP_GB[role]}G",
-        "-XX:+UseG1GC",
-        "-XX:G1HeapRegionSize=32M",
+        # Pauses do not matter here, and a concurrent collector would take cores from the query.
+        "-XX:+UseParallelGC",
+        "-XX:NewRatio=5",
         "-XX:+ExitOnOutOfMemoryError",
         "-Djdk.attach.allowAttachSelf=true",
         "-Djava.net.preferIPv4Stack=true",

@@ -35,7 +35,7 @@ class Band:
         values = self.window.values
         weights = np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold
         inside = np.bincount(self.window.kinds, weights, len(self.window.below))
-        return self.window.below + inside.astype(np.float64, copy=False)
+        return np.add(self.window.below, inside, dtype=np.float64)
 
     def count(self, threshold: float, step: float = 0.0) -> float:
         return float((self.at_or_below(threshold, step) * self.window.copies).sum())

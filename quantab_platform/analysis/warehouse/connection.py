@@ -103,9 +103,8 @@ def _url(source: Source) -> sa.URL:
 
 
 def _engine(source: Source, url: sa.URL, dialect: Dialect) -> sa.Engine:
-    arguments = {name: value for name, value in dialect.connect_arguments.items() if name not in url.query}
     try:
-        return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments)
+        return sa.create_engine(url, poolclass=sa.NullPool, connect_args=dialect.connect_arguments(url))
     except (ImportError, sa.exc.NoSuchModuleError):
         raise UnsupportedError(
             f"The source {source.name!r} needs the driver {url.drivername}, which is not installed. "

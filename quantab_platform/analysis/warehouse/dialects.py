@@ -1,6 +1,6 @@
 """The little that differs between the engines. Every query is otherwise written once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -21,17 +21,24 @@ class Dialect:
     """`kinds` is keyed by what the driver reports as a column's type, less any precision."""
 
     install: str
-    connect_arguments: Mapping[str, Any]
+    connect_arguments: Callable[[sa.URL], dict[str, Any]]
     options: Mapping[str, Any] = field(default_factory=dict)
     settings: tuple[str, ...] = ()
     kinds: Mapping[str, ColumnKind]
+
+
+def _trino_arguments(url: sa.URL) -> dict[str, Any]:
+    # Trino takes credentials only over TLS, and its dialect would choose that for port 443 alone.
+    has_credentials = url.password or url.query.keys() & {"access_token", "cert"}
+    scheme = url.query.get("http_scheme", "https" if has_credentials else None)
+    return {"timezone": "UTC", "http_scheme": scheme}
 
 
 # Sessions run in UTC, which makes a time without a zone mean what it does in a file.
 DIALECTS = {
     "postgresql": Dialect(
         install="Start the URL with postgresql:// to use the driver that comes with quantab.",
-        connect_arguments={"connect_timeout": 10},
+        connect_arguments=lambda url: {"connect_timeout": url.query.get("connect_timeout", 10)},
         options={"isolation_level": "REPEATABLE READ", "postgresql_readonly": True},
         settings=(
             "SET LOCAL TIME ZONE 'UTC'",
@@ -50,7 +57,7 @@ DIALECTS = {
     ),
     "trino": Dialect(
         install="Install it with `pip install 'quantab-platform[trino]'`.",
-        connect_arguments={"timezone": "UTC"},
+        connect_arguments=_trino_arguments,
         kinds={
             "varchar": "text",
             **dict.fromkeys(

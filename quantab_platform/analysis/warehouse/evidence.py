@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import chain
@@ -11,14 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 import sqlalchemy as sa
 
-from quantab_platform.analysis.cohort import NEVER
 from quantab_platform.analysis.evidence import Counts, Events, Exposed
 from quantab_platform.analysis.warehouse.connection import Warehouse, connect
 from quantab_platform.analysis.warehouse.dialects import HASH_RANGE, Hash, SortedArray
 from quantab_platform.analysis.warehouse.exposed import read_exposed
 from quantab_platform.analysis.warehouse.reading import Reading, settle
 from quantab_platform.analysis.warehouse.reducer import SqlReducer
-from quantab_platform.analysis.warehouse.rules import Fate, Rules
+from quantab_platform.analysis.warehouse.rules import Fate, Rules, Selection
 from quantab_platform.analysis.warehouse.session import Session
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import HISTORY_US
@@ -52,26 +50,23 @@ class SourceEvidence:
         return self._exposed
 
     def events(self, metric: Metric) -> Events:
-        return SourceEvents(self._warehouse, partial(self._rows, metric, None), self._exposed.users)
+        return self._events(Selection(metric))
 
     def segments(self, metric: Metric, dimension: str, limit: int) -> tuple[dict[str, Events], int]:
-        row, events = self._rows(metric, dimension, False).c, sa.func.count().label("events")
+        row, events = self._rows(Selection(metric, dimension), False).c, sa.func.count().label("events")
+        newest_us = sa.func.max(sa.func.max(row.time_us)).over().label("newest_us")
         query = (
-            sa.select(
-                row.segment, events, sa.func.count().over(), sa.func.max(sa.func.max(row.time_us)).over()
-            )
+            sa.select(row.segment, events, sa.func.count().over().label("segments"), newest_us)
             .where(row.fate == int(Fate.COUNTED))
             .group_by(row.segment)
             .order_by(events.desc(), row.segment)
         )
-        cells: dict[str, Events] = {}
-        total = 0
-        for text, _, total, newest_us in self._warehouse.fetch(query, limit):  # noqa: B007
-            cell = replace(metric, base=metric.stream, where={**metric.where, dimension: text})
-            cells[text] = SourceEvents(
-                self._warehouse, partial(self._rows, cell, None), self._exposed.users, newest_us
-            )
-        return cells, total
+        found = self._warehouse.fetch(query, limit)
+        cells = {
+            cell.segment: self._events(Selection(metric, dimension, cell.segment), cell.newest_us)
+            for cell in found
+        }
+        return cells, found[0].segments if found else 0
 
     def provenance(self) -> Mapping[str, Any]:
         warehouse = self._warehouse
@@ -83,12 +78,13 @@ class SourceEvidence:
             "rows_returned": warehouse.rows,
         }
 
-    def _rows(self, metric: Metric, by: str | None, with_history: bool) -> sa.Subquery:
+    def _events(self, selection: Selection, newest_us: int | None = None) -> Events:
+        return SourceEvents(self._warehouse, partial(self._rows, selection), self._exposed.users, newest_us)
+
+    def _rows(self, selection: Selection, with_history: bool) -> sa.Subquery:
         """Later exposures are left for the next look, so that the events match the users already counted."""
         since_us = self._first_entry_us - self._rules.lookback_us - (HISTORY_US if with_history else 0)
-        if self._first_entry_us == NEVER:
-            return self._rules.joined(metric, NEVER, 0, by)
-        return self._rules.joined(metric, since_us, self._exposed.newest_us or 0, by)
+        return self._rules.joined(selection, since_us, self._exposed.newest_us or 0)
 
 
 class SourceEvents:

@@ -14,7 +14,7 @@ from quantab_platform.domain.times import to_us
 
 
 def read_exposed(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, int]:
-    """Who entered, and the earliest entry of a user who counts."""
+    """Who entered, and the earliest entry of a user who counts, which is NEVER if nobody does."""
     exposed, any_unknown = _outline(warehouse, rules)
     if exposed.first_us is None or exposed.newest_us is None:
         return exposed, NEVER

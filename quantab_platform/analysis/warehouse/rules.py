@@ -6,6 +6,7 @@ mentions each table once.
 
 from datetime import datetime, timedelta
 from enum import IntEnum
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -38,6 +39,14 @@ class Fate(IntEnum):
     @property
     def reason(self) -> str:
         return (Fate.BEFORE_EXPOSURE if self is Fate.HISTORY else self).name.lower()
+
+
+class Selection(NamedTuple):
+    """A metric's events, labelled with the dimension `by`, and narrowed to `segment` if that is given."""
+
+    metric: Metric
+    by: str | None = None
+    segment: str | None = None
 
 
 class Rules:
@@ -96,12 +105,12 @@ class Rules:
             .subquery()
         )
 
-    def joined(self, metric: Metric, since_us: int, until_us: int, by: str | None = None) -> sa.Subquery:
+    def joined(self, selection: Selection, since_us: int, until_us: int) -> sa.Subquery:
         """The events from `since_us` on, each with its `fate`, given the exposures up to `until_us`.
 
         A user without events has one row, with a null `time_us`. An event of no known user has a null `arm`.
         """
-        events, cohort = self._standing(metric, since_us, by), self.cohort(until_us)
+        events, cohort = self._standing(selection, since_us), self.cohort(until_us)
         event, user = events.c, cohort.c
         opens_us, untouched_us = user.entry_us - self.lookback_us, user.first_ever_us - self.lookback_us
         in_history = sa.and_(event.time_us < untouched_us, event.time_us >= untouched_us - HISTORY_US)
@@ -116,7 +125,7 @@ class Rules:
             (self._paused(event.time_us), Fate.PAUSED),
         ]
         fate = sa.case(*((when, then and int(then)) for when, then in fates), else_=int(Fate.COUNTED))
-        cap = double(MAX_VALUE if metric.cap is None else metric.cap)
+        cap = double(MAX_VALUE if selection.metric.cap is None else selection.metric.cap)
         return (
             sa.select(
                 user.unit,
@@ -126,19 +135,20 @@ class Rules:
                 sa.case((event.value > cap, cap), else_=event.value).label("value"),
                 (event.value > cap).label("capped"),
                 event.time_us,
-                *([event.segment] if by else []),
+                *([event.segment] if selection.by else []),
             )
             .select_from(events.join(cohort, event.unit == user.unit, full=True))
             .subquery()
         )
 
-    def _standing(self, metric: Metric, since_us: int, by: str | None) -> sa.Subquery:
+    def _standing(self, selection: Selection, since_us: int) -> sa.Subquery:
         """The metric's events, less those that were revised. `value` is null where it is no finite number."""
-        table, revised = self._events, self._events.has("event_id")
+        table, (metric, by, segment) = self._events, selection
         number = table.number("value")
         # NaN fails this test on both engines, though PostgreSQL sorts it above infinity.
         value = sa.case((sa.func.abs(number) <= double(MAX_VALUE), number))
-        matches = [table.dimension(name, self._dimensions) == text for name, text in metric.where.items()]
+        where = [*metric.where.items(), *([(by, segment)] if by and segment is not None else [])]
+        matches = [table.dimension(name, self._dimensions) == text for name, text in where]
         wanted = sa.and_(
             table.during(max(since_us, EARLIEST_US), min(self.span.end, self._latest_us)), *matches
         )
@@ -149,7 +159,7 @@ class Rules:
             *([table.dimension(by, self._dimensions).label("segment")] if by else []),
         ]
         query = sa.select(*columns).where(table.text("metric") == metric.stream)
-        if not revised:
+        if not table.has("event_id"):
             return query.where(wanted).subquery()
         # A revision can move an event past the end or into another segment, so those filters come second.
         stands = sa.or_(table.key("event_id").is_(None), value.is_(None), self._revision(value) == 1)

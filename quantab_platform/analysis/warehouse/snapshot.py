@@ -185,7 +185,7 @@ def _by_band(patterns: sa.Subquery, plan: Plan) -> Query:
         for band, bounds in enumerate([(_BEYOND, _BEYOND), *plan.bands.get(arm, ())], _TOTALS)
     ]
     numbers = (sa.column(name, sa.Integer()) for name in ("arm", "band"))
-    ends = (sa.column(name, sa.Double()) for name in ("low", "high"))
+    ends = (sa.column(name, sa.Double[float]()) for name in ("low", "high"))
     bands = sa.values(*numbers, *ends, name="bands").data(listed)
     pattern, is_totals = patterns.c, bands.c.band == _TOTALS
     belows = {band: pattern[f"below_{band}"] for band in range(_most_bands(plan))}

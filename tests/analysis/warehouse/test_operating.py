@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from quantab_platform import QuantabError
 from quantab_platform.analysis.evidence import open_evidence
 from quantab_platform.analysis.warehouse import connection, evidence
+from quantab_platform.analysis.warehouse.dialects import DIALECTS
 from quantab_platform.cli.main import app
 from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import InputError, StoreUnavailableError, UnsupportedError
@@ -170,6 +171,19 @@ def test_a_missing_trino_driver_says_what_to_install(twins, postgres, monkeypatc
     error = failure(twins.remote, f"trino://quantab:{SECRET}@127.0.0.1:{postgres.port}/hive")
 
     assert "pip install 'quantab-platform[trino]'" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("url", "scheme"),
+    [
+        ("trino://a:b@127.0.0.1:8443/hive", "https"),
+        ("trino://a@127.0.0.1:8443/hive?access_token=b", "https"),
+        ("trino://a@127.0.0.1:8443/hive?http_scheme=https", "https"),
+        ("trino://a@127.0.0.1:8080/hive", None),
+    ],
+)
+def test_trino_credentials_go_over_tls(url, scheme):
+    assert DIALECTS["trino"].connect_arguments(sa.make_url(url))["http_scheme"] == scheme
 
 
 class TestOnPostgres:

@@ -192,6 +192,16 @@ def test_a_page_loses_its_query_string(twins):
     assert [segment.value for segment in twins.analyze(by="page").segments] == ["/cart"]
 
 
+def test_a_segment_may_have_any_text(twins):
+    events = events_of(("a", 1, None, "two\nlines", 1), ("b", 2, None, "two\nlines", 1))
+    twins.load(events, exposures_of(("a", "control", 0), ("b", "treatment", 0)))
+    twins.create(["load:mean"])
+
+    [segment] = twins.remote.analyze(KEY, by="device").segments
+
+    assert (segment.value, segment.results[0].treatment.estimate) == ("two\nlines", 2)
+
+
 def test_history_ends_at_a_users_first_exposure_ever(twins):
     events, exposures = frames(Scenario(users=400, history_events=8))
     again = exposures.with_columns(timestamp=times([4 * DAY_US] * len(exposures)))
