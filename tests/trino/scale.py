@@ -1,6 +1,7 @@
 """One large experiment on Trino: how long it takes, what comes back, and whether the answer is exact."""
 
 import math
+import os
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -35,13 +36,17 @@ def run(url: str, folder: Path, events: int, step: float) -> None:
         )
         started, started_cpu = time.monotonic(), time.process_time()
         analysis = platform.analyze(KEY)
-    rows = analysis.source["rows_returned"]
+    seconds, rows = time.monotonic() - started, analysis.source["rows_returned"]
     print(
-        f"analyze, {' and '.join(STATISTICS)}: {time.monotonic() - started:.1f} s "
+        f"analyze, {' and '.join(STATISTICS)}: {seconds:.1f} s "
         f"({time.process_time() - started_cpu:.1f} s of CPU in quantab), "
         f"{analysis.source['statements']} statements, {rows:,} rows returned "
         f"({rows / total:.2%} of the events)",
         flush=True,
+    )
+    print(
+        f"Scaled to a billion events: {seconds * os.cpu_count() * 1e9 / total / 60:,.0f} core-minutes, "
+        f"about {rows * math.sqrt(1e9 / total):,.0f} rows"
     )
     for statistic, result in zip(STATISTICS, analysis.results, strict=True):
         found, expected = result.to_dict(), compare(*arms, statistic, alpha=result.alpha).to_dict()
