@@ -72,13 +72,14 @@ class Comparer:
 
         control, *treatments = self.study.experiment.variant_names
         work = partial(effect_curve, options=replace(self.options, step=metric.step, cap=metric.cap))
+        try:
+            found = {treatment: events.reduce(treatment, _CURVE_RANGE, work) for treatment in treatments}
+        except UnsupportedError as error:
+            self.study.notes.append(Note("curve-unavailable", f"No effect curve for {metric.name}. {error}"))
+            return []
         return [
-            {
-                "metric": metric.name,
-                "variants": [control, treatment],
-                **events.reduce(treatment, _CURVE_RANGE, work).to_dict(),
-            }
-            for treatment in treatments
+            {"metric": metric.name, "variants": [control, treatment], **curve.to_dict()}
+            for treatment, curve in found.items()
         ]
 
     def _compare(

@@ -42,7 +42,7 @@ def compute(
         whole = family(study, measures, own_measures(study.experiment))
         main = whole.sliced(measures, len(measures)) if request.where else whole
         results, counts, curves = _whole(study, measures, _comparer(study, main, measures, request.method))
-        segments, notes = _segments(study, measures, whole) if request.by else ([], [])
+        segments = _segments(study, measures, whole) if request.by else []
         as_declared = not (request.measures or request.where)
         own = results if as_declared else own_results(study)
         health = health_checks.assess(study, counts, own)
@@ -50,15 +50,13 @@ def compute(
         def marked(found: Sequence[Result]) -> tuple[Result, ...]:
             return tuple(health_checks.marked(result, health) for result in found)
 
+        latest = study.window.phase == study.experiment.phase_count
         return study.analysis(
-            "analysis"
-            if as_declared and study.window.phase == study.experiment.phase_count
-            else "exploratory",
+            "analysis" if as_declared and latest else "exploratory",
             health,
             results=marked(results),
             segments=tuple(replace(segment, results=marked(segment.results)) for segment in segments),
             curves=tuple(curves),
-            notes=tuple(notes),
         )
 
 
@@ -123,8 +121,8 @@ def _whole(
     return sorted(results, key=lambda result: place[f"{result.metric}:{result.statistic}"]), counts, curves
 
 
-def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> tuple[list[Segment], list[Note]]:
-    dimension, groups, notes = str(study.request.by), [], []
+def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> list[Segment]:
+    dimension, groups, notes = str(study.request.by), [], study.notes
     for metric, group in study.by_metric(measures):
         cells, total = study.evidence.segments(_filtered(study, metric), dimension, MAX_SEGMENTS)
         groups.append((metric, group, cells))
@@ -146,4 +144,4 @@ def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> tuple
             found.setdefault(value, []).extend(compare.results(metric, group, cells.pop(value)))
     return [
         Segment(dimension=dimension, value=value, results=tuple(results)) for value, results in found.items()
-    ], notes
+    ]

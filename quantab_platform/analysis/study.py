@@ -14,7 +14,7 @@ from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.times import from_us
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.results import Horizon
+from quantab_platform.stats.results import Horizon, Note
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store, commit_number
 from quantab_platform.version import __version__
@@ -22,7 +22,10 @@ from quantab_platform.version import __version__
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    """`as_of` is the earlier commit that is being looked at again, or None for the present."""
+    """`as_of` is the earlier commit that is being looked at again, or None for the present.
+
+    `metrics` and `notes` fill up as the work goes on, and end in the analysis.
+    """
 
     connection: sa.Connection
     experiment: Experiment
@@ -32,6 +35,7 @@ class Study:
     now: datetime
     as_of: int | None
     metrics: dict[str, Metric] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
 
     def by_metric(self, measures: Sequence[Measure]) -> list[tuple[Metric, list[Measure]]]:
         """Measures grouped so that each metric's events are read once."""
@@ -69,6 +73,7 @@ class Study:
             end=self.window.end,
             metrics=self.metrics,
             health=health,
+            notes=tuple(self.notes),
             **findings,
         )
 

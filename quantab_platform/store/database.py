@@ -18,22 +18,33 @@ from quantab_platform.store.tables import counter
 Clock = Callable[[], datetime]
 
 _READER_WAIT_MS = 1_000
+_CHANGING = ("has_tombstones", "last_serial", "last_user_key")
 _NEXT_COMMIT = (
-    counter.update().values(commit_number=counter.c.commit_number + 1).returning(counter.c.commit_number)
+    counter.update()
+    .values(commit_number=counter.c.commit_number + 1)
+    .returning(counter.c.commit_number, counter.c.salt, *(counter.c[name] for name in _CHANGING))
 )
+_SAVE_COUNTER = counter.update()
 
 
 def utc_now() -> datetime:
     return datetime.now(UTC)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Commit:
-    """A write transaction. While it lasts no other writer runs, so what it reads stays true."""
+    """A write transaction. While it lasts no other writer runs, so what it reads stays true.
+
+    The fields after `number` mirror the counter row. They are written back once, when the commit ends.
+    """
 
     connection: sa.Connection
-    number: int
     at: datetime
+    number: int
+    salt: str
+    has_tombstones: bool
+    last_serial: int
+    last_user_key: int
 
     @property
     def at_us(self) -> int:
@@ -88,7 +99,12 @@ class Store:
         """The next commit: durable when the block ends, and rolled back whole if it raises."""
         self.require(create=create)
         with self._turn(), self._transaction(writing=True) as connection:
-            yield Commit(connection, connection.execute(_NEXT_COMMIT).scalar_one(), self.now())
+            found = connection.execute(_NEXT_COMMIT).one()
+            commit = Commit(connection, self.now(), *found)
+            yield commit
+            counts = {name: getattr(commit, name) for name in _CHANGING}
+            if tuple(counts.values()) != found[2:]:
+                connection.execute(_SAVE_COUNTER, counts)
 
     def require(self, *, create: bool = False) -> None:
         """Fail unless a store of this release is there. With `create`, a missing one is made."""

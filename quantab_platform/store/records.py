@@ -7,20 +7,14 @@ from typing import Any
 
 import numpy as np
 import orjson
-import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Batch
 from quantab_platform.store import blocks, bulk, claims, imports, rows, streams, users
 from quantab_platform.store.columns import Columns, Integers, Labels, groups
 from quantab_platform.store.database import Commit
 from quantab_platform.store.rows import KEY, Record
-from quantab_platform.store.tables import RECORDS, counter
+from quantab_platform.store.tables import RECORDS
 
-_TAKE_SERIALS = (
-    counter.update()
-    .values(last_serial=counter.c.last_serial + sa.bindparam("count"))
-    .returning(counter.c.last_serial)
-)
 _READING = ("user_key", "anonymous_key", "label", "value")
 
 
@@ -39,7 +33,7 @@ def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Ou
         return []
     outcomes = [Outcome.ACCEPTED] * len(batch)
     incoming = _Incoming(batch)
-    stored = users.known(commit.connection, incoming.ids())
+    stored, last_old_key = users.known(commit, incoming.ids()), commit.last_user_key
     if stored.erased:
         incoming.drop(incoming.carrying(stored.erased), outcomes, Outcome.ERASED)
         if not len(incoming):
@@ -48,7 +42,7 @@ def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Ou
     if import_id is not None:
         imports.add_streams(commit.connection, import_id, incoming.columns["stream_id"])
     incoming.drop(incoming.superseded(), outcomes, Outcome.DUPLICATE)
-    replaced = _settle(commit, incoming, outcomes, import_id, stored.last_key)
+    replaced = _settle(commit, incoming, outcomes, import_id, last_old_key)
     if len(incoming):
         _insert(commit, incoming, import_id, replaced)
     return outcomes
@@ -98,7 +92,7 @@ class _Incoming:
     def resolve(self, commit: Commit, stored: users.Known) -> None:
         """Add the keys of streams and users, and a serial for each row."""
         columns = self.columns
-        keys = users.register(commit.connection, self.ids(), stored)
+        keys = users.register(commit, self.ids(), stored)
         stream_ids = streams.ensure(commit, self.kind, columns["name"])
         columns["stream_id"] = list(map(stream_ids.__getitem__, columns.pop("name")))
         columns["owner_key"] = columns["user_key"] = list(map(keys.get, columns.pop("user_id")))
@@ -107,8 +101,8 @@ class _Incoming:
             pairs = list(zip(columns["user_key"], columns["anonymous_key"], strict=True))
             columns["owner_key"] = [user or anonymous for user, anonymous in pairs]
             users.link(commit.connection, pairs)
-        last = commit.connection.execute(_TAKE_SERIALS, {"count": len(self)}).scalar_one()
-        columns["serial"] = range(last - len(self) + 1, last + 1)
+        columns["serial"] = range(commit.last_serial + 1, commit.last_serial + 1 + len(self))
+        commit.last_serial += len(self)
 
     def superseded(self) -> set[int]:
         """The rows that lose to another row of this batch."""

@@ -46,7 +46,7 @@ def add(commit: Commit, found: Sequence[Reject], import_id: int | None = None) -
         return
     connection = commit.connection
     ids = list({storable(text) for reject in found for text in (reject.user_id, reject.anonymous_id) if text})
-    erased = users.known(connection, ids).erased
+    erased = users.known(commit, ids).erased
     new = [reject for reject in found if erased.isdisjoint((reject.user_id, reject.anonymous_id))]
     shared = {"received_us": commit.at_us}
     if import_id is not None:

@@ -8,20 +8,12 @@ import sqlalchemy as sa
 
 from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
-from quantab_platform.store.tables import counter, links, tombstones, users
-
-_COUNTER = sa.select(counter.c.last_user_key, counter.c.salt, counter.c.has_tombstones)
-_ADVANCE = counter.update().values(last_user_key=sa.bindparam("key"))
+from quantab_platform.store.tables import links, tombstones, users
 
 
 class Known(NamedTuple):
     keys: dict[str, int]
     erased: set[str]
-    last_key: int
-
-
-def last_key(connection: sa.Connection) -> int:
-    return int(connection.execute(_COUNTER).one().last_user_key)
 
 
 def keys_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, int]:
@@ -38,25 +30,21 @@ def ids_of(connection: sa.Connection, keys: Sequence[int]) -> dict[int, str]:
     }
 
 
-def known(connection: sa.Connection, ids: Sequence[str]) -> Known:
+def known(commit: Commit, ids: Sequence[str]) -> Known:
     """The keys of the ids that are stored, and which of the others were erased."""
-    last, salt, has_tombstones = connection.execute(_COUNTER).one()
-    keys = keys_of(connection, ids)
-    unknown = [text for text in ids if text not in keys] if has_tombstones else []
-    found = bulk.lookup(
-        connection, tombstones, {"digest": [_digest(salt, text) for text in unknown]}, ["erased_us"]
-    )
-    return Known(keys, {unknown[position] for position, _ in found}, last)
+    keys = keys_of(commit.connection, ids)
+    unknown = [text for text in ids if text not in keys] if commit.has_tombstones else []
+    digests = [_digest(commit.salt, text) for text in unknown]
+    found = bulk.lookup(commit.connection, tombstones, {"digest": digests}, ["erased_us"])
+    return Known(keys, {unknown[position] for position, _ in found})
 
 
-def register(connection: sa.Connection, ids: Sequence[str], stored: Known) -> dict[str, int]:
+def register(commit: Commit, ids: Sequence[str], stored: Known) -> dict[str, int]:
     """The key of every id, with the next keys going to those that are new."""
     new = [text for text in ids if text not in stored.keys]
-    if not new:
-        return stored.keys
-    keys = range(stored.last_key + 1, stored.last_key + 1 + len(new))
-    bulk.insert(connection, users, {"user_key": keys, "external_id": new})
-    connection.execute(_ADVANCE, {"key": keys[-1]})
+    keys = range(commit.last_user_key + 1, commit.last_user_key + 1 + len(new))
+    bulk.insert(commit.connection, users, {"user_key": keys, "external_id": new})
+    commit.last_user_key += len(new)
     return stored.keys | dict(zip(new, keys, strict=True))
 
 
@@ -82,15 +70,13 @@ def linked(connection: sa.Connection, key: int) -> tuple[list[int], list[int]]:
 def forget(commit: Commit, ids: Sequence[str]) -> None:
     """Delete these ids, leaving a salted hash of each so that a retry cannot bring them back."""
     connection = commit.connection
-    stored = known(connection, ids)
+    stored = known(commit, ids)
     keys = list(stored.keys.values())
     bulk.delete(connection, users, {"user_key": keys})
     bulk.delete(connection, links, {"user_key": keys})
     bulk.delete(connection, links, {"anonymous_key": keys})
-    salt = connection.execute(
-        counter.update().values(has_tombstones=True).returning(counter.c.salt)
-    ).scalar_one()
-    digests = [_digest(salt, text) for text in ids if text not in stored.erased]
+    commit.has_tombstones = True
+    digests = [_digest(commit.salt, text) for text in ids if text not in stored.erased]
     bulk.insert(connection, tombstones, {"digest": digests}, {"erased_us": commit.at_us})
 
 
