@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import gettempdir
 from typing import Any, cast
 
 import duckdb
@@ -12,6 +12,7 @@ import orjson
 
 from quantab_platform.domain.text import printable
 from quantab_platform.errors import InputError
+from quantab_platform.ingest.scratch import scratch_folder
 
 CHUNK_ROWS = 20_000
 # Past this, DuckDB spills to the folder. Each of its threads needs a share, so they are few.
@@ -77,7 +78,7 @@ class Workspace:
 @contextmanager
 def open_workspace(name: str) -> Iterator[Workspace]:
     try:
-        with TemporaryDirectory(prefix="quantab-ingest-") as folder:
+        with scratch_folder() as folder:
             config: dict[str, Any] = {
                 "autoinstall_known_extensions": False,
                 "memory_limit": _MEMORY_LIMIT,
@@ -86,15 +87,15 @@ def open_workspace(name: str) -> Iterator[Workspace]:
             }
             with duckdb.connect(config=config) as database:
                 database.execute("SET enable_progress_bar = false")
-                yield Workspace(Path(folder), database)
+                yield Workspace(folder, database)
     except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
         raise InputError(
             f"Ran out of room to prepare {name} in {gettempdir()} ({first_line(error)}). "
             "Free some space, or set TMPDIR to a larger disk, and run the command again."
         ) from error
     except RuntimeError as error:
-        # DuckDB's way to pass on a Ctrl-C.
-        if isinstance(error.__cause__, KeyboardInterrupt):
+        # DuckDB swallows a Ctrl-C, and only these words tell of it.
+        if str(error) == "Query interrupted":
             raise KeyboardInterrupt from None
         raise
 

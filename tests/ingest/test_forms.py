@@ -292,7 +292,7 @@ def test_only_known_metrics_are_taken_from_a_wide_file_unasked(platform, tmp_pat
         (json.dumps(objects())[:-1], {}, "not one whole JSON list"),
         (FORMS["xlsx"][:-50], {}, "not a readable workbook"),
         (FORMS["utf-16"][:-1], {"encoding": "utf-16"}, "cut short"),
-        (workbook({"data": [HEADER, *[[]] * 2000, {"XFD": 1}]}), {}, "reaches cell XFD2002"),
+        (workbook({"data": [HEADER, *[[]] * 2000, [*[None] * 16_383, 1]]}), {}, "reaches cell XFD2002"),
         (b"PAR1 and no more", {}, "damaged Parquet"),
         ("x" * 1_000_001, {}, "1,000,000 characters"),
     ],

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from quantab_platform import Platform
 from quantab_platform.errors import InputError
+from quantab_platform.ingest.scratch import scratch_folder
 from tests.ingest.stored import stored
 
 HEADER = "user_id,metric,value,timestamp\n"
@@ -151,6 +153,19 @@ def test_a_rerun_completes_a_killed_import_with_nothing_doubled(
     assert (stored(platform), stored(platform, "exposures")) == (whole.events, whole.exposures)
     assert [reject.line for reject in platform.ingest.rejects(1).rejects] == list(range(2, 402, 40))
     assert [record.state for record in platform.ingest.list()] == ["finished"]
+
+
+def test_a_killed_imports_folder_is_removed_and_a_running_ones_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    abandoned, other = tmp_path / "quantab-ingest-killed", tmp_path / "other"
+
+    with scratch_folder() as running:
+        for folder in (abandoned, other, running):
+            folder.mkdir(exist_ok=True)
+            (folder / "copy").touch()
+            os.utime(folder, (0, 0))
+        with scratch_folder():
+            assert [folder.exists() for folder in (abandoned, other, running)] == [False, True, True]
 
 
 def test_the_commands_from_load_to_undo(cli, write):
