@@ -22,7 +22,6 @@ from quantab_platform.stats.results import Horizon, Note, Result
 # Stricter than an analysis, so that the note stays rare enough to be read.
 _ACTIVITY_ALPHA = 0.01
 _ACTIVITY_USERS = 30
-_CURVE_RANGE = (Statistic.parse("p5"), Statistic.parse("p99"))
 
 
 def corrected(study: Study, horizon: Horizon, comparisons: int) -> Options:
@@ -58,13 +57,10 @@ class Comparer:
     methods: Mapping[Statistic, str]
 
     def results(self, metric: Metric, measures: Sequence[Measure], events: Events) -> list[Result]:
-        statistics = [measure.statistic for measure in measures]
         return [
             result
             for treatment in self.study.experiment.variant_names[1:]
-            for result in events.reduce(
-                treatment, statistics, partial(self._compare, metric, measures, treatment)
-            )
+            for result in events.reduce(treatment, partial(self._compare, metric, measures, treatment))
         ]
 
     def curves(self, metric: Metric, events: Events) -> list[dict[str, Any]]:
@@ -73,7 +69,7 @@ class Comparer:
         control, *treatments = self.study.experiment.variant_names
         work = partial(effect_curve, options=replace(self.options, step=metric.step, cap=metric.cap))
         try:
-            found = {treatment: events.reduce(treatment, _CURVE_RANGE, work) for treatment in treatments}
+            found = {treatment: events.reduce(treatment, work) for treatment in treatments}
         except UnsupportedError as error:
             self.study.notes.append(Note("curve-unavailable", f"No effect curve for {metric.name}. {error}"))
             return []

@@ -15,7 +15,6 @@ import sqlalchemy as sa
 
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import UnsupportedError
 from quantab_platform.stats.reducer import Reducer
 from quantab_platform.stats.sample import Sample
@@ -77,7 +76,7 @@ class Events(Protocol):
 
     def counts(self) -> Counts: ...
 
-    def reduce(self, treatment: str, statistics: Sequence[Statistic], work: Callable[[Reducer], T]) -> T:
+    def reduce(self, treatment: str, work: Callable[[Reducer], T]) -> T:
         """Run `work` on control against one treatment. It is pure, so it may be run more than once."""
 
     def sample(self, variant: str) -> tuple[Sample, float]:

@@ -35,7 +35,7 @@ def evaluate(store: Store, key: str, earlier: Analysis | None = None) -> Analysi
             )
             for treatment in study.experiment.variant_names[1:] if guarded else ():
                 work = partial(_judge, study, options, members, metric, guarded, treatment)
-                standings += events.reduce(treatment, [measure.statistic for measure in guarded], work)
+                standings += events.reduce(treatment, work)
             counts[metric.name] = events.counts()
             del events
         health = health_checks.assess(study, counts, own_results(study))

@@ -15,7 +15,6 @@ from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats.arrays import ArmData, ArmHistory, ArrayReducer
 from quantab_platform.stats.reducer import Reducer
 from quantab_platform.stats.sample import History, Sample
@@ -117,7 +116,7 @@ class StoredEvents:
             newest_us=self._joined.newest_us,
         )
 
-    def reduce(self, treatment: str, statistics: Sequence[Statistic], work: Callable[[Reducer], T]) -> T:
+    def reduce(self, treatment: str, work: Callable[[Reducer], T]) -> T:
         return work(self._reducer(treatment))
 
     def sample(self, variant: str) -> tuple[Sample, float]:

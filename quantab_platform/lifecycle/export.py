@@ -97,20 +97,14 @@ def _write_lines(
 
 
 def _to_parquet(scratch: Path, file: ExportedFile) -> None:
-    import duckdb
+    from quantab_platform.ingest.workspace import literal, open_workspace, path_literal
 
     typed = {"value": "DOUBLE", "timestamp": "TIMESTAMPTZ"}
-    columns = {name: typed.get(name, "VARCHAR") for name in (*_FIELDS[file.kind], *file.dimensions)}
-    settings: dict[str, Any] = {
-        "autoinstall_known_extensions": False,
-        "temp_directory": str(scratch),
-        "memory_limit": "512MB",
-    }
-    try:
-        with duckdb.connect(config=settings) as database:
-            rows = database.read_json(
-                str(scratch / f"{file.kind}.jsonl"), columns=columns, format="newline_delimited"
-            )
-            rows.write_parquet(str(scratch / file.path.name), compression="zstd")
-    except duckdb.IOException as error:
-        raise OSError(str(error)) from error
+    names = (*_FIELDS[file.kind], *file.dimensions)
+    columns = ", ".join(f"{literal(name)}: '{typed.get(name, 'VARCHAR')}'" for name in names)
+    rows = (
+        f"SELECT * FROM read_json({path_literal(scratch / f'{file.kind}.jsonl')}, "
+        f"format = 'newline_delimited', columns = {{{columns}}}, hive_partitioning = false)"
+    )
+    with open_workspace(file.path.name) as space:
+        space.run(f"COPY ({rows}) TO {literal((scratch / file.path.name).absolute())} (COMPRESSION zstd)")

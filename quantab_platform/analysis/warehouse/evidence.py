@@ -22,7 +22,6 @@ from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.source import Source
-from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats.reducer import Floats, Ints, Reducer
 from quantab_platform.stats.sample import History, Sample
 
@@ -115,7 +114,7 @@ class SourceEvents:
             newest_us=reading.sketch.newest_us,
         )
 
-    def reduce(self, treatment: str, statistics: Sequence[Statistic], work: Callable[[Reducer], T]) -> T:
+    def reduce(self, treatment: str, work: Callable[[Reducer], T]) -> T:
         session = self._session
         newest_us = self._newest_us or session.current.sketch.newest_us
         # The extra second gives a weight to users whose events all came at the moment of their entry.

@@ -50,7 +50,7 @@ def test_random_questions(twins):
         with platform.store.read() as connection:
             experiment = platform.experiments.get(KEY)
             with open_evidence(connection, experiment, experiment.window(), NOW) as evidence:
-                return evidence.events(Metric(name="load")).reduce("treatment", [], work)
+                return evidence.events(Metric(name="load")).reduce("treatment", work)
 
     @settings(max_examples=6)
     @given(
