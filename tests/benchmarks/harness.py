@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+ENOUGH_SECONDS = 8
 QUANTAB = str(Path(sys.executable).with_name("quantab"))
 
 
@@ -37,6 +38,12 @@ class Measured:
     value: object = None
 
 
+def _rounds(repeats, times):
+    """Up to `repeats` rounds; fewer once they have taken so long that noise matters little."""
+    while len(times) < repeats and sum(times) < ENOUGH_SECONDS:
+        yield
+
+
 def status_mb(field, pid="self"):
     """VmRSS (resident now) or VmHWM (its peak) of a process, on Linux."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
@@ -46,7 +53,7 @@ def status_mb(field, pid="self"):
 def measure(work, repeats=3, before=lambda: None):
     """The median time of calling `work`, and the most memory that a call added to this process."""
     times, peaks = [], []
-    for _ in range(repeats):
+    for _ in _rounds(repeats, times):
         before()
         Path("/proc/self/clear_refs").write_text("5")
         resident, started = status_mb("VmRSS"), time.perf_counter()
@@ -70,7 +77,7 @@ with open(sys.argv[1], "w") as figures:
 def measure_process(command, repeats=3, before=lambda: None, exit_codes=(0,)):
     """The median time of a command from a cold process, its peak memory, and its standard output."""
     times, peaks = [], []
-    for _ in range(repeats):
+    for _ in _rounds(repeats, times):
         before()
         with tempfile.NamedTemporaryFile("r") as figures:
             launch = [sys.executable, "-S", "-c", _LAUNCHER, figures.name, *map(os.fspath, command)]
