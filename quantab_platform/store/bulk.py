@@ -80,13 +80,13 @@ def delete(connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequen
 
 def fetch_blobs(
     connection: sa.Connection, table: sa.Table, ids: Sequence[int], wanted: Sequence[str]
-) -> Iterator[tuple[Any, ...]]:
+) -> list[tuple[Any, ...]]:
     """Rows by rising `id`. PostgreSQL would send bytes as hex text unless asked for binary."""
     listed = ",".join(f"{row_id:d}" for row_id in ids)
     query = f"SELECT {_names(table, wanted)} FROM {table.name} WHERE id IN ({listed}) ORDER BY id"
     if connection.dialect.name == "postgresql":
-        return iter(driver(connection).execute(query, binary=True, prepare=False))
-    return iter(driver(connection).execute(query).fetchall())
+        return list(driver(connection).execute(query, binary=True, prepare=False))
+    return list(driver(connection).execute(query))
 
 
 def _names(table: sa.Table, keys: Sequence[str]) -> str:

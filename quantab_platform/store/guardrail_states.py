@@ -46,8 +46,8 @@ def current(connection: Connection, key: str) -> list[GuardrailState]:
 
 
 def append(connection: Connection, key: str, state: GuardrailState) -> None:
-    values = asdict(state) | {"experiment": key}
-    values["at_us"] = to_us(values.pop("at"))
+    values = {**asdict(state), "experiment": key, "at_us": to_us(state.at)}
+    del values["at"]
     connection.execute(insert(guardrail_states), values)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from quantab_platform.domain.times import to_us
 from quantab_platform.stats.scenario import Scenario
 from tests.benchmarks.harness import QUANTAB, Row, measure_process
-from tests.benchmarks.stored import FORTNIGHT_MS, SHAPES
+from tests.benchmarks.stored import FORTNIGHT_MS, SCENARIOS
 from tests.support.data import START
 
 ROWS = {"small": 100_000, "usual": 2_000_000, "tenfold": 20_000_000}
@@ -40,7 +40,7 @@ with sqlite3.connect(sys.argv[2]) as database:
 def write_csv(path, rows, shape):
     """In time order, as an export is, so that one user's rows lie far apart."""
     rng = np.random.default_rng(22)
-    control, treatment = Scenario(users=rows // 8, **SHAPES.get(shape, {})).draw(rng)
+    control, treatment = Scenario(users=rows // 8, **SCENARIOS.get(shape, {})).draw(rng)
     users = np.r_[control.users, treatment.users][:rows]
     values = np.r_[control.values, treatment.values][:rows]
     ms = to_us(START) // 1000 + rng.integers(FORTNIGHT_MS, size=len(users))

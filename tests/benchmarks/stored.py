@@ -14,7 +14,7 @@ from tests.support.data import START, add_events
 
 KEY = "lazy-images"
 EVENTS = {"small": 100_000, "usual": 10_000_000, "tenfold": 100_000_000}
-SHAPES = {"ties": {"step": 100.0}, "active": {"pareto": 1.2}}
+SCENARIOS = {"ties": {"step": 100.0}, "active": {"pareto": 1.2}}
 FORTNIGHT_MS = 14 * 86_400_000
 TINY_BATCHES = {"small": 5_000, "usual": 100_000, "tenfold": 100_000}
 _PART_USERS = 500_000
@@ -42,7 +42,7 @@ def write_files(folder, size, shape):
                 100,
                 min(_PART_USERS, int((EVENTS[size] - written) / (2 * (5.6 if shape == "active" else 4.46)))),
             )
-            control, treatment = Scenario(users=users, effect=0.01, **SHAPES.get(shape, {})).draw(rng)
+            control, treatment = Scenario(users=users, effect=0.01, **SCENARIOS.get(shape, {})).draw(rng)
             owners, values = np.r_[control.users, treatment.users], np.r_[control.values, treatment.values]
             entry = rng.integers(FORTNIGHT_MS, size=2 * users)
             ms = start_ms + rng.integers(entry[owners], FORTNIGHT_MS)
