@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -119,16 +120,18 @@ class FileImport:
         # Rows before the resumed position are checked again, since equal rows are numbered in order.
         chunks = self._checked()
         with ThreadPoolExecutor(1, "quantab-ingest") as helper:
-            # The next chunk is prepared while the database works on this one.
             upcoming = helper.submit(next, chunks, None)
             while chunk := upcoming.result():
-                upcoming = helper.submit(next, chunks, None)
                 position, checked = chunk
                 first_rejects = _earliest([*first_rejects, *checked.rejects])
-                if position > resumed:
-                    with self._store.write() as commit:
+                with ExitStack() as transaction:
+                    if position > resumed:
+                        commit = transaction.enter_context(self._store.write())
                         counts += save(commit, [checked], record.id)[0]
                         imports.progress(commit, record.id, position, counts.to_dict())
+                    # The next chunk is prepared while this one goes to disk. Any sooner, the two threads
+                    # would only take the GIL from each other.
+                    upcoming = helper.submit(next, chunks, None)
                 progress(position, self._rows)
         with self._store.write() as commit:
             imports.finish(commit, record.id)

@@ -1,7 +1,6 @@
 """Many rows at once, by each driver's fastest route. Names come from our tables; values are always bound."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -98,6 +97,10 @@ def _arrays(table: sa.Table, keys: Mapping[str, Sequence[Any]]) -> str:
 
 
 def _pages(columns: list[Sequence[Any]]) -> Iterator[tuple[int, list[Any]]]:
+    """Each page's number of rows, and its values row by row."""
     for start in range(0, len(columns[0]), _PAGE_ROWS):
-        page = [column[start : start + _PAGE_ROWS] for column in columns]
-        yield len(page[0]), list(chain.from_iterable(zip(*page, strict=True)))
+        rows = min(_PAGE_ROWS, len(columns[0]) - start)
+        values: list[Any] = [None] * (rows * len(columns))
+        for position, column in enumerate(columns):
+            values[position :: len(columns)] = column[start : start + rows]
+        yield rows, values

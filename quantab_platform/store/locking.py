@@ -2,19 +2,15 @@
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from quantab_platform.errors import StoreUnavailableError
 from quantab_platform.store import engines
 
 _POLL_SECONDS = 0.001
-# After a long turn a writer stands back for a few polls, or an import would starve the collector.
-_LONG_TURN_SECONDS = 0.02
-_GAP_SECONDS = 0.004
 
 
 class Turns:
@@ -25,43 +21,58 @@ class Turns:
     """
 
     def __init__(self, database: Path) -> None:
-        self._path = database.with_name(database.name + "-lock")
-        self._thread = threading.local()
+        self._database = database
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        pause = getattr(self._thread, "next_turn", 0.0) - time.monotonic()
-        if pause > 0:
-            time.sleep(pause)
+        deadline = time.monotonic() + engines.LOCK_WAIT_SECONDS
+        with ExitStack() as turn:
+            # Whoever holds the second file is next, so an import cannot take turn after turn.
+            with self._locked("-next", deadline):
+                turn.enter_context(self._locked("-lock", deadline))
+            yield
+
+    @contextmanager
+    def _locked(self, suffix: str, deadline: float) -> Iterator[None]:
         try:
-            descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o644)
+            descriptor = os.open(f"{self._database}{suffix}", os.O_RDONLY | os.O_CREAT, 0o644)
         except OSError as error:
             raise StoreUnavailableError(
-                f"Cannot write in {self._path.parent}: {error.strerror}. "
+                f"Cannot write in {self._database.parent}: {error.strerror}. "
                 "Check that the store's folder exists, has space, and is writable by this user."
             ) from error
         try:
-            self._wait(descriptor)
-            started = time.monotonic()
-            yield
-            if time.monotonic() - started > _LONG_TURN_SECONDS:
-                self._thread.next_turn = time.monotonic() + _GAP_SECONDS
-        finally:
-            os.close(descriptor)
-
-    def _wait(self, descriptor: int) -> None:
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        deadline = time.monotonic() + engines.LOCK_WAIT_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
+            while not _try_lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise StoreUnavailableError(
+                        f"The store is locked: another quantab process has been writing to {self._database} "
+                        f"for {engines.LOCK_WAIT_SECONDS} seconds. Try again when it has finished."
+                    )
                 time.sleep(_POLL_SECONDS)
-        raise StoreUnavailableError(
-            f"The store is locked: another quantab process has held {self._path} for "
-            f"{engines.LOCK_WAIT_SECONDS} seconds. Try again when it has finished."
-        )
+            yield
+        finally:
+            _release(descriptor)
+
+
+if sys.platform == "win32":
+
+    def _try_lock(descriptor: int) -> bool:
+        return True
+
+    def _release(descriptor: int) -> None:
+        os.close(descriptor)
+
+else:
+    import fcntl
+
+    def _try_lock(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _release(descriptor: int) -> None:
+        # Closing is not enough if the host forked meanwhile: its child would keep the lock.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

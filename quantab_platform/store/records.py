@@ -33,12 +33,14 @@ def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Ou
         return []
     outcomes = [Outcome.ACCEPTED] * len(batch)
     incoming = _Incoming(batch)
-    stored, last_old_key = users.known(commit, incoming.ids()), commit.last_user_key
+    ids, last_old_key = incoming.ids(), commit.last_user_key
+    stored = users.known(commit, ids)
     if stored.erased:
         incoming.drop(incoming.carrying(stored.erased), outcomes, Outcome.ERASED)
         if not len(incoming):
             return outcomes
-    incoming.resolve(commit, stored)
+        ids = incoming.ids()
+    incoming.resolve(commit, users.register(commit, ids, stored))
     if import_id is not None:
         imports.add_streams(commit.connection, import_id, incoming.columns["stream_id"])
     incoming.drop(incoming.superseded(), outcomes, Outcome.DUPLICATE)
@@ -89,10 +91,9 @@ class _Incoming:
         self.columns = {name: [column[row] for row in kept] for name, column in self.columns.items()}
         self.labels = {name: [texts[row] for row in kept] for name, texts in self.labels.items()}
 
-    def resolve(self, commit: Commit, stored: users.Known) -> None:
+    def resolve(self, commit: Commit, keys: Mapping[str, int]) -> None:
         """Add the keys of streams and users, and a serial for each row."""
         columns = self.columns
-        keys = users.register(commit, self.ids(), stored)
         stream_ids = streams.ensure(commit, self.kind, columns["name"])
         columns["stream_id"] = list(map(stream_ids.__getitem__, columns.pop("name")))
         columns["owner_key"] = columns["user_key"] = list(map(keys.get, columns.pop("user_id")))
@@ -132,12 +133,13 @@ class _Incoming:
         def keys(name: str) -> Integers:
             if name not in self.columns:
                 return np.zeros(len(self), np.int64)
-            return np.array([key or 0 for key in self.columns[name]], np.int64)
+            column = self.columns[name]
+            return np.fromiter(column if all(column) else (key or 0 for key in column), np.int64, len(self))
 
         return Columns(
             users=keys("user_key"),
             anonymous=keys("anonymous_key"),
-            times=np.array(self.columns["time_us"], np.int64),
+            times=np.fromiter(self.columns["time_us"], np.int64, len(self)),
             amounts=np.array(self.columns["value"], np.float64)
             if self.kind == "events"
             else np.zeros(len(self)),
@@ -213,10 +215,13 @@ def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced
         shared["skew_us"] = 0
     if import_id is not None:
         shared["import_id"] = import_id
+    by_stream = groups(np.array(columns["stream_id"]))
+    if len(by_stream) == 1:
+        shared["stream_id"] = columns.pop("stream_id")[0]
     bulk.insert(commit.connection, table, columns, shared)
     arrays = incoming.arrays()
-    for stream_id, part in groups(np.array(columns["stream_id"])):
-        added = arrays.take(part)
+    for stream_id, part in by_stream:
+        added = arrays if len(by_stream) == 1 else arrays.take(part)
         blocks.append(commit.connection, stream_id, added)
         gone = [record.time_us for record in replaced if record.stream_id == stream_id]
         oldest_us = min([int(added.times.min()), *gone])

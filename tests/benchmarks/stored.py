@@ -37,7 +37,7 @@ def write_files(folder, size, shape):
     """Parquet files in time order, as an export has them. A tenth of the users are exposed twice."""
     rng, start_ms, written, first_id = np.random.default_rng(20), to_us(START) // 1000, 0, 0
     with duckdb.connect() as database:
-        while written < 0.98 * EVENTS[size]:
+        while written < EVENTS[size]:
             users = max(
                 100,
                 min(_PART_USERS, int((EVENTS[size] - written) / (2 * (5.6 if shape == "active" else 4.46)))),
