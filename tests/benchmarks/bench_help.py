@@ -4,6 +4,8 @@ import sys
 
 from tests.benchmarks.harness import QUANTAB, Row, measure_process
 
+SIZES = ("usual",)
+SHAPES = ("plain",)
 ONE_COMMAND = '''
 import typer
 
