@@ -1,6 +1,5 @@
 """A/A checks on stored data: split real users at random, and count how often a method sees a difference."""
 
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -20,6 +19,7 @@ from quantab_platform.stats import aa, registry
 from quantab_platform.stats.aa_result import AACheck
 from quantab_platform.stats.arrays import ArmData
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.percentile import choose_seed
 from quantab_platform.store import definitions, streams, trust
 from quantab_platform.store.database import Commit, Store
 
@@ -79,7 +79,7 @@ def measure_aa(
     progress: Progress | None = None,
 ) -> AAReport:
     """Do as `run_aa` does, and write nothing."""
-    options = Options(seed=secrets.randbits(32) if seed is None else seed)
+    options = Options(seed=choose_seed(Options(seed=seed)))
     asked = list(dict.fromkeys(map(Measure.parse, [measures] if isinstance(measures, str) else measures)))
     found: dict[Measure, AACheck] = {}
     with store.read() as connection:

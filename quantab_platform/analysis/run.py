@@ -1,6 +1,5 @@
 """Analysing an experiment: every measure and treatment, with segments and effect curves on request."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +14,8 @@ from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import shell_word
 from quantab_platform.errors import InputError
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.percentile import choose_seed
 from quantab_platform.stats.results import Note, Result
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
@@ -36,7 +37,7 @@ def compute(
     """An analysis that is not yet stored. With `earlier`, of the data as it stood for that one."""
     request = request or Request()
     if request.seed is None and request.method is not None:
-        request = replace(request, seed=secrets.randbits(32))
+        request = replace(request, seed=choose_seed(Options()))
     with open_study(store, key, request, earlier) as study:
         measures = _measures(study)
         whole = family(study, measures, own_measures(study.experiment))

@@ -131,15 +131,6 @@ def shares_at(under: Pair[Shares], over: Pair[Shares], level: Values, offset: Va
     )
 
 
-def null_gap(under: Pair[Shares], over: Pair[Shares], level: float) -> Gap:
-    """Give the gap that tests "no difference".
-
-    `over` is at the pooled quantile. `under` is at the double just below it, or is `over` again when ties
-    are spread. The p-value is then that of `gap.z(widths)`, with the widths at `gap.bandwidth(level)`.
-    """
-    return gap(shares_at(under, over, level, null_offset(under, over, level)))
-
-
 def gap(arms: Pair[Shares]) -> Gap:
     pooled = _pooled_share(arms)
     squares = (arms[0].squares_about(pooled), arms[1].squares_about(pooled))
