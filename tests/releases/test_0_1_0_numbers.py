@@ -1,0 +1,34 @@
+"""The same data and seeds give the numbers that release 0.1.0 computed.
+
+These may change only with the version of the method that gives them. What was stored may never change.
+"""
+
+import pytest
+
+from tests.releases import pinned
+from tests.releases.release_0_1_0 import FOLDER
+
+COMPARED = pinned.read_lines(FOLDER / "compared.jsonl")
+
+
+def name_of(entry):
+    return f"{entry['result']['method']['name']} {entry['case']['statistic']}"
+
+
+@pytest.mark.parametrize("entry", COMPARED, ids=name_of)
+def test_compare_gives_the_same_result(entry):
+    assert (
+        list(pinned.losses(entry["result"], pinned.compared(FOLDER / "samples.csv", **entry["case"]))) == []
+    )
+
+
+def test_commands_compute_the_same_from_the_upgraded_store(quantab):
+    lost = [
+        f"{expected['command']}: {loss}"
+        for expected in pinned.read_lines(FOLDER / "computed.jsonl")
+        for loss in pinned.losses(expected, quantab(expected["command"]), ignore={"commit"})
+        # A new analysis names the release that made it.
+        if ".version was '0.1.0'" not in loss
+    ]
+
+    assert lost == []
