@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from quantab_platform.store.schema import VERSION_TABLE
+from quantab_platform.store.migrate import VERSION_TABLE
 
 context.configure(
     connection=context.config.attributes["connection"],

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from quantab_platform.analysis.aa import AAReport, Progress
     from quantab_platform.analysis.model import Analysis
     from quantab_platform.analysis.planning import PlanReport
-    from quantab_platform.analysis.results import Results
     from quantab_platform.catalog.apply import Applied
     from quantab_platform.catalog.experiments import Experiments
     from quantab_platform.catalog.guardrails import Guardrails
@@ -25,12 +24,13 @@ if TYPE_CHECKING:
     from quantab_platform.lifecycle.database import Database
     from quantab_platform.lifecycle.export import Export
     from quantab_platform.lifecycle.users import Users
-    from quantab_platform.monitoring.alerts import Alerts
+    from quantab_platform.monitoring.alerts.service import Alerts
     from quantab_platform.monitoring.check import Gate
-    from quantab_platform.monitoring.jobs import Jobs
+    from quantab_platform.monitoring.jobs.service import Jobs
     from quantab_platform.monitoring.monitor import Monitor
     from quantab_platform.monitoring.status import Status
     from quantab_platform.reporting.report import Report
+    from quantab_platform.results import Results
 
 
 class Platform:
@@ -85,19 +85,19 @@ class Platform:
 
     @cached_property
     def results(self) -> "Results":
-        from quantab_platform.analysis.results import Results
+        from quantab_platform.results import Results
 
         return Results(self.store)
 
     @cached_property
     def alerts(self) -> "Alerts":
-        from quantab_platform.monitoring.alerts import Alerts
+        from quantab_platform.monitoring.alerts.service import Alerts
 
         return Alerts(self.store)
 
     @cached_property
     def jobs(self) -> "Jobs":
-        from quantab_platform.monitoring.jobs import Jobs
+        from quantab_platform.monitoring.jobs.service import Jobs
 
         return Jobs(self.store)
 

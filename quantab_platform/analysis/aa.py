@@ -8,20 +8,22 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from quantab_platform.analysis.evidence import open_evidence
-from quantab_platform.analysis.population import read_population
+from quantab_platform.analysis.context import open_evidence
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import shell_word
 from quantab_platform.errors import InputError, NotFoundError
-from quantab_platform.stats import aa, registry
-from quantab_platform.stats.aa_result import AACheck
-from quantab_platform.stats.arrays import ArmData
+from quantab_platform.evidence.stored.population import read_population
+from quantab_platform.stats import registry
+from quantab_platform.stats.aa import check as aa
+from quantab_platform.stats.aa.result import AACheck
+from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.percentile import choose_seed
-from quantab_platform.store import definitions, streams, trust
+from quantab_platform.stats.reduce.arrays import ArmData
+from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.events import streams
 
 SPLITS = 1000
 _USUAL_STATISTICS = (Statistic.parse("p50"), Statistic.parse("p90"))
@@ -113,7 +115,7 @@ def measure_aa(
 
 def record_aa(commit: Commit, report: AAReport) -> None:
     for check in report.binding:
-        trust.record(
+        aa_checks.record(
             commit, str(report.experiment), f"{check.metric}:{check.statistic}", check.status, check.to_dict()
         )
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from quantab_platform.analysis.evidence import Events
+from quantab_platform.analysis.context import Context
 from quantab_platform.analysis.family import Family
-from quantab_platform.analysis.study import Study
 from quantab_platform.domain.history import HISTORY_DAYS
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import UnsupportedError
+from quantab_platform.evidence.protocol import Events
 from quantab_platform.stats import multiplicity, registry, sequential
 from quantab_platform.stats.compare import compare_reduced
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reducer import Activity, Reducer
+from quantab_platform.stats.reduce.protocol import Activity, Reducer
 from quantab_platform.stats.results import Horizon, Note, Result
 
 # Stricter than an analysis, so that the note stays rare enough to be read.
@@ -24,11 +24,11 @@ _ACTIVITY_ALPHA = 0.01
 _ACTIVITY_USERS = 30
 
 
-def corrected(study: Study, horizon: Horizon, comparisons: int) -> Options:
+def corrected(context: Context, horizon: Horizon, comparisons: int) -> Options:
     """Options for one of so many comparisons of each treatment with control."""
-    treatments = len(study.experiment.variants) - 1
+    treatments = len(context.experiment.variants) - 1
     return multiplicity.correct(
-        study.options(horizon), variants=treatments, measures=comparisons, phases=study.window.phase
+        context.options(horizon), variants=treatments, measures=comparisons, phases=context.window.phase
     )
 
 
@@ -51,7 +51,7 @@ def with_history_window(result: Result) -> Result:
 
 @dataclass(frozen=True)
 class Comparer:
-    study: Study
+    context: Context
     options: Options
     family: Family
     methods: Mapping[Statistic, str]
@@ -59,19 +59,21 @@ class Comparer:
     def results(self, metric: Metric, measures: Sequence[Measure], events: Events) -> list[Result]:
         return [
             result
-            for treatment in self.study.experiment.variant_names[1:]
+            for treatment in self.context.experiment.variant_names[1:]
             for result in events.reduce(treatment, partial(self._compare, metric, measures, treatment))
         ]
 
     def curves(self, metric: Metric, events: Events) -> list[dict[str, Any]]:
         from quantab_platform.stats.curve import effect_curve
 
-        control, *treatments = self.study.experiment.variant_names
+        control, *treatments = self.context.experiment.variant_names
         work = partial(effect_curve, options=replace(self.options, step=metric.step, cap=metric.cap))
         try:
             found = {treatment: events.reduce(treatment, work) for treatment in treatments}
         except UnsupportedError as error:
-            self.study.notes.append(Note("curve-unavailable", f"No effect curve for {metric.name}. {error}"))
+            self.context.notes.append(
+                Note("curve-unavailable", f"No effect curve for {metric.name}. {error}")
+            )
             return []
         return [
             {"metric": metric.name, "variants": [control, treatment], **curve.to_dict()}
@@ -82,7 +84,7 @@ class Comparer:
         self, metric: Metric, measures: Sequence[Measure], treatment: str, reducer: Reducer
     ) -> list[Result]:
         options = replace(self.options, step=metric.step, cap=metric.cap)
-        variants = (self.study.experiment.control, treatment)
+        variants = (self.context.experiment.control, treatment)
         activity = _activity_notes(*reducer.activity(), options)
         results = []
         for measure in measures:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantab_platform.analysis.study import Study
+from quantab_platform.analysis.context import Context
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.times import to_us
 from quantab_platform.stats.results import Note
-from quantab_platform.store import analyses, definitions, streams
+from quantab_platform.store import analyses, definitions
+from quantab_platform.store.events import streams
 
 
 @dataclass(frozen=True)
@@ -38,26 +39,26 @@ def own_measures(experiment: Experiment) -> tuple[Measure, ...]:
     return experiment.measures or experiment.all_measures
 
 
-def family(study: Study, asked: Sequence[Measure], declared: Sequence[Measure]) -> Family:
+def family(context: Context, asked: Sequence[Measure], declared: Sequence[Measure]) -> Family:
     """The declared measures, those asked for now, and every other threshold that was ever tried."""
-    key, connection = study.experiment.key, study.connection
-    registered = definitions.measure_commits(connection, key, study.as_of)
-    tried = set(map(Measure.parse, analyses.tried(connection, key, study.as_of)))
+    key, connection = context.experiment.key, context.connection
+    registered = definitions.measure_commits(connection, key, context.as_of)
+    tried = set(map(Measure.parse, analyses.tried(connection, key, context.as_of)))
     thresholds = {measure for measure in (*registered, *tried, *asked) if measure.statistic.kind == "over"}
-    late = thresholds - _registered_before_data(study, registered)
-    dropped = thresholds.difference(study.experiment.all_measures)
+    late = thresholds - _registered_before_data(context, registered)
+    dropped = thresholds.difference(context.experiment.all_measures)
     exploratory = {}
     for measure in asked:
         if measure in late:
             exploratory[measure] = "this threshold was not registered before the experiment had data"
-        elif measure not in study.experiment.all_measures:
+        elif measure not in context.experiment.all_measures:
             exploratory[measure] = "this measure is not one of the experiment's"
     return Family(len({*declared, *asked, *late, *dropped}), exploratory)
 
 
-def _registered_before_data(study: Study, registered: dict[Measure, int]) -> set[Measure]:
-    key, connection = study.experiment.key, study.connection
-    if study.experiment.source is None:
+def _registered_before_data(context: Context, registered: dict[Measure, int]) -> set[Measure]:
+    key, connection = context.experiment.key, context.connection
+    if context.experiment.source is None:
         exposures = streams.find(connection, "exposures", key)
         return {
             measure
@@ -65,7 +66,7 @@ def _registered_before_data(study: Study, registered: dict[Measure, int]) -> set
             if exposures is None or commit < exposures.first_commit
         }
     # A warehouse does not say when its rows arrived, so the first exposure's own time has to serve.
-    first_us = study.evidence.exposed().first_us
+    first_us = context.evidence.exposed().first_us
     versions = definitions.history(connection, "experiment", key)
     early = {
         version.commit_number

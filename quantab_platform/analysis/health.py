@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from quantab_platform.analysis.evidence import Counts
-from quantab_platform.analysis.model import Check, Health, MetricHealth
-from quantab_platform.analysis.study import Study
+from quantab_platform.analysis.context import Context
+from quantab_platform.analysis.model import Health, HealthCheck, MetricHealth
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time, from_us
+from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.stats import health as tests
 from quantab_platform.stats.results import Note, Result
-from quantab_platform.store import imports, streams, trust
+from quantab_platform.store import aa_checks
+from quantab_platform.store.events import streams
+from quantab_platform.store.imports import imports
 
 MAX_MULTIPLE_SHARE = 0.01
 # An import commits several times a second, so one that has been silent this long was interrupted.
@@ -25,11 +27,11 @@ def is_stale(experiment: Experiment, newest: datetime | None, now: datetime) -> 
     return newest is not None and until - newest > experiment.quiet_after
 
 
-def assess(study: Study, counts: Mapping[str, Counts], own_results: Sequence[Result]) -> Health:
+def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Sequence[Result]) -> Health:
     """`own_results` are those of the experiment's declared measures, which a live A/A must not tell apart."""
-    exposed, weights = study.evidence.exposed(), study.window.weights
+    exposed, weights = context.evidence.exposed(), context.window.weights
     users = list(exposed.users.values())
-    unfinished = _unfinished_imports(study)
+    unfinished = _unfinished_imports(context)
     health = Health(
         srm=_check(tests.sample_ratio(users, weights) if weights and any(users) else None),
         steady_split=_check(tests.steady_split(exposed.entries)),
@@ -41,18 +43,18 @@ def assess(study: Study, counts: Mapping[str, Counts], own_results: Sequence[Res
         newest_exposure=_time(exposed.newest_us),
         newest_exposure_after_stop=_time(exposed.newest_after_stop_us),
         metrics={name: _metric_health(found) for name, found in counts.items()},
-        aa=_aa_verdicts(study),
-        importing=any(study.now - from_us(record.touched_us) < _IMPORT_SILENCE for record in unfinished),
+        aa=_aa_verdicts(context),
+        importing=any(context.now - from_us(record.touched_us) < _IMPORT_SILENCE for record in unfinished),
     )
     problems = (
-        *_split_problems(study, health),
-        *_aa_problems(study, health, own_results),
+        *_split_problems(context, health),
+        *_aa_problems(context, health, own_results),
         *map(_import_problem, unfinished),
-        *_exposure_problems(study.experiment, health),
+        *_exposure_problems(context.experiment, health),
         *(
             problem
             for name, metric in health.metrics.items()
-            for problem in _metric_problems(study, name, metric)
+            for problem in _metric_problems(context, name, metric)
         ),
     )
     return replace(health, problems=problems)
@@ -68,11 +70,11 @@ def marked(result: Result, health: Health) -> Result:
     )
 
 
-def _check(p_value: float | None) -> Check:
+def _check(p_value: float | None) -> HealthCheck:
     return (
-        Check("not-checked")
+        HealthCheck("not-checked")
         if p_value is None
-        else Check("fail" if p_value < tests.ALPHA else "pass", p_value)
+        else HealthCheck("fail" if p_value < tests.ALPHA else "pass", p_value)
     )
 
 
@@ -80,7 +82,7 @@ def _time(microseconds: int | None) -> datetime | None:
     return None if microseconds is None else from_us(microseconds)
 
 
-def _metric_health(counts: Counts) -> MetricHealth:
+def _metric_health(counts: EventCounts) -> MetricHealth:
     measured = [counts.users[variant] for variant in counts.exposed]
     return MetricHealth(
         exposed_users=dict(counts.exposed),
@@ -93,18 +95,18 @@ def _metric_health(counts: Counts) -> MetricHealth:
     )
 
 
-def _aa_verdicts(study: Study) -> dict[str, str]:
-    current = set(map(str, study.experiment.all_measures))
-    verdicts = trust.latest(study.connection, study.experiment.key, study.as_of)
+def _aa_verdicts(context: Context) -> dict[str, str]:
+    current = set(map(str, context.experiment.all_measures))
+    verdicts = aa_checks.latest(context.connection, context.experiment.key, context.as_of)
     return {verdict.measure: verdict.status for verdict in verdicts if verdict.measure in current}
 
 
-def _unfinished_imports(study: Study) -> list[imports.Import]:
-    connection, experiment = study.connection, study.experiment
-    unfinished = imports.unfinished(connection) if experiment.source is None and study.as_of is None else []
+def _unfinished_imports(context: Context) -> list[imports.Import]:
+    connection, experiment = context.connection, context.experiment
+    unfinished = imports.unfinished(connection) if experiment.source is None and context.as_of is None else []
     if not unfinished:
         return []
-    read = [streams.find(connection, "events", metric.stream) for metric in study.metrics.values()]
+    read = [streams.find(connection, "events", metric.stream) for metric in context.metrics.values()]
     ids = {stream.id for stream in (*read, streams.find(connection, "exposures", experiment.key)) if stream}
     return [record for record in unfinished if ids & imports.stream_ids(connection, record.id)]
 
@@ -113,10 +115,10 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
-def _split_problems(study: Study, health: Health) -> Iterator[Note]:
-    key = shell_word(study.experiment.key)
+def _split_problems(context: Context, health: Health) -> Iterator[Note]:
+    key = shell_word(context.experiment.key)
     if health.srm.status == "fail":
-        declared = ", ".join(map(str, study.window.variants))
+        declared = ", ".join(map(str, context.window.variants))
         yield Note(
             "sample-ratio",
             f"The users ({_listed(health.exposed_users)}) do not fit the declared split ({declared}). "
@@ -130,14 +132,14 @@ def _split_problems(study: Study, health: Health) -> Iterator[Note]:
         )
 
 
-def _aa_problems(study: Study, health: Health, own_results: Sequence[Result]) -> Iterator[Note]:
+def _aa_problems(context: Context, health: Health, own_results: Sequence[Result]) -> Iterator[Note]:
     if failed := [measure for measure, status in health.aa.items() if status == "fail"]:
         yield Note(
             "aa-failed",
             f"On random splits of one arm, {', '.join(failed)} came out significant too often. "
-            f"See `quantab aa {shell_word(study.experiment.key)}`.",
+            f"See `quantab aa {shell_word(context.experiment.key)}`.",
         )
-    if study.experiment.live_aa and (found := [result for result in own_results if result.significant]):
+    if context.experiment.live_aa and (found := [result for result in own_results if result.significant]):
         measures = "; ".join(map(_finding, found))
         yield Note(
             "live-aa-difference",
@@ -192,7 +194,7 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
         )
 
 
-def _metric_problems(study: Study, name: str, metric: MetricHealth) -> Iterator[Note]:
+def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Iterator[Note]:
     if metric.measured_share.status == "fail":
         shares = ", ".join(
             f"{variant} {metric.measured_users[variant] / users:.1%}"
@@ -211,8 +213,8 @@ def _metric_problems(study: Study, name: str, metric: MetricHealth) -> Iterator[
             else "none has arrived. Check its name with `quantab metric list`"
         )
         yield Note("no-events", f"No event of {name} counts: {why}.")
-    latest = study.window.phase == study.experiment.phase_count
-    if latest and metric.newest_event and is_stale(study.experiment, metric.newest_event, study.now):
+    latest = context.window.phase == context.experiment.phase_count
+    if latest and metric.newest_event and is_stale(context.experiment, metric.newest_event, context.now):
         yield Note(
             "stale",
             f"The newest {name} event that counts is from {brief_time(metric.newest_event)}. "

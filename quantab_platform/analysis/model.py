@@ -21,7 +21,7 @@ BLOCKING_SAFE = WITHHOLDING | {"multiple-exposures"}
 
 
 @dataclass(frozen=True)
-class Check:
+class HealthCheck:
     status: Literal["pass", "fail", "not-checked"]
     p_value: float | None = None
 
@@ -38,7 +38,7 @@ class MetricHealth:
     events: Mapping[str, int]
     capped: Mapping[str, int]
     dropped: Mapping[str, int]
-    measured_share: Check
+    measured_share: HealthCheck
     newest_event: datetime | None
 
     def to_dict(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class MetricHealth:
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> Self:
         read = {
-            "measured_share": Check(**body["measured_share"]),
+            "measured_share": HealthCheck(**body["measured_share"]),
             "newest_event": optional_time(body["newest_event"]),
         }
         return cls(**{**body, **read})
@@ -60,8 +60,8 @@ class Health:
     `importing` says that a file with this experiment's data was being loaded, so guardrails should wait.
     """
 
-    srm: Check
-    steady_split: Check
+    srm: HealthCheck
+    steady_split: HealthCheck
     exposed_users: Mapping[str, int]
     multiple_exposures: int
     unknown_variants: Mapping[str, int]
@@ -107,8 +107,8 @@ class Health:
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> Self:
         read = {
-            "srm": Check(**body["srm"]),
-            "steady_split": Check(**body["steady_split"]),
+            "srm": HealthCheck(**body["srm"]),
+            "steady_split": HealthCheck(**body["steady_split"]),
             "newest_exposure": optional_time(body["newest_exposure"]),
             "newest_exposure_after_stop": optional_time(body["newest_exposure_after_stop"]),
             "metrics": {name: MetricHealth.from_dict(metric) for name, metric in body["metrics"].items()},

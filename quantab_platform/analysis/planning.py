@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, get_args
 
-from quantab_platform.analysis.population import read_population
 from quantab_platform.domain.experiment import IdColumn
 from quantab_platform.domain.guardrail import OWN_UNITS, Tolerance
 from quantab_platform.domain.metric import Measure, Metric
@@ -13,8 +12,9 @@ from quantab_platform.domain.text import check_choice
 from quantab_platform.domain.times import parse_duration
 from quantab_platform.domain.units import parse_share, split_amount
 from quantab_platform.errors import InputError
-from quantab_platform.stats import planning
+from quantab_platform.evidence.stored.population import read_population
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.planning import plan as planning
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
 

@@ -5,20 +5,19 @@ from dataclasses import replace
 
 from quantab_platform.analysis import health as health_checks
 from quantab_platform.analysis.comparing import Comparer, corrected, methods_for
-from quantab_platform.analysis.evidence import Counts
+from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.family import Family, family, own_measures
 from quantab_platform.analysis.model import Analysis, Request, Segment
-from quantab_platform.analysis.results import save
-from quantab_platform.analysis.study import Study, open_study
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import shell_word
 from quantab_platform.errors import InputError
+from quantab_platform.evidence.protocol import EventCounts
+from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.percentile import choose_seed
 from quantab_platform.stats.results import Note, Result
-from quantab_platform.store import definitions
-from quantab_platform.store.database import Store
+from quantab_platform.store import analyses, definitions
+from quantab_platform.store.database import Commit, Store
 
 # More cells than this cannot be read, and would leave each too little of the error rate.
 MAX_SEGMENTS = 20
@@ -38,21 +37,23 @@ def compute(
     request = request or Request()
     if request.seed is None and request.method is not None:
         request = replace(request, seed=choose_seed(Options()))
-    with open_study(store, key, request, earlier) as study:
-        measures = _measures(study)
-        whole = family(study, measures, own_measures(study.experiment))
+    with open_context(store, key, request, earlier) as context:
+        measures = _measures(context)
+        whole = family(context, measures, own_measures(context.experiment))
         main = whole.sliced(measures, len(measures)) if request.where else whole
-        results, counts, curves = _whole(study, measures, _comparer(study, main, measures, request.method))
-        segments = _segments(study, measures, whole) if request.by else []
+        results, counts, curves = _whole(
+            context, measures, _comparer(context, main, measures, request.method)
+        )
+        segments = _segments(context, measures, whole) if request.by else []
         as_declared = not (request.measures or request.where)
-        own = results if as_declared else own_results(study)
-        health = health_checks.assess(study, counts, own)
+        own = results if as_declared else own_results(context)
+        health = health_checks.assess(context, counts, own)
 
         def marked(found: Sequence[Result]) -> tuple[Result, ...]:
             return tuple(health_checks.marked(result, health) for result in found)
 
-        latest = study.window.phase == study.experiment.phase_count
-        return study.analysis(
+        latest = context.window.phase == context.experiment.phase_count
+        return context.analysis(
             "analysis" if as_declared and latest else "exploratory",
             health,
             results=marked(results),
@@ -61,27 +62,29 @@ def compute(
         )
 
 
-def _comparer(study: Study, members: Family, measures: Sequence[Measure], method: str | None) -> Comparer:
-    horizon = study.experiment.horizon(study.now, study.window.phase)
-    return Comparer(study, corrected(study, horizon, members.size), members, methods_for(method, measures))
+def _comparer(context: Context, members: Family, measures: Sequence[Measure], method: str | None) -> Comparer:
+    horizon = context.experiment.horizon(context.now, context.window.phase)
+    return Comparer(
+        context, corrected(context, horizon, members.size), members, methods_for(method, measures)
+    )
 
 
-def own_results(study: Study) -> list[Result]:
+def own_results(context: Context) -> list[Result]:
     """What the health check needs of a live A/A: its declared measures, compared as `analyze` does."""
-    measures = own_measures(study.experiment) if study.experiment.live_aa else ()
+    measures = own_measures(context.experiment) if context.experiment.live_aa else ()
     if not measures:
         return []
-    compare = _comparer(study, family(study, measures, measures), measures, None)
+    compare = _comparer(context, family(context, measures, measures), measures, None)
     return [
         result
-        for metric, group in study.by_metric(measures)
-        for result in compare.results(metric, group, study.evidence.events(metric))
+        for metric, group in context.by_metric(measures)
+        for result in compare.results(metric, group, context.evidence.events(metric))
     ]
 
 
-def _measures(study: Study) -> Sequence[Measure]:
+def _measures(context: Context) -> Sequence[Measure]:
     """The measures to compare, once the request is known to make sense."""
-    request, experiment = study.request, study.experiment
+    request, experiment = context.request, context.experiment
     measures = [Measure.parse(text) for text in request.measures] or own_measures(experiment)
     if not measures:
         raise InputError(
@@ -93,39 +96,39 @@ def _measures(study: Study) -> Sequence[Measure]:
     return measures
 
 
-def _filtered(study: Study, metric: Metric) -> Metric:
-    for dimension, value in study.request.where.items():
+def _filtered(context: Context, metric: Metric) -> Metric:
+    for dimension, value in context.request.where.items():
         if metric.where.get(dimension, value) != value:
             raise InputError(
                 f"The metric {metric.name!r} has only events with {dimension}={metric.where[dimension]}, "
                 f"so none has {dimension}={value}. Choose other metrics with --metric."
             )
-    where = {**metric.where, **study.request.where}
+    where = {**metric.where, **context.request.where}
     return replace(metric, base=metric.stream, where=where) if where else metric
 
 
 def _whole(
-    study: Study, measures: Sequence[Measure], compare: Comparer
-) -> tuple[list[Result], dict[str, Counts], list[dict[str, object]]]:
+    context: Context, measures: Sequence[Measure], compare: Comparer
+) -> tuple[list[Result], dict[str, EventCounts], list[dict[str, object]]]:
     """One metric's events are in memory at a time. Health is judged on them before any --where."""
     results, counts, curves = [], {}, []
-    for metric, group in study.by_metric(measures):
-        if study.request.where:
-            counts[metric.name] = study.evidence.events(metric).counts()
-        events = study.evidence.events(_filtered(study, metric))
+    for metric, group in context.by_metric(measures):
+        if context.request.where:
+            counts[metric.name] = context.evidence.events(metric).counts()
+        events = context.evidence.events(_filtered(context, metric))
         results += compare.results(metric, group, events)
-        curves += compare.curves(metric, events) if study.request.curves else []
-        if not study.request.where:
+        curves += compare.curves(metric, events) if context.request.curves else []
+        if not context.request.where:
             counts[metric.name] = events.counts()
         del events
     place = {str(measure): position for position, measure in enumerate(measures)}
     return sorted(results, key=lambda result: place[f"{result.metric}:{result.statistic}"]), counts, curves
 
 
-def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> list[Segment]:
-    dimension, groups, notes = str(study.request.by), [], study.notes
-    for metric, group in study.by_metric(measures):
-        cells, total = study.evidence.segments(_filtered(study, metric), dimension, MAX_SEGMENTS)
+def _segments(context: Context, measures: Sequence[Measure], whole: Family) -> list[Segment]:
+    dimension, groups, notes = str(context.request.by), [], context.notes
+    for metric, group in context.by_metric(measures):
+        cells, total = context.evidence.segments(_filtered(context, metric), dimension, MAX_SEGMENTS)
         groups.append((metric, group, cells))
         if total > len(cells):
             message = (
@@ -134,11 +137,11 @@ def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> list[
             )
             notes.append(Note("segments-left-out", f"{message} Pick another with --where {dimension}=VALUE."))
         elif cells and not any(cells):
-            kept = ", ".join(definitions.dimensions(study.connection))
+            kept = ", ".join(definitions.dimensions(context.connection))
             message = f"No {metric.name} event has a {dimension}. The dimensions kept are {kept}."
             notes.append(Note("dimension-unknown", message))
     sliced = whole.sliced(measures, sum(len(group) * len(cells) for _, group, cells in groups))
-    compare = _comparer(study, sliced, measures, study.request.method)
+    compare = _comparer(context, sliced, measures, context.request.method)
     found: dict[str, list[Result]] = {}
     for metric, group, cells in groups:
         for value in list(cells):
@@ -146,3 +149,14 @@ def _segments(study: Study, measures: Sequence[Measure], whole: Family) -> list[
     return [
         Segment(dimension=dimension, value=value, results=tuple(results)) for value, results in found.items()
     ]
+
+
+def save(commit: Commit, analysis: Analysis) -> Analysis:
+    """Store an analysis for good, and return it with its id."""
+    thresholds = [
+        measure for measure in analysis.request.measures if Measure.parse(measure).statistic.kind == "over"
+    ]
+    analyses.note_tried(commit, analysis.experiment, thresholds)
+    return replace(
+        analysis, id=analyses.insert(commit, analysis.experiment, analysis.kind, analysis.to_dict())
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantab_platform.catalog import experiments, metrics
-from quantab_platform.catalog.config import Config, load, located
+from quantab_platform.catalog.config import DefinitionFile, load, located
 from quantab_platform.catalog.descriptions import Difference, differences
 from quantab_platform.catalog.merging import APPLY_NOTE, merge_experiment, merge_metric
 from quantab_platform.catalog.notes import experiment_notes, metric_notes, settings_notes
@@ -81,7 +81,7 @@ def _change(old: Definition | None, new: Definition, notes: Sequence[str] = ()) 
     return Change(kind=kind, name=name, action=action, differences=differences(old, new), notes=tuple(notes))
 
 
-def _put_whole(commit: Commit, config: Config) -> Iterator[Change]:
+def _put_whole(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     """Store the definitions that only files make, each of which replaces the last whole."""
     for definition in (config.settings, *config.destinations.values(), *config.sources.values()):
         if definition is not None:
@@ -93,7 +93,7 @@ def _put_whole(commit: Commit, config: Config) -> Iterator[Change]:
             )
 
 
-def _put_metrics(commit: Commit, config: Config) -> Iterator[Change]:
+def _put_metrics(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     connection = commit.connection
     before = {name: definitions.find(connection, "metric", name) for name in config.metrics}
     merged = [merge_metric(connection, name, given) for name, given in config.metrics.items()]
@@ -103,7 +103,7 @@ def _put_metrics(commit: Commit, config: Config) -> Iterator[Change]:
         yield _change(before[metric.name], metric, metric_notes(connection, metric))
 
 
-def _put_experiments(commit: Commit, config: Config) -> Iterator[Change]:
+def _put_experiments(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     for key, given in config.experiments.items():
         with located(f"[experiments.{key}]"):
             old = definitions.find(commit.connection, "experiment", key)
@@ -112,7 +112,7 @@ def _put_experiments(commit: Commit, config: Config) -> Iterator[Change]:
         yield _change(old, saved, notes + experiment_notes(commit.connection, saved))
 
 
-def _remove_destinations(commit: Commit, config: Config) -> Iterator[Change]:
+def _remove_destinations(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     for name in [name for name, destination in config.destinations.items() if destination is None]:
         for experiment in definitions.experiments(commit.connection):
             if name in experiment.destination_names:

@@ -25,7 +25,7 @@ Table = Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class DefinitionFile:
     """Metrics and experiments hold only the fields that the file gives. A destination of None is removed."""
 
     settings: Settings | None
@@ -92,13 +92,13 @@ _EXPERIMENT = {
 }
 
 
-def load(path: Path) -> Config:
+def load(path: Path) -> DefinitionFile:
     """Read and check a file, as far as that can be done without a store."""
     with located(str(path)):
         document = _checked(_parse(path), _FILE)
         with located("[store]"):
             settings = _settings(document["store"]) if "store" in document else None
-        return Config(
+        return DefinitionFile(
             settings=settings,
             metrics=_section(document, "metrics", _metric),
             destinations=_section(document, "destinations", _destination),

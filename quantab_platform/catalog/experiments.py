@@ -25,8 +25,9 @@ from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, shell_word
 from quantab_platform.domain.times import brief_time, parse_time
 from quantab_platform.domain.units import parse_share
 from quantab_platform.errors import ConflictError, InputError
-from quantab_platform.store import definitions, streams
+from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.events import streams
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,9 @@ from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import check_name, shell_word, suggestion
 from quantab_platform.domain.times import from_us, optional_iso
 from quantab_platform.errors import ConflictError, InputError, NotFoundError
-from quantab_platform.store import definitions, streams
+from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.events import streams
 
 MAX_DERIVATION_DEPTH = 8
 

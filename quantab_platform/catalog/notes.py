@@ -9,7 +9,8 @@ from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.domain.times import format_duration
 from quantab_platform.domain.units import plain_number
-from quantab_platform.store import definitions, streams
+from quantab_platform.store import definitions
+from quantab_platform.store.events import streams
 
 
 def known_metrics(connection: Connection) -> list[str]:

@@ -13,7 +13,8 @@ from quantab_platform.domain.text import check_text, shell_word
 from quantab_platform.domain.times import brief_time
 from quantab_platform.domain.units import format_share
 from quantab_platform.errors import ConflictError, InputError
-from quantab_platform.store import definitions, streams
+from quantab_platform.store import definitions
+from quantab_platform.store.events import streams
 
 _NEW_KEY = "Create an experiment with a new key instead."
 

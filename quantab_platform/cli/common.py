@@ -14,7 +14,7 @@ import typer
 
 from quantab_platform.domain.secrets import scrub
 from quantab_platform.domain.text import printable
-from quantab_platform.reporting.layout import columns
+from quantab_platform.reporting.terminal.layout import columns
 
 if TYPE_CHECKING:
     from quantab_platform.platform import Platform

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Self, SupportsFloat
 
 from quantab_platform.client.assignment import DEFAULT_CONTROL, Config
-from quantab_platform.client.outbox import Delivery, OnDrop, Outbox
+from quantab_platform.client.outbox import OnDrop, Outbox, OutboxState
 from quantab_platform.client.transport import Transport, TransportError
 from quantab_platform.errors import InputError
 
@@ -123,7 +123,7 @@ class Client:
             self._outbox.drop("invalid", 1, f"track() cannot use its arguments ({error})")
 
     @property
-    def delivery(self) -> Delivery:
+    def delivery(self) -> OutboxState:
         return self._outbox.delivery
 
     def flush(self, timeout: float = 10.0) -> bool:

@@ -27,7 +27,7 @@ OnDrop = Callable[[str, int], object]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delivery:
+class OutboxState:
     """Where the rows given to a client are now. `dropped` counts by reason."""
 
     queued: int
@@ -87,9 +87,9 @@ class Outbox:
             logger.warning("%s", message)
 
     @property
-    def delivery(self) -> Delivery:
+    def delivery(self) -> OutboxState:
         with self._changed:
-            return Delivery(queued=len(self._rows), delivered=self._delivered, dropped=dict(self._dropped))
+            return OutboxState(queued=len(self._rows), delivered=self._delivered, dropped=dict(self._dropped))
 
     def flush(self, timeout: float) -> bool:
         with self._changed:

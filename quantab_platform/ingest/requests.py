@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from quantab_platform.domain.batch import Kind
-from quantab_platform.ingest.rules import EARLIEST_US, standard_time_us
+from quantab_platform.ingest.fields import EARLIEST_US, standard_time_us
 from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
 
 # Below this, a difference between the clocks is mostly time in transit, and correcting it reorders events.

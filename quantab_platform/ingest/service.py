@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.times import iso, parse_time
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.options import Options
-from quantab_platform.ingest.writing import Counts
-from quantab_platform.store import imports, rejects, undo
+from quantab_platform.ingest.files.options import ReadOptions
+from quantab_platform.ingest.writing import RowCounts
 from quantab_platform.store.database import Store
+from quantab_platform.store.events import rejects
+from quantab_platform.store.imports import imports, undo
 
 if TYPE_CHECKING:
-    from quantab_platform.ingest.importing import FileReport, Progress
+    from quantab_platform.ingest.files.importing import FileReport, Progress
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -34,7 +35,7 @@ class FileOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IngestReport(Counts):
+class IngestReport(RowCounts):
     """The totals, and a report for each file."""
 
     files: Sequence["FileReport"]
@@ -100,14 +101,14 @@ class Ingest:
 
     def _load(self, kind: Kind, files: Paths, given: dict[str, Any]) -> IngestReport:
         # Only loading needs DuckDB, which is slow to import.
-        from quantab_platform.ingest.importing import FileImport
-        from quantab_platform.ingest.source import display_name, require_file
-        from quantab_platform.ingest.workspace import open_workspace
+        from quantab_platform.ingest.files.importing import FileImport
+        from quantab_platform.ingest.files.input_file import display_name, require_file
+        from quantab_platform.ingest.files.workspace import open_workspace
 
         progress = given.pop("progress", lambda done, total: None)
         if given.get("timestamp") is not None:
             given["timestamp"] = iso(parse_time(given["timestamp"]))
-        options = Options(**given)
+        options = ReadOptions(**given)
         paths = [files] if isinstance(files, str | os.PathLike) else [*files]
         for path in paths:
             require_file(path)
@@ -124,7 +125,7 @@ class Ingest:
                     f"{error}\nThe files before it are stored, up to {reports[-1].source}. "
                     "Loading them again with the same options adds nothing."
                 ) from error
-        total = sum((report.counts for report in reports), Counts())
+        total = sum((report.counts for report in reports), RowCounts())
         return IngestReport(**total.to_dict(), files=reports)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from quantab_platform.domain.batch import Batch, Kind, Reject
 from quantab_platform.domain.times import from_us, iso
-from quantab_platform.ingest import rules
+from quantab_platform.ingest import fields
 
 FIELDS: dict[Kind, tuple[str, ...]] = {
     "events": (
@@ -51,14 +51,14 @@ class Checked:
     rejects: Sequence[Reject]
 
 
-class Reading:
+class RowChecker:
     """Applies rules to the columns of some rows, and remembers the first fault of each row."""
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.faults = dict(rows.broken)
 
-    def column(self, field: str, rule: rules.Rule) -> Column:
+    def column(self, field: str, rule: fields.Rule) -> Column:
         cells = self.rows.columns.get(field) or [None] * len(self.rows.lines)
         if rule.is_clean(cells):
             return cells
@@ -66,12 +66,12 @@ class Reading:
         for position, cell in enumerate(cells):
             try:
                 values.append(read(cell))
-            except rules.UnreadableError as error:
+            except fields.UnreadableError as error:
                 self.faults.setdefault(position, f"{field} {error}")
                 values.append(None)
         return values
 
-    def optional(self, field: str, rule: rules.Rule) -> Column | None:
+    def optional(self, field: str, rule: fields.Rule) -> Column | None:
         return self.column(field, rule) if field in self.rows.columns else None
 
     def require(self, field: str, values: Column) -> Column:
@@ -83,8 +83,8 @@ class Reading:
 
     def users(self) -> tuple[Column, Column | None, Column]:
         """User ids, anonymous ids, and whichever of the two keys each row."""
-        anonymous = self.optional("anonymous_id", rules.ID)
-        known = self.optional("user_id", rules.ID) or [None] * len(self.rows.lines)
+        anonymous = self.optional("anonymous_id", fields.ID)
+        known = self.optional("user_id", fields.ID) or [None] * len(self.rows.lines)
         either = known if anonymous is None else [a or b for a, b in zip(known, anonymous, strict=True)]
         return known, anonymous, self.require("user_id", either)
 
@@ -121,14 +121,14 @@ class Validator:
         self, kind: Kind, *, now_us: int, dimensions: Collection[str], salt: str = "", skew_us: int = 0
     ) -> None:
         self._kind: Kind = kind
-        self._time_rule = rules.time_rule(now_us, skew_us)
+        self._time_rule = fields.time_rule(now_us, skew_us)
         self._skew_us = skew_us
         self._dimensions = dimensions
         self._salt = salt
         self._seen: dict[tuple[str, str, int, float], int] = {}
 
     def check(self, rows: Rows) -> Checked:
-        reading = Reading(rows)
+        reading = RowChecker(rows)
         user_ids, anonymous_ids, users = reading.users()
         shared = {
             "user_ids": user_ids,
@@ -142,11 +142,11 @@ class Validator:
         rejects = reading.rejects(user_ids, anonymous_ids) if reading.faults else []
         return Checked(self._kind, events, exposures, rejects)
 
-    def _exposures(self, reading: Reading, shared: dict[str, Any]) -> Batch | None:
+    def _exposures(self, reading: RowChecker, shared: dict[str, Any]) -> Batch | None:
         columns = reading.rows.columns
         if self._kind == "events" and not ("experiment" in columns and "variant" in columns):
             return None
-        names, variants = reading.column("experiment", rules.NAME), reading.column("variant", rules.NAME)
+        names, variants = reading.column("experiment", fields.NAME), reading.column("variant", fields.NAME)
         if self._kind == "exposures":
             reading.require("experiment", names)
             reading.require("variant", variants)
@@ -162,16 +162,16 @@ class Validator:
         ]
         return _batch("exposures", kept, identities, {"variant": variants})
 
-    def _events(self, reading: Reading, shared: dict[str, Any], users: Column) -> Batch | None:
+    def _events(self, reading: RowChecker, shared: dict[str, Any], users: Column) -> Batch | None:
         columns = {
             **shared,
             "users": users,
-            "names": reading.require("metric", reading.column("metric", rules.NAME)),
-            "values": reading.column("value", rules.VALUE),
-            "event_ids": reading.optional("event_id", rules.EVENT_ID),
+            "names": reading.require("metric", reading.column("metric", fields.NAME)),
+            "values": reading.column("value", fields.VALUE),
+            "event_ids": reading.optional("event_id", fields.EVENT_ID),
         }
         labels = {
-            name: reading.column(name, rules.dimension_rule(name))
+            name: reading.column(name, fields.dimension_rule(name))
             for name in reading.rows.columns
             if name in self._dimensions
         }
@@ -222,8 +222,8 @@ def _content(columns: Mapping[str, Column], position: int) -> str:
 
 def _kept_cell(field: str, cell: object) -> object:
     if isinstance(cell, str):
-        return (rules.without_query(cell) if field == "page" else cell)[:_KEPT_CELL_LENGTH]
-    if not isinstance(cell, int | float) or not abs(cell) <= rules.MAX_VALUE:
-        return rules.quoted(cell).strip("'")
-    is_time = field == "timestamp" and rules.EARLIEST_US <= cell < rules.EPOCH_UNITS[-1][0]
+        return (fields.without_query(cell) if field == "page" else cell)[:_KEPT_CELL_LENGTH]
+    if not isinstance(cell, int | float) or not abs(cell) <= fields.MAX_VALUE:
+        return fields.quoted(cell).strip("'")
+    is_time = field == "timestamp" and fields.EARLIEST_US <= cell < fields.EPOCH_UNITS[-1][0]
     return iso(from_us(int(cell))) if is_time else cell

@@ -8,13 +8,13 @@ from typing import Any
 
 from quantab_platform.domain.batch import Batch
 from quantab_platform.ingest.validator import Checked
-from quantab_platform.store import records, rejects
 from quantab_platform.store.database import Commit
-from quantab_platform.store.records import Outcome
+from quantab_platform.store.events import rejects, write
+from quantab_platform.store.events.write import WriteOutcome
 
 
 @dataclass(frozen=True)
-class Counts:
+class RowCounts:
     """What became of some rows. `exposures` are the new ones that event rows carried."""
 
     accepted: int = 0
@@ -23,19 +23,19 @@ class Counts:
     erased: int = 0
     exposures: int = 0
 
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*[getattr(self, name) + getattr(other, name) for name in _COUNTS])
+    def __add__(self, other: "RowCounts") -> "RowCounts":
+        return RowCounts(*[getattr(self, name) + getattr(other, name) for name in _COUNTS])
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _COUNTS}
 
 
-_COUNTS = [field.name for field in fields(Counts)]
+_COUNTS = [field.name for field in fields(RowCounts)]
 
 
 def save(
     commit: Commit, parts: Sequence[Checked], import_id: int | None = None, keep_rejects: int | None = None
-) -> list[Counts]:
+) -> list[RowCounts]:
     """Store the parts together, and count each one's rows. At most `keep_rejects` of a part's are kept."""
     events = _write(commit, [part.events for part in parts], import_id)
     exposures = _write(commit, [part.exposures for part in parts], import_id)
@@ -45,20 +45,22 @@ def save(
         own, carried = (of_events, of_exposures) if part.kind == "events" else (of_exposures, [])
         tally = Counter(own)
         counts.append(
-            Counts(
-                accepted=tally[Outcome.ACCEPTED],
-                duplicates=tally[Outcome.DUPLICATE],
+            RowCounts(
+                accepted=tally[WriteOutcome.ACCEPTED],
+                duplicates=tally[WriteOutcome.DUPLICATE],
                 rejected=len(part.rejects),
-                erased=tally[Outcome.ERASED],
-                exposures=carried.count(Outcome.ACCEPTED),
+                erased=tally[WriteOutcome.ERASED],
+                exposures=carried.count(WriteOutcome.ACCEPTED),
             )
         )
     return counts
 
 
-def _write(commit: Commit, batches: Sequence[Batch | None], import_id: int | None) -> list[list[Outcome]]:
+def _write(
+    commit: Commit, batches: Sequence[Batch | None], import_id: int | None
+) -> list[list[WriteOutcome]]:
     present = [batch for batch in batches if batch]
-    outcomes = records.write(commit, _joined(present), import_id) if present else []
+    outcomes = write.write(commit, _joined(present), import_id) if present else []
     edges = accumulate((len(batch or ()) for batch in batches), initial=0)
     return [outcomes[start:end] for start, end in pairwise(edges)]
 

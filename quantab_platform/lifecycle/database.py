@@ -15,9 +15,12 @@ from quantab_platform.domain.times import from_us, iso
 from quantab_platform.errors import ConflictError, UnsupportedError
 from quantab_platform.lifecycle.files import writing
 from quantab_platform.lifecycle.retention import Expired, apply_retention
-from quantab_platform.store import audit, schema, streams, transfer
+from quantab_platform.store import migrate
+from quantab_platform.store.blocks import audit
 from quantab_platform.store.database import Store, commit_number
-from quantab_platform.store.streams import Stream
+from quantab_platform.store.events import streams
+from quantab_platform.store.events.streams import Stream
+from quantab_platform.store.upkeep import transfer
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class StreamCheck:
 
 
 @dataclass(frozen=True)
-class Check:
+class DatabaseCheck:
     streams: list[StreamCheck]
     file_damage: list[str]
 
@@ -81,13 +84,13 @@ class Database:
 
     def upgrade(self) -> Upgrade:
         """Create the store, or bring it to this release's schema. Safe to run twice, and twice at once."""
-        return Upgrade(self._store.upgrade(), schema.revisions()[-1])
+        return Upgrade(self._store.upgrade(), migrate.revisions()[-1])
 
     def status(self) -> Contents:
         with self._store.read() as connection:
             return Contents(
                 url=self._store.where,
-                revision=schema.revisions()[-1],
+                revision=migrate.revisions()[-1],
                 commit=commit_number(connection),
                 streams=streams.listing(connection),
             )
@@ -96,7 +99,7 @@ class Database:
         """Copy a SQLite store of any revision as it stands at one commit, while others go on writing."""
         store, target = self._store, Path(path)
         if store.revision() is None:
-            raise schema.missing(store.where)
+            raise migrate.missing(store.where)
         if store.path is None:
             raise UnsupportedError(
                 "`db backup` copies SQLite files. For PostgreSQL, run "
@@ -126,7 +129,7 @@ class Database:
                 raise ConflictError(f"The store at {other.where} is not empty. Copy into a new database.")
             return transfer.copy_tables(source, commit.connection, advance)
 
-    def check(self, *, rebuild: bool = False) -> Check:
+    def check(self, *, rebuild: bool = False) -> DatabaseCheck:
         """Compare the column blocks with the rows. With `rebuild`, replace the blocks that differ."""
         with self._store.read() as connection:
             damage = audit.file_damage(connection)
@@ -142,7 +145,7 @@ class Database:
             checks.append(
                 StreamCheck(kind=stream.kind, name=stream.name, rows=count, problem=problem, rebuilt=mend)
             )
-        return Check(checks, damage)
+        return DatabaseCheck(checks, damage)
 
     def prune(self) -> Expired:
         """Apply the retention setting now. The monitor does so daily."""

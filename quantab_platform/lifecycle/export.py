@@ -12,8 +12,9 @@ from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import ConflictError
 from quantab_platform.lifecycle.files import writing
-from quantab_platform.store import streams, transfer
 from quantab_platform.store.database import Store, commit_number
+from quantab_platform.store.events import streams
+from quantab_platform.store.upkeep import transfer
 
 # CSV is left out on purpose: ids that a spreadsheet would run as formulas cannot be both safe and exact.
 FORMATS = ("parquet", "jsonl")
@@ -97,7 +98,7 @@ def _write_lines(
 
 
 def _to_parquet(scratch: Path, file: ExportedFile) -> None:
-    from quantab_platform.ingest.workspace import literal, open_workspace, path_literal
+    from quantab_platform.ingest.files.workspace import literal, open_workspace, path_literal
 
     typed = {"value": "DOUBLE", "timestamp": "TIMESTAMPTZ"}
     names = (*_FIELDS[file.kind], *file.dimensions)

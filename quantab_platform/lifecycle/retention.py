@@ -10,9 +10,12 @@ import sqlalchemy as sa
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.times import format_duration, from_us, to_us
-from quantab_platform.store import blocks, definitions, expiry, streams
+from quantab_platform.store import definitions
+from quantab_platform.store.blocks import blocks
 from quantab_platform.store.database import Store
-from quantab_platform.store.streams import Stream
+from quantab_platform.store.events import streams
+from quantab_platform.store.events.streams import Stream
+from quantab_platform.store.upkeep import expiry
 
 
 @dataclass(frozen=True, kw_only=True)

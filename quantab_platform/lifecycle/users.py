@@ -5,8 +5,8 @@ from typing import Any
 
 from quantab_platform.domain.batch import Kind
 from quantab_platform.errors import InputError
-from quantab_platform.store import people, transfer
 from quantab_platform.store.database import Store
+from quantab_platform.store.upkeep import erasure, transfer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Users:
     def export(self, user: str) -> PersonalData:
         found: dict[str, list[dict[str, Any]]] = {"events": [], "exposures": [], "history": []}
         with self._store.read() as connection:
-            held = people.holdings(connection, _checked(user))
+            held = erasure.holdings(connection, _checked(user))
             for stream, records in held.standing.items():
                 found[stream.kind] += transfer.as_file_rows(connection, stream, records)
                 found["history"] += transfer.as_file_rows(connection, stream, held.earlier[stream])
@@ -59,13 +59,13 @@ class Users:
     def preview(self, user: str) -> Erasure:
         """What `erase` would delete."""
         with self._store.read() as connection:
-            return _summary(people.holdings(connection, _checked(user)))
+            return _summary(erasure.holdings(connection, _checked(user)))
 
     def erase(self, user: str) -> Erasure:
         """Delete the person's rows, history, rejects and blocks for good, and refuse their later rows."""
         with self._store.write() as commit:
-            held = people.holdings(commit.connection, _checked(user))
-            people.erase(commit, held)
+            held = erasure.holdings(commit.connection, _checked(user))
+            erasure.erase(commit, held)
         self._store.empty_log()
         return _summary(held)
 
@@ -76,7 +76,7 @@ def _checked(user: str) -> str:
     return user.strip()
 
 
-def _summary(held: people.Holdings) -> Erasure:
+def _summary(held: erasure.Holdings) -> Erasure:
     def count(kind: Kind) -> int:
         return sum(len(records) for stream, records in held.standing.items() if stream.kind == kind)
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal
 
-from quantab_platform.analysis.guardrails import evaluate
 from quantab_platform.analysis.model import BLOCKING_SAFE, WITHHOLDING, Analysis
-from quantab_platform.analysis.results import save
+from quantab_platform.analysis.run import save
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import parse_duration
-from quantab_platform.monitoring import guardrails, inputs
-from quantab_platform.reporting import sentences
+from quantab_platform.guardrails.look import evaluate
+from quantab_platform.monitoring import breaches
+from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
+from quantab_platform.words import sentences
 
 Decision = Literal["pass", "fail", "undecided"]
 
@@ -88,7 +89,7 @@ def _look(store: Store, key: str) -> Analysis:
             look, standings=tuple(replace(each, state="watching", why=why) for each in look.standings)
         )
     with store.write() as commit:
-        return guardrails.record(commit, look)
+        return breaches.record(commit, look)
 
 
 def _decide(look: Analysis) -> Gate:

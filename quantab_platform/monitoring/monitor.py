@@ -8,14 +8,15 @@ from datetime import UTC, timedelta
 from typing import TYPE_CHECKING, Any
 
 from quantab_platform.errors import ConflictError, StoreError
-from quantab_platform.monitoring import agenda, causes, delivery
-from quantab_platform.monitoring.dispatcher import Dispatcher
-from quantab_platform.monitoring.heartbeat import Heartbeat
-from quantab_platform.monitoring.runner import Runner, describe
-from quantab_platform.store import alerts
-from quantab_platform.store.alerts import Alert
+from quantab_platform.monitoring.alerts import delivery, kinds
+from quantab_platform.monitoring.alerts.heartbeat import Heartbeat
+from quantab_platform.monitoring.jobs import agenda
+from quantab_platform.monitoring.jobs.dispatcher import Dispatcher
+from quantab_platform.monitoring.jobs.runner import Runner, describe
 from quantab_platform.store.database import Store
-from quantab_platform.store.jobs import Run
+from quantab_platform.store.monitor import alerts
+from quantab_platform.store.monitor.alerts import Alert
+from quantab_platform.store.monitor.jobs import Run
 
 if TYPE_CHECKING:
     from apscheduler.schedulers.base import BaseScheduler
@@ -42,7 +43,7 @@ class Pass:
     @property
     def found_problem(self) -> bool:
         return any(
-            alert.kind in (causes.BREACH, causes.AA_FAILED, causes.HEALTH_FAILED) for alert in self.alerts
+            alert.kind in (kinds.BREACH, kinds.AA_FAILED, kinds.HEALTH_FAILED) for alert in self.alerts
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -123,7 +124,7 @@ class Monitor:
             )
 
     def _attach(self, scheduler: "BaseScheduler", heartbeat_url: str | None) -> ExitStack:
-        from quantab_platform.monitoring.polling import polling
+        from quantab_platform.monitoring.jobs.polling import polling
 
         if self._running:
             raise ConflictError("This monitor is already running. Call stop() first.")

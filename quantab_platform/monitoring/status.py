@@ -12,14 +12,15 @@ from quantab_platform.analysis.model import Analysis
 from quantab_platform.domain.experiment import Experiment, State
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.times import from_us, iso, optional_iso
-from quantab_platform.monitoring import jobs
-from quantab_platform.monitoring.jobs import JobStatus
-from quantab_platform.reporting import sentences
-from quantab_platform.reporting.numbers import counted
-from quantab_platform.store import alerts, definitions, guardrail_states, looks, streams
-from quantab_platform.store.alerts import Alert, Delivery
+from quantab_platform.monitoring.jobs.service import JobStatus, statuses
+from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
-from quantab_platform.store.guardrail_states import GuardrailState
+from quantab_platform.store.events import streams
+from quantab_platform.store.monitor import alerts, guardrail_states, looks
+from quantab_platform.store.monitor.alerts import Alert, Delivery
+from quantab_platform.store.monitor.guardrail_states import GuardrailState
+from quantab_platform.words import sentences
+from quantab_platform.words.numbers import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +95,7 @@ def status(store: Store) -> Status:
     now = store.now()
     with store.read() as connection:
         experiments = definitions.experiments(connection)
-        scheduled = jobs.statuses(connection, now)
+        scheduled = statuses(connection, now)
         running = {experiment.key for experiment in experiments if experiment.state(now) == "running"}
         # The failed check of an experiment that is over never recovers, so once seen it is left out.
         open_alerts = [

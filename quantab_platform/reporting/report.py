@@ -1,75 +1,26 @@
-"""Everything about one experiment that a reader needs, and the files that it can be written as."""
+"""Building a report, and the files that it can be written as."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from quantab_platform.analysis.guardrails import evaluate
-from quantab_platform.analysis.model import Analysis, Request
-from quantab_platform.analysis.results import save
-from quantab_platform.analysis.run import compute
-from quantab_platform.domain.experiment import Experiment
+from quantab_platform.analysis.model import Request
+from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError
+from quantab_platform.guardrails.look import evaluate
 from quantab_platform.lifecycle.files import writing
-from quantab_platform.reporting import curves, sentences, spreadsheet
-from quantab_platform.reporting.record import Record, read_record
-from quantab_platform.stats.results import Method
+from quantab_platform.reporting import spreadsheet
+from quantab_platform.reporting.content import ReportContent
+from quantab_platform.reporting.timeline import read_timeline
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
 
 MEDIA_TYPES = {"html": "text/html", "csv": "text/csv", "json": "application/json"}
-_MOST_HIGHLIGHTS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """`look` has the guardrails as they are now, and is the analysis itself where none apply.
-
-    `record` is what earlier looks and checks found.
-    """
-
-    experiment: Experiment
-    analysis: Analysis
-    look: Analysis
-    record: Record
-
-    @property
-    def verdict(self) -> sentences.Verdict:
-        return sentences.verdict(self.analysis, self.look)
-
-    @property
-    def summary(self) -> str:
-        """The verdict, with the method behind its numbers."""
-        verdict = self.verdict
-        return verdict.sentence + (f" Method: {verdict.result.method.name}." if verdict.result else "")
-
-    @property
-    def highlights(self) -> list[tuple[str, Method]]:
-        """What to know beside the verdict: other clear changes, and harm that only a curve shows."""
-        analysis, verdict = self.analysis, self.verdict
-        if verdict.result is None or not (analysis.trustworthy and self.look.trustworthy):
-            return []
-        found = [
-            (sentences.describe(result, metric, named=True), result.method)
-            for result in sentences.ranked(analysis)
-            if sentences.comparison(result) != sentences.comparison(verdict.result)
-            and sentences.tone(result, metric := sentences.metric_of(analysis, result)) in sentences.CLEAR
-        ][:_MOST_HIGHLIGHTS]
-        if verdict.tone not in ("breached", "worse"):
-            found += [
-                (view.sentence, view.curve.method) for view in curves.views(analysis) if view.shows_harm
-            ]
-        return found
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "verdict": self.verdict.to_dict(),
-            **self.analysis.to_dict(),
-            "guardrails": [standing.to_dict() for standing in self.look.standings],
-            **self.record.to_dict(),
-        }
+class Report(ReportContent):
+    """A report that can be rendered as HTML, CSV or JSON."""
 
     def render(self, format: str = "html") -> bytes:
         check_choice("format", format, MEDIA_TYPES)
@@ -77,7 +28,7 @@ class Report:
             return json.dumps(self.to_dict(), indent=2, allow_nan=False).encode() + b"\n"
         if format == "csv":
             return spreadsheet.render(self.analysis, self.look)
-        from quantab_platform.reporting.html import report_page
+        from quantab_platform.reporting.html.pages import report_page
 
         return report_page(self).encode()
 
@@ -107,7 +58,7 @@ def build_report(
     analysis = compute(store, key, Request(by=by and by.lower(), phase=phase, curves=True))
     with store.read() as connection:
         experiment = definitions.experiment(connection, key, analysis.commit)
-        record = read_record(connection, experiment, analysis)
+        record = read_timeline(connection, experiment, analysis)
     look = analysis
     if experiment.guardrails and analysis.phase == experiment.phase_count:
         look = evaluate(store, key)

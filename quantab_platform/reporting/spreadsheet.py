@@ -8,9 +8,9 @@ from typing import Any
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.domain.text import printable
 from quantab_platform.domain.times import iso
-from quantab_platform.reporting import sentences
-from quantab_platform.reporting.numbers import is_share
 from quantab_platform.stats.results import Result
+from quantab_platform.words import sentences
+from quantab_platform.words.numbers import is_share
 
 _ARM_FIELDS = ("variant", "users", "events", "estimate")
 _BOUNDS = ("estimate", "low", "high")

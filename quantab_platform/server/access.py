@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qs
 
 from quantab_platform.domain.key import Key, Scope, digest
-from quantab_platform.server.directory import Snapshot
+from quantab_platform.server.directory import DirectoryState
 from quantab_platform.server.replies import RefusedError
 from quantab_platform.store.keys import StoredKey
 
@@ -44,7 +44,10 @@ def find_credential(headers: Mapping[bytes, bytes], query: bytes) -> Credential 
 
 
 def authorize(
-    snapshot: Snapshot, credential: Credential | None, scope: Scope | None, headers: Mapping[bytes, bytes]
+    snapshot: DirectoryState,
+    credential: Credential | None,
+    scope: Scope | None,
+    headers: Mapping[bytes, bytes],
 ) -> StoredKey:
     """The key behind a credential, if it has the scope (None for either) and may be used from here."""
     stored = snapshot.keys.get(credential.digest) if credential else None

@@ -12,7 +12,7 @@ from quantab_platform.errors import NotFoundError, QuantabError, StoreError
 from quantab_platform.platform import Platform
 from quantab_platform.server import openapi, pages
 from quantab_platform.server.access import authorize, find_credential, hide_keys
-from quantab_platform.server.collector import Collector
+from quantab_platform.server.collector.routes import Collector
 from quantab_platform.server.limits import Limits
 from quantab_platform.server.replies import RefusedError, unavailable
 

@@ -26,7 +26,7 @@ Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class DirectoryState:
     """`keys` are those in force, by digest. `registered` has, by field, the values in definitions."""
 
     edition: int = -1
@@ -66,13 +66,15 @@ class Directory:
     """`snapshot` may be out of date. A write finds that out as it commits, and a read calls `refresh`."""
 
     def __init__(self, store: Store, limits: Limits) -> None:
-        self.snapshot = Snapshot()
+        self.snapshot = DirectoryState()
         self._store = store
         self._limits = limits
-        self._reader: Grouper[None, Snapshot] = Grouper("quantab-reader", self._read, limits.open_requests)
+        self._reader: Grouper[None, DirectoryState] = Grouper(
+            "quantab-reader", self._read, limits.open_requests
+        )
         self._failing: Grouper[Any, Any] | None = None
 
-    async def refresh(self) -> Snapshot:
+    async def refresh(self) -> DirectoryState:
         """The store as it is now. Concurrent callers share one query, so wrong keys cannot load it."""
         return await self.ask(self._reader, None)
 
@@ -92,7 +94,7 @@ class Directory:
             logger.warning("The store is back.")
         return answer
 
-    def _read(self, callers: list[None]) -> list[Snapshot]:
+    def _read(self, callers: list[None]) -> list[DirectoryState]:
         with self._store.read() as connection:
             edition = keys.edition(connection)
             if edition != self.snapshot.edition:
@@ -100,7 +102,7 @@ class Directory:
         return [self.snapshot] * len(callers)
 
 
-def _load(connection: Connection, edition: int) -> Snapshot:
+def _load(connection: Connection, edition: int) -> DirectoryState:
     experiments = definitions.experiments(connection)
     registered = defaultdict(set)
     for experiment in experiments:
@@ -111,7 +113,7 @@ def _load(connection: Connection, edition: int) -> Snapshot:
         registered["metric"].add(metric.stream)
         for dimension, value in metric.where.items():
             registered[dimension].add(value)
-    return Snapshot(
+    return DirectoryState(
         edition=edition,
         keys={stored.digest: stored for stored in keys.load(connection)},
         experiments=experiments,

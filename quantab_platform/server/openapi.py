@@ -7,7 +7,7 @@ from jinja2 import Environment
 
 from quantab_platform.domain.settings import DEFAULT_DIMENSIONS
 from quantab_platform.domain.text import MAX_NAME_LENGTH
-from quantab_platform.ingest.rules import MAX_ID_LENGTH, MAX_LABEL_LENGTH
+from quantab_platform.ingest.fields import MAX_ID_LENGTH, MAX_LABEL_LENGTH
 from quantab_platform.version import __version__
 
 Json = dict[str, Any]

@@ -11,8 +11,9 @@ from fastapi.responses import HTMLResponse, Response
 
 from quantab_platform.domain.text import check_choice, check_name
 from quantab_platform.platform import Platform
-from quantab_platform.store import definitions, guardrail_states, trust
+from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.database import Store, commit_number
+from quantab_platform.store.monitor import guardrail_states
 
 if TYPE_CHECKING:
     from quantab_platform.reporting.report import Report
@@ -67,7 +68,7 @@ class Reports:
             decisions = (
                 definitions.experiment(connection, key),
                 guardrail_states.current(connection, key),
-                trust.latest(connection, key),
+                aa_checks.latest(connection, key),
             )
             return decisions, commit_number(connection)
 
@@ -81,7 +82,7 @@ def create_router(platform: Platform) -> APIRouter:
 
     @router.get("/")
     def overview() -> Response:
-        from quantab_platform.reporting.html import overview_page
+        from quantab_platform.reporting.html.pages import overview_page
 
         status = platform.status()
         latest = {
@@ -93,7 +94,7 @@ def create_router(platform: Platform) -> APIRouter:
 
     @router.get("/experiments/{key:path}")
     def experiment(key: str, by: str | None = None, format: str | None = None) -> Response:
-        from quantab_platform.reporting.html import report_page
+        from quantab_platform.reporting.html.pages import report_page
         from quantab_platform.reporting.report import MEDIA_TYPES
 
         check_name("experiment key", key)
@@ -113,7 +114,7 @@ def create_router(platform: Platform) -> APIRouter:
 
 
 def _headers() -> dict[str, str]:
-    from quantab_platform.reporting.html import POLICY
+    from quantab_platform.reporting.html.pages import POLICY
 
     return {
         "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",

@@ -5,10 +5,10 @@ from typing import Any
 
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats import registry
-from quantab_platform.stats.arrays import ArrayReducer
-from quantab_platform.stats.describe import estimates
 from quantab_platform.stats.options import PLANNED_EVENTS, Alternative, Options
-from quantab_platform.stats.reducer import Pair, Reducer
+from quantab_platform.stats.reduce.arrays import ArrayReducer
+from quantab_platform.stats.reduce.estimates import estimates
+from quantab_platform.stats.reduce.protocol import Pair, Reducer
 from quantab_platform.stats.results import Arm, Horizon, Inference, Insufficient, Method, Note, Result
 from quantab_platform.stats.sample import Sample
 

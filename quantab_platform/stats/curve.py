@@ -9,13 +9,12 @@ import numpy as np
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats import multiplicity, registry, sequential
 from quantab_platform.stats.compare import recorded_options
-from quantab_platform.stats.describe import numpy_quantiles
-from quantab_platform.stats.inversion import Search
+from quantab_platform.stats.methods.cluster_score.inversion import Search
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reducer import Floats, Pair, Reducer
+from quantab_platform.stats.reduce.estimates import numpy_quantiles
+from quantab_platform.stats.reduce.protocol import Floats, Pair, Reducer
 from quantab_platform.stats.results import Interval, Method, Note, jsonable
-from quantab_platform.stats.screening import shortfalls
-from quantab_platform.stats.ties import Ties, find_ties, is_mass_point
+from quantab_platform.stats.ties import Ties, find_ties, is_mass_point, shortfalls
 
 LEVELS = tuple(percent / 100 for percent in (*range(5, 100, 5), 99))
 PLOTTED_LEVELS = tuple(percent / 100 for percent in range(1, 100))

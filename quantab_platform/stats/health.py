@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quantab_platform.errors import InputError
-from quantab_platform.stats.reducer import Floats
+from quantab_platform.stats.reduce.protocol import Floats
 from quantab_platform.stats.sequential import SMALLEST_P
 
 ALPHA = 0.001

@@ -15,7 +15,7 @@ from quantab_platform.stats.options import Options
 from quantab_platform.stats.results import Inference, Insufficient
 
 if TYPE_CHECKING:
-    from quantab_platform.stats.reducer import Reducer
+    from quantab_platform.stats.reduce.protocol import Reducer
 
 ENTRY_POINT_GROUP = "quantab.methods"
 
@@ -45,13 +45,13 @@ class MethodSpec:
         return function
 
 
-_HERE = "quantab_platform.stats"
+_HERE = "quantab_platform.stats.methods"
 _BUILT_IN = {
     spec.name: spec
     for spec in (
-        MethodSpec("cluster-score", f"{_HERE}.cluster_score:cluster_score"),
+        MethodSpec("cluster-score", f"{_HERE}.cluster_score.method:cluster_score"),
         MethodSpec("cluster-delta", f"{_HERE}.delta:cluster_delta", ("quantile", "mean")),
-        MethodSpec("bootstrap", f"{_HERE}.bootstrap:bootstrap"),
+        MethodSpec("bootstrap", f"{_HERE}.bootstrap.method:bootstrap"),
         MethodSpec("two-proportion", f"{_HERE}.proportion:two_proportion", ("over",)),
         MethodSpec("resampling-free", f"{_HERE}.independent:resampling_free", independent=True),
         MethodSpec("naive", f"{_HERE}.independent:naive", independent=True),
@@ -64,6 +64,10 @@ DEFAULTS = {"quantile": "cluster-score", "mean": "cluster-delta", "over": "two-p
 def names() -> list[str]:
     """List every method, the built-in ones first."""
     return list(dict.fromkeys([*_BUILT_IN, *_plugins()]))
+
+
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
 
 
 def get(name: str) -> MethodSpec:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
-from quantab_platform.stats.reducer import Floats
+from quantab_platform.stats.reduce.protocol import Floats
 
 # Squares of sums of such values still fit a double.
 LARGEST_VALUE = 1e100

@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.stats.reducer import Floats, Ints, Pair
+from quantab_platform.stats.reduce.protocol import Floats, Ints, Pair
 from quantab_platform.stats.sample import History, Sample
 
 Seed = int | np.random.Generator

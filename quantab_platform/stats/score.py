@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from quantab_platform.stats.reducer import Activity, CovariateSums, Floats, Moments, Pair
+from quantab_platform.stats.reduce.protocol import Activity, CovariateSums, Floats, Moments, Pair
 
 Values = Any
 """A number, or an array that broadcasts against the others."""

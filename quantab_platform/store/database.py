@@ -1,19 +1,91 @@
-"""The store: snapshots to read from, and numbered commits to write in."""
+"""The store: snapshots to read from, and numbered commits that writers take turns at."""
 
+import os
 import sqlite3
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.times import to_us
-from quantab_platform.store import engines, schema
+from quantab_platform.errors import StoreUnavailableError
+from quantab_platform.store import engines, migrate
 from quantab_platform.store.bulk import driver
-from quantab_platform.store.locking import Turns
 from quantab_platform.store.tables import counter
+
+_POLL_SECONDS = 0.001
+
+
+class Turns:
+    """A lock file beside the database, held from BEGIN until the commit's checkpoint has ended.
+
+    SQLite's own wait backs off to 100 ms, and misses the gaps in an import. And before 3.51.3 a checkpoint
+    that races with another connection's write can damage the file; under this lock they never overlap.
+    """
+
+    def __init__(self, database: Path) -> None:
+        self._database = database
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        deadline = time.monotonic() + engines.LOCK_WAIT_SECONDS
+        with ExitStack() as turn:
+            # Whoever holds the second file is next, so an import cannot take turn after turn.
+            with self._locked("-next", deadline):
+                turn.enter_context(self._locked("-lock", deadline))
+            yield
+
+    @contextmanager
+    def _locked(self, suffix: str, deadline: float) -> Iterator[None]:
+        try:
+            descriptor = os.open(f"{self._database}{suffix}", os.O_RDONLY | os.O_CREAT, 0o644)
+        except OSError as error:
+            raise StoreUnavailableError(
+                f"Cannot write in {self._database.parent}: {error.strerror}. "
+                "Check that the store's folder exists, has space, and is writable by this user."
+            ) from error
+        try:
+            while not _try_lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise StoreUnavailableError(
+                        f"The store is locked: another quantab process has been writing to {self._database} "
+                        f"for {engines.LOCK_WAIT_SECONDS} seconds. Try again when it has finished."
+                    )
+                time.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            _release(descriptor)
+
+
+if sys.platform == "win32":
+
+    def _try_lock(descriptor: int) -> bool:
+        return True
+
+    def _release(descriptor: int) -> None:
+        os.close(descriptor)
+
+else:
+    import fcntl
+
+    def _try_lock(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _release(descriptor: int) -> None:
+        # Closing is not enough if the host forked meanwhile: its child would keep the lock.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
 
 Clock = Callable[[], datetime]
 
@@ -112,7 +184,7 @@ class Store:
             return
         if create and self.revision() is None:
             self.upgrade()
-        schema.require_head(self.revision(), self.where)
+        migrate.require_head(self.revision(), self.where)
         self._checked = True
 
     def revision(self) -> str | None:
@@ -120,7 +192,7 @@ class Store:
         if self.path and not self.path.exists():
             return None
         with self._transaction(writing=False) as connection:
-            return schema.current(connection)
+            return migrate.current(connection)
 
     def upgrade(self, target: str = "head") -> str | None:
         """Create or migrate the schema in one transaction, and return the revision that was found."""
@@ -131,7 +203,7 @@ class Store:
                     sqlite.execute("PRAGMA page_size = 8192")
                     sqlite.execute("PRAGMA journal_mode = WAL")
             with self._transaction(writing=True) as connection:
-                return schema.upgrade(connection, self.where, target)
+                return migrate.upgrade(connection, self.where, target)
 
     def empty_log(self) -> None:
         """Drop the old page images in SQLite's write-ahead log, unless a reader still needs them."""

@@ -8,8 +8,7 @@ from sqlalchemy import Connection, func, insert, select, update
 
 from quantab_platform.domain.key import Key
 from quantab_platform.domain.times import from_us, to_us
-from quantab_platform.store.key_tables import key_names, keys
-from quantab_platform.store.tables import definitions
+from quantab_platform.store.tables import definitions, key_names, keys
 
 # Rows of both tables are only ever added, and a key is revoked once, so the sum rises with every change.
 _EDITION = select(

@@ -5,7 +5,8 @@ import pytest
 
 from quantab_platform.analysis.aa import measure_aa
 from quantab_platform.errors import InputError, NotFoundError, UnsupportedError
-from quantab_platform.stats import aa, registry
+from quantab_platform.stats import registry
+from quantab_platform.stats.aa import check as aa
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.results import Inference, Interval
 from quantab_platform.stats.sample import Sample

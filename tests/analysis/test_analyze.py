@@ -10,8 +10,9 @@ from quantab_platform import Sample, compare
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.errors import InputError, UnsupportedError
 from quantab_platform.stats.scenario import Scenario
-from quantab_platform.store import imports, tables
-from quantab_platform.store.undo import undo
+from quantab_platform.store import tables
+from quantab_platform.store.imports import imports
+from quantab_platform.store.imports.undo import undo
 from tests.benchmarks.harness import QUANTAB
 from tests.support.data import START, add_events, add_exposures
 from tests.support.experiments import MINUTE, run_experiment

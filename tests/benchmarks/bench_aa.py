@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantab_platform.stats.aa import check_sample
+from quantab_platform.stats.aa.check import check_sample
 from quantab_platform.stats.compare import compare
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.sample import Sample

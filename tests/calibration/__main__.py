@@ -30,7 +30,7 @@ def fingerprint(files):
     """Saved figures are reused only for the code and data that gave them."""
     folders = (Path(stats.__file__).parent, TESTS / "calibration")
     sources = [
-        *sorted(path for folder in folders for path in folder.glob("*.py")),
+        *sorted(path for folder in folders for path in folder.rglob("*.py")),
         TESTS / "support/traffic.py",
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in (*sources, *files))).hexdigest()

@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 
 from quantab_platform.domain.statistic import Statistic
+from quantab_platform.guardrails.bounds import judge
 from quantab_platform.stats import sequential
-from quantab_platform.stats.aa import score_p_value
-from quantab_platform.stats.arrays import ArmData, ArmHistory, ArrayReducer
+from quantab_platform.stats.aa.check import score_p_value
 from quantab_platform.stats.compare import compare_reduced
-from quantab_platform.stats.guardrail import judge
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
 from quantab_platform.stats.scenario import Scenario
 from tests.calibration.study import Cell, Limits
 from tests.support.traffic import Traffic

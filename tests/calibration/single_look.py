@@ -9,11 +9,11 @@ from functools import cache, partial
 import numpy as np
 
 from quantab_platform import Sample, compare
-from quantab_platform.stats.aa import Trials
-from quantab_platform.stats.arrays import ArrayReducer, encode
+from quantab_platform.stats.aa.check import Trials
 from quantab_platform.stats.compare import compare_reduced
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.planning import plan
+from quantab_platform.stats.planning.plan import plan
+from quantab_platform.stats.reduce.arrays import ArrayReducer, encode
 from quantab_platform.stats.scenario import Scenario
 from tests.calibration.study import Cell, Limits, level_of, seeded
 from tests.support.traffic import Traffic

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from quantab_platform.store import streams, transfer
+from quantab_platform.store.events import streams
+from quantab_platform.store.upkeep import transfer
 
 NOW = datetime(2026, 12, 31, tzinfo=UTC)
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantab_platform.domain.times import parse_time, to_us
-from quantab_platform.ingest import rules
+from quantab_platform.ingest import fields
 from quantab_platform.ingest.requests import clock_skew_us, parse_rows
 from quantab_platform.ingest.validator import FIELDS
-from quantab_platform.ingest.writing import Counts, save
+from quantab_platform.ingest.writing import RowCounts, save
 from tests.ingest.stored import NOW, stored
 
 NOW_US = to_us(NOW)
@@ -171,7 +171,7 @@ def test_parts_saved_together_get_their_own_counts(platform):
         counts = save(commit, parts)
 
     assert [count.accepted + count.duplicates for count in counts] == [1, 1, 2, 0]
-    assert sum(counts, Counts()) == Counts(accepted=3, duplicates=1, rejected=1, exposures=1)
+    assert sum(counts, RowCounts()) == RowCounts(accepted=3, duplicates=1, rejected=1, exposures=1)
     assert {(row["value"], row.get("page")) for row in stored(platform)} == {(1200, None), (3, "/")}
 
 
@@ -209,12 +209,12 @@ def test_any_row_is_either_storable_or_rejected(kind, changes):
 @given(st.lists(CELLS, min_size=1, max_size=2))
 def test_a_column_passes_whole_only_if_each_cell_would_pass_unchanged(cells):
     for rule in (
-        rules.ID,
-        rules.EVENT_ID,
-        rules.NAME,
-        rules.VALUE,
-        rules.dimension_rule("page"),
-        rules.time_rule(NOW_US, 0),
+        fields.ID,
+        fields.EVENT_ID,
+        fields.NAME,
+        fields.VALUE,
+        fields.dimension_rule("page"),
+        fields.time_rule(NOW_US, 0),
     ):
         assert not rule.is_clean(cells) or list(map(rule.read, cells)) == cells
 

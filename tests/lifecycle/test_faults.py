@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from quantab_platform import Platform
 from quantab_platform.errors import StoreError, StoreUnavailableError
 from quantab_platform.store import engines
-from quantab_platform.store.locking import Turns
+from quantab_platform.store.database import Turns
 from tests.benchmarks.harness import QUANTAB
 from tests.support.data import add_events
 from tests.support.postgres import PASSWORD, free_port

@@ -17,10 +17,11 @@ from hypothesis.stateful import (
 )
 
 from quantab_platform import Platform
-from quantab_platform.store import blocks, imports
+from quantab_platform.store.blocks import blocks
 from quantab_platform.store.database import Store
+from quantab_platform.store.imports import imports
+from quantab_platform.store.imports.undo import undo
 from quantab_platform.store.tables import counter, metadata
-from quantab_platform.store.undo import undo
 from tests.support.data import START, Clock, add_events, add_exposures
 
 users = st.sampled_from("abcde")

@@ -4,7 +4,8 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Reject
-from quantab_platform.store import rejects, tables
+from quantab_platform.store import tables
+from quantab_platform.store.events import rejects
 from tests.support.data import START, add_events, add_exposures
 
 DAY = timedelta(days=1)

@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantab_platform.analysis.guardrails import evaluate
-from quantab_platform.monitoring import guardrails, outbox
-from quantab_platform.store import guardrail_states, imports, looks
+from quantab_platform.guardrails.look import evaluate
+from quantab_platform.monitoring import breaches
+from quantab_platform.monitoring.alerts import outbox
+from quantab_platform.store.imports import imports
+from quantab_platform.store.monitor import guardrail_states, looks
 from tests.support.monitored import MINUTE, SECOND, Watched, on_sqlite
 
 BREACH = "guardrail-breached"
@@ -139,7 +141,7 @@ def test_a_look_at_an_old_threshold_is_not_acted_on(platform):
     look = evaluate(platform.store, "test")
     platform.guardrails.set("test", watched.measure, "100%")
     with platform.store.write() as commit:
-        guardrails.record(commit, look)
+        breaches.record(commit, look)
     assert (changes(platform), watched.alerts) == ([], [])
 
 

@@ -2,8 +2,8 @@
 
 from quantab_platform import Platform
 from quantab_platform.stats.scenario import Scenario
-from tests.analysis.warehouse.lakes import PostgresLake
-from tests.analysis.warehouse.twins import KEY, NOW, frames, register
+from tests.evidence.warehouse.lakes import PostgresLake
+from tests.evidence.warehouse.twins import KEY, NOW, frames, register
 from tests.support.data import Clock
 from tests.support.monitored import DAY, HOUR, MINUTE
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from quantab_platform.errors import InputError
-from quantab_platform.reporting import figures
-from quantab_platform.reporting.tables import render_analysis
+from quantab_platform.reporting.html import figures
+from quantab_platform.reporting.terminal.results import render_analysis
 from tests.support.data import START, add_events, add_exposures
 from tests.support.experiments import MINUTE, run_experiment
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from quantab_platform.stats.arrays import ArrayReducer
 from quantab_platform.stats.compare import compare
 from quantab_platform.stats.curve import LEVELS, EffectCurve, effect_curve
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.reduce.arrays import ArrayReducer
 from quantab_platform.stats.sample import Sample
 from quantab_platform.stats.scenario import Scenario
 

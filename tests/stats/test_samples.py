@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantab_platform.errors import InputError, UnsupportedError
-from quantab_platform.stats import labels, registry
+from quantab_platform.stats import registry
 from quantab_platform.stats.compare import compare
+from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.results import Method, Result
 from quantab_platform.stats.sample import Sample
 from quantab_platform.stats.scenario import Scenario
@@ -72,8 +73,8 @@ def test_ids_are_text():
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 9), min_size=1), st.booleans())
 def test_codes_lead_back_to_their_ids(ids, as_text):
     ids = np.array(ids).astype(str) if as_text else np.array(ids)
-    encoded = labels.encode(ids)
-    assert labels.listed(encoded.labels)[encoded.codes].tolist() == ids.tolist()
+    encoded = user_codes.encode(ids)
+    assert user_codes.listed(encoded.labels)[encoded.codes].tolist() == ids.tolist()
     assert len(set(encoded.codes)) == len(set(ids))
 
 

@@ -9,8 +9,9 @@ from alembic.migration import MigrationContext
 
 from quantab_platform import Platform
 from quantab_platform.errors import StoreError
-from quantab_platform.store import schema, transfer
+from quantab_platform.store import migrate
 from quantab_platform.store.database import Store
+from quantab_platform.store.upkeep import transfer
 from tests.benchmarks.harness import QUANTAB
 from tests.support.data import add_events
 
@@ -18,7 +19,7 @@ from tests.support.data import add_events
 def reflected(engine):
     found = sa.MetaData()
     found.reflect(engine)
-    return {name: table for name, table in found.tables.items() if name != schema.VERSION_TABLE}
+    return {name: table for name, table in found.tables.items() if name != migrate.VERSION_TABLE}
 
 
 def contents(engine, tables):
@@ -28,11 +29,11 @@ def contents(engine, tables):
 
 def test_migrations_add_up_to_the_models(store):
     with store.read() as connection:
-        options = {"version_table": schema.VERSION_TABLE, "compare_type": True}
+        options = {"version_table": migrate.VERSION_TABLE, "compare_type": True}
         assert compare_metadata(MigrationContext.configure(connection, opts=options), transfer.metadata) == []
 
 
-@pytest.mark.parametrize("revision", schema.revisions()[:-1])
+@pytest.mark.parametrize("revision", migrate.revisions()[:-1])
 def test_an_older_store_asks_for_the_upgrade_and_then_works(database_url, cli, revision):
     with closing(Store(database_url)) as old:
         old.upgrade(revision)
@@ -59,7 +60,7 @@ def test_upgrades_at_once_are_safe(database_url):
     assert sum("Created" in output for output in outputs) == 1
     with closing(Store(database_url)) as store, store.engine.begin() as connection:
         transfer.metadata.drop_all(connection)
-        connection.exec_driver_sql(f"DROP TABLE {schema.VERSION_TABLE}")
+        connection.exec_driver_sql(f"DROP TABLE {migrate.VERSION_TABLE}")
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(upgrade, range(4))).count(None) == 1
 
@@ -88,7 +89,7 @@ def test_a_hosts_tables_history_and_engine_are_untouched(database_url):
 
 def test_a_store_from_a_newer_release_is_refused(store, database_url):
     with store.write() as commit:
-        commit.connection.exec_driver_sql(f"UPDATE {schema.VERSION_TABLE} SET version_num = '9999'")
+        commit.connection.exec_driver_sql(f"UPDATE {migrate.VERSION_TABLE} SET version_num = '9999'")
     with Platform(database_url) as platform:
         for action in (platform.db.status, platform.db.upgrade):
             with pytest.raises(StoreError, match="newer release"):

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import sqlalchemy as sa
 
 from quantab_platform import Platform
-from quantab_platform.server import create_app, runner
+from quantab_platform.server import create_app, serve
 
 QUANTAB = str(Path(sys.executable).with_name("quantab"))
 
@@ -63,10 +63,10 @@ def wait_until(condition, seconds=60):
 @contextmanager
 def running(app, port=0):
     """Serve an ASGI app from a thread, and yield its URL."""
-    with runner.listen("127.0.0.1", port) as listener:
-        server = runner.create_server(app)
+    with serve.listen("127.0.0.1", port) as listener:
+        server = serve.create_server(app)
         thread = threading.Thread(target=server.run, args=([listener],))
-        url = runner.address(listener)
+        url = serve.address(listener)
         thread.start()
         try:
             wait_until(lambda: server.started)

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantab_platform.domain.batch import Batch
 from quantab_platform.domain.times import to_us
-from quantab_platform.store import records
+from quantab_platform.store.events import write
 
 START = datetime(2026, 3, 2, tzinfo=UTC)
 CHUNK = 20_000
@@ -59,7 +59,7 @@ def _write(store, kind, name, users, anonymous, identities, times, values, label
         chunk = {field: column and column[part] for field, column in columns.items()}
         batch = Batch(kind=kind, **chunk, labels={label: texts[part] for label, texts in labels.items()})
         with store.write(create=True) as commit:
-            outcomes += records.write(commit, batch, import_id)
+            outcomes += write.write(commit, batch, import_id)
     return outcomes
 
 

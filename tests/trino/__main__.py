@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.analysis.warehouse.lakes import TRINO_FOLDER, TRINO_URL
+from tests.evidence.warehouse.lakes import TRINO_FOLDER, TRINO_URL
 from tests.trino import cluster, scale
 
-TESTS = Path(__file__).parents[1] / "analysis" / "warehouse"
+TESTS = Path(__file__).parents[1] / "evidence" / "warehouse"
 SELECTIONS = {"quick": "default_methods or which_revision or bootstrap", "all": ""}
 
 

@@ -11,8 +11,8 @@ import polars as pl
 
 from quantab_platform import Platform, compare
 from quantab_platform.stats.scenario import Scenario
-from tests.analysis.warehouse.lakes import TrinoLake
-from tests.analysis.warehouse.twins import DAY_US, KEY, NOW, assert_close, register, times
+from tests.evidence.warehouse.lakes import TrinoLake
+from tests.evidence.warehouse.twins import DAY_US, KEY, NOW, assert_close, register, times
 from tests.support.data import START, Clock
 
 STATISTICS = ("p50", "p90")

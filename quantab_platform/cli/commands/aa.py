@@ -31,7 +31,7 @@ def aa(
 
     Exits 3 if that happens too often.
     """
-    from quantab_platform.reporting.checks import render_aa
+    from quantab_platform.reporting.terminal.aa import render_aa
 
     with open_platform() as platform, progress("Splitting users") as update:
         report = platform.aa(key, metric or (), method, splits, seed, update)

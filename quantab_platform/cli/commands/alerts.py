@@ -17,7 +17,7 @@ from quantab_platform.cli.common import (
 from quantab_platform.domain.times import brief_time
 
 if TYPE_CHECKING:
-    from quantab_platform.store.alerts import Alert
+    from quantab_platform.store.monitor.alerts import Alert
 
 app = typer.Typer(help="List, acknowledge and test alerts.")
 

@@ -60,7 +60,7 @@ def analyze(
     if as_json:
         print_json(analysis)
     else:
-        from quantab_platform.reporting.tables import render_analysis
+        from quantab_platform.reporting.terminal.results import render_analysis
 
         say(render_analysis(analysis))
     finish(ExitCode.OK if analysis.trustworthy else ExitCode.FOUND_PROBLEM)

@@ -34,8 +34,8 @@ def check(
     Exits 0 only when there are guardrails, all are safe, and the data is fresh and healthy. Exits 3 on a
     breach or a failed A/A or health check, and 4 while undecided.
     """
-    from quantab_platform.reporting.layout import wrap
-    from quantab_platform.reporting.tables import render_analysis
+    from quantab_platform.reporting.terminal.layout import wrap
+    from quantab_platform.reporting.terminal.results import render_analysis
 
     if wait:
         warn(f"Waiting up to {format_duration(parse_duration(wait))} for a decision.")

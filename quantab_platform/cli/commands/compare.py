@@ -74,16 +74,16 @@ def compare(
     Users, not events, count as independent. A method that assumes independent events is shown beside
     the default one. Unreadable rows are left out and listed, and the exit code is then 3.
     """
-    from quantab_platform.ingest import comparison
-    from quantab_platform.ingest.options import Options as FileOptions
-    from quantab_platform.ingest.samples import read_samples
-    from quantab_platform.reporting.tables import render_results
+    from quantab_platform.ingest.files import comparison
+    from quantab_platform.ingest.files.comparison import read_samples
+    from quantab_platform.ingest.files.options import ReadOptions
+    from quantab_platform.reporting.terminal.results import render_results
     from quantab_platform.stats.options import Options
 
     planned = comparison.plan(statistic or ["p90"], method or ())
     options = Options(alpha=alpha, horizon=horizon, cap=cap, step=step, resamples=resamples, seed=seed)
     columns = {"user_id": user, "variant": variant, "value": value}
-    file_options = FileOptions(
+    file_options = ReadOptions(
         columns={field: name for field, name in columns.items() if name is not None},
         metrics=() if metric is None else (metric,),
         experiment=experiment,

@@ -7,7 +7,7 @@ import typer
 
 from quantab_platform.cli.common import JsonOption, print_json, progress, say
 from quantab_platform.domain.text import shell_word
-from quantab_platform.reporting.layout import INDENT, columns, paragraphs, wrap
+from quantab_platform.reporting.terminal.layout import INDENT, columns, paragraphs, wrap
 
 if TYPE_CHECKING:
     from quantab_platform.demo import Demo
@@ -39,7 +39,7 @@ def demo(
 
 def _verdict(found: "Demo") -> list[list[str]]:
     from quantab_platform.demo import FINISHED, FINISHED_SCENARIO, METRIC
-    from quantab_platform.reporting import sentences
+    from quantab_platform.words import sentences
 
     analysis, first = found.analysis, found.analysis.results[0]
     setting = (
@@ -59,7 +59,7 @@ def _verdict(found: "Demo") -> list[list[str]]:
 
 
 def _contrast(found: "Demo") -> list[list[str]]:
-    from quantab_platform.reporting.numbers import percent
+    from quantab_platform.words.numbers import percent
 
     checks = found.aa.checks
     setting = (
@@ -80,8 +80,8 @@ def _contrast(found: "Demo") -> list[list[str]]:
 def _rollout(found: "Demo") -> list[list[str]]:
     from quantab_platform.demo import LOOK_EVERY, ROLLOUT, ROLLOUT_SCENARIO, TOLERANCE
     from quantab_platform.domain.times import format_duration
-    from quantab_platform.reporting.numbers import Scale
-    from quantab_platform.reporting.sentences import describe_method
+    from quantab_platform.words.numbers import Scale
+    from quantab_platform.words.sentences import describe_method
 
     setting = (
         f"{ROLLOUT} was made {ROLLOUT_SCENARIO.effect:.0%} slower. "

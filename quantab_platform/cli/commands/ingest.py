@@ -18,7 +18,7 @@ from quantab_platform.domain.text import parse_pairs
 from quantab_platform.domain.times import brief_time, from_us
 
 if TYPE_CHECKING:
-    from quantab_platform.ingest.importing import FileReport
+    from quantab_platform.ingest.files.importing import FileReport
     from quantab_platform.ingest.service import IngestReport
 
 app = typer.Typer(help="Load events and exposures from files, or undo a load.")
@@ -182,7 +182,7 @@ def _load(
 
 
 def _describe(file: "FileReport", kind: str) -> list[str]:
-    from quantab_platform.ingest.layout import listed
+    from quantab_platform.ingest.files.layout import listed
 
     counts = file.counts
     lines = [

@@ -9,7 +9,7 @@ from quantab_platform.cli.common import JsonOption, open_platform, print_json, p
 from quantab_platform.domain.times import brief_time
 
 if TYPE_CHECKING:
-    from quantab_platform.monitoring.jobs import JobStatus
+    from quantab_platform.monitoring.jobs.service import JobStatus
 
 app = typer.Typer()
 

@@ -30,7 +30,7 @@ def plan(
     With --effect, it gives the users and days needed. With --days, the smallest effect that would show.
     With both, the power.
     """
-    from quantab_platform.reporting.plans import render_plan
+    from quantab_platform.reporting.terminal.plans import render_plan
 
     with open_platform() as platform:
         report = platform.plan(

@@ -32,8 +32,8 @@ def proportions(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two shares with the two-proportion test. Count users, not events."""
-    from quantab_platform.reporting.tables import render_results
-    from quantab_platform.stats.proportion import compare_proportions
+    from quantab_platform.reporting.terminal.results import render_results
+    from quantab_platform.stats.methods.proportion import compare_proportions
 
     result = compare_proportions(_counts(control), _counts(treatment), alpha=alpha)
     if as_json:

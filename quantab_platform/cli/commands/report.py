@@ -41,8 +41,8 @@ def report(
 
     Exits 3, after writing, if a guardrail is breached or the data failed a check.
     """
-    from quantab_platform.reporting.layout import wrap
     from quantab_platform.reporting.report import format_for
+    from quantab_platform.reporting.terminal.layout import wrap
 
     if as_json and out == "-":
         raise typer.BadParameter("--json and --out - would both print. Use only one.")

@@ -60,7 +60,7 @@ def list_(
 @app.command()
 def show(analysis_id: AnalysisId, as_json: JsonOption = False) -> None:
     """Show a stored analysis as it was made."""
-    from quantab_platform.reporting.tables import render_analysis
+    from quantab_platform.reporting.terminal.results import render_analysis
 
     with open_platform() as platform:
         analysis = platform.results.get(analysis_id)

@@ -24,7 +24,8 @@ def serve(
 
     SIGTERM or Ctrl-C stops it once the requests in flight have been answered.
     """
-    from quantab_platform.server import create_app, runner
+    from quantab_platform.server import create_app
+    from quantab_platform.server import serve as runner
 
     log_to_stderr()
     with open_platform() as platform, runner.listen(host, port) as listener, ExitStack() as cleanup:

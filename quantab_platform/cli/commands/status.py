@@ -48,7 +48,7 @@ def status(as_json: JsonOption = False) -> None:
 
 
 def _describe(experiment: "ExperimentStatus") -> str:
-    from quantab_platform.reporting.layout import INDENT, wrap
+    from quantab_platform.reporting.terminal.layout import INDENT, wrap
 
     facts = [
         experiment.state,

@@ -1,0 +1,121 @@
+"""One look at one experiment: its definitions and its evidence, from the same snapshot."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from quantab_platform.analysis.model import Analysis, Health, Kind, Request
+from quantab_platform.domain.experiment import Experiment, Window
+from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.times import from_us
+from quantab_platform.errors import UnsupportedError
+from quantab_platform.evidence.protocol import Evidence
+from quantab_platform.evidence.stored.evidence import StoredEvidence
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.results import Horizon, Note
+from quantab_platform.store import definitions
+from quantab_platform.store.database import Store, commit_number
+from quantab_platform.version import __version__
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """`as_of` is the earlier commit that is being looked at again, or None for the present.
+
+    `metrics` and `notes` fill up as the work goes on, and end in the analysis.
+    """
+
+    connection: sa.Connection
+    experiment: Experiment
+    window: Window
+    evidence: Evidence
+    request: Request
+    now: datetime
+    as_of: int | None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    def by_metric(self, measures: Sequence[Measure]) -> list[tuple[Metric, list[Measure]]]:
+        """Measures grouped so that each metric's events are read once."""
+        names = dict.fromkeys(measure.metric for measure in measures)
+        for name in names:
+            self.metrics[name] = definitions.metric(self.connection, name, self.as_of)
+        return [
+            (self.metrics[name], [measure for measure in measures if measure.metric == name])
+            for name in names
+        ]
+
+    def options(self, horizon: Horizon) -> Options:
+        return Options(
+            alpha=self.experiment.alpha,
+            horizon=horizon,
+            planned_events=self.experiment.planned_events,
+            variance_reduction=self.experiment.variance_reduction,
+            resamples=self.request.resamples,
+            seed=self.request.seed,
+        )
+
+    def analysis(self, kind: Kind, health: Health, **findings: Any) -> Analysis:
+        first_us = self.evidence.exposed().first_us
+        return Analysis(
+            kind=kind,
+            experiment=self.experiment.key,
+            definition=definitions.version(self.connection, "experiment", self.experiment.key, self.as_of),
+            commit=commit_number(self.connection) if self.as_of is None else self.as_of,
+            created=self.now,
+            version=__version__,
+            request=self.request,
+            source=self.evidence.provenance(),
+            phase=self.window.phase,
+            start=self.window.start or (None if first_us is None else from_us(first_us)),
+            end=self.window.end,
+            metrics=self.metrics,
+            health=health,
+            notes=tuple(self.notes),
+            **findings,
+        )
+
+
+@contextmanager
+def open_context(
+    store: Store, key: str, request: Request, earlier: Analysis | None = None
+) -> Iterator[Context]:
+    """With `earlier`, everything is read as it stood for that analysis."""
+    now, as_of = (store.now(), None) if earlier is None else (earlier.created, earlier.commit)
+    with store.read() as connection:
+        experiment = definitions.experiment(connection, key, as_of)
+        window = experiment.window(request.phase)
+        with open_evidence(connection, experiment, window, now, as_of) as evidence:
+            yield Context(
+                connection=connection,
+                experiment=experiment,
+                window=window,
+                evidence=evidence,
+                request=request,
+                now=now,
+                as_of=as_of,
+            )
+
+
+@contextmanager
+def open_evidence(
+    connection: sa.Connection, experiment: Experiment, window: Window, now: datetime, as_of: int | None = None
+) -> Iterator[Evidence]:
+    """The experiment's data in this snapshot of the store, or at the commit `as_of`, or in its warehouse."""
+    if experiment.source is None:
+        yield StoredEvidence(connection, experiment, window, as_of)
+        return
+    if as_of is not None:
+        raise UnsupportedError(
+            f"{experiment.key!r} reads from the source {experiment.source!r}, "
+            "which keeps no history of its rows, "
+            "so an earlier analysis cannot be recomputed. Run `quantab analyze` for the data as it is now."
+        )
+    from quantab_platform.evidence.warehouse.evidence import open_source
+
+    with open_source(definitions.source(connection, experiment.source), experiment, window, now) as evidence:
+        yield evidence

@@ -1,0 +1,146 @@
+"""Joining a metric's events to the cohort, a block at a time, so that the work stays in the CPU's cache."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.domain.history import HISTORY_US
+from quantab_platform.evidence.protocol import NOT_SET
+from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span
+from quantab_platform.store.blocks.encoding import Columns, Floats, Labels
+
+
+class Piece(NamedTuple):
+    """Some of one arm's events. `segments` is empty unless a dimension was asked for."""
+
+    users: NDArray[np.int32]
+    values: Floats
+    segments: NDArray[np.int32]
+
+
+_NOTHING = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int32))
+
+
+@dataclass(kw_only=True)
+class Joined:
+    """By arm, the events that count and those from before exposure. `segments` numbers the labels."""
+
+    current: list[Piece] = field(default_factory=list)
+    history: list[Piece] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)
+    segments: dict[str, int] = field(default_factory=dict)
+    in_range: int = 0
+    newest_us: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join:
+    """Events from `start` on are read, which is a fortnight before the first that can count."""
+
+    cohort: Cohort
+    span: Span
+    start: int
+    id_field: str
+    where: Mapping[str, str]
+    by: str | None
+    with_history: bool
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.id_field, "times", "amounts", *(["labels"] if self.where or self.by else []))
+
+    def run(self, parts: Iterable[Columns]) -> Joined:
+        joined, arms = Joined(), range(len(self.cohort.exposed.users))
+        current: list[list[Piece]] = [[] for _ in arms]
+        history: list[list[Piece]] = [[] for _ in arms]
+        for part in parts:
+            self._add(self._selected(part, joined), joined, current, history)
+        joined.current = [_merged(pieces) for pieces in current]
+        joined.history = [_merged(pieces) for pieces in history]
+        return joined
+
+    def _selected(self, part: Columns, joined: Joined) -> Columns:
+        keep = (part.times >= self.start) & (part.times < self.span.end)
+        joined.in_range += int(np.count_nonzero(keep))
+        if self.where:
+            keep &= matching(part, self.where)
+        return part if keep.all() else part.take(np.flatnonzero(keep))
+
+    def _add(
+        self, part: Columns, joined: Joined, current: list[list[Piece]], history: list[list[Piece]]
+    ) -> None:
+        if not len(part):
+            return
+        cohort, keys = self.cohort, getattr(part, self.id_field)
+        places = keys - cohort.base
+        arms = cohort.arms.take(places, mode="clip")
+        counts = part.times >= cohort.opens.take(places, mode="clip")
+        segments = _NOTHING.segments if self.by is None else _numbered(part.label(self.by), joined.segments)
+
+        def collect(chosen: NDArray[np.bool_], into: list[list[Piece]]) -> None:
+            for arm, pieces in enumerate(into):
+                rows = np.flatnonzero(chosen & (arms == arm))
+                users = cohort.codes.take(places.take(rows))
+                pieces.append(
+                    Piece(users, part.amounts.take(rows), segments.take(rows) if self.by else segments)
+                )
+
+        if not counts.all():
+            early = self._tally(keys, arms, counts, joined.dropped)
+            if early and self.with_history:
+                until = cohort.untouched.take(places, mode="clip")
+                collect((part.times < until) & (part.times >= until - HISTORY_US), history)
+        if self.span.pauses:
+            paused = counts & self.span.paused(part.times)
+            joined.dropped["paused"] += int(np.count_nonzero(paused))
+            counts &= ~paused
+        if counts.any():
+            collect(counts, current)
+            newest = part.times.max() if counts.all() else (part.times * counts).max()
+            joined.newest_us = max(int(newest), joined.newest_us or -NEVER)
+
+    def _tally(
+        self,
+        keys: NDArray[np.int64],
+        arms: NDArray[np.uint16],
+        counts: NDArray[np.bool_],
+        dropped: Counter[str],
+    ) -> int:
+        """Add up why events do not count, and return how many came before their user's entry."""
+        excluded = len(self.cohort.exposed.users)
+        missing_id = len(keys) - int(np.count_nonzero(keys))
+        not_exposed = int(np.count_nonzero(arms > excluded))
+        left_out = int(np.count_nonzero(arms == excluded))
+        early = len(counts) - int(np.count_nonzero(counts)) - not_exposed - left_out
+        dropped.update(
+            missing_id=missing_id,
+            not_exposed=not_exposed - missing_id,
+            excluded_user=left_out,
+            before_exposure=early,
+        )
+        return early
+
+
+def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
+    """Which rows have all these values of dimensions."""
+    keep = np.ones(len(part), bool)
+    for dimension, wanted in where.items():
+        column = part.label(dimension)
+        keep &= np.array([(text or NOT_SET) == wanted for text in column.names]).take(column.codes)
+    return keep
+
+
+def _numbered(column: Labels, numbers: dict[str, int]) -> NDArray[np.int32]:
+    known = [numbers.setdefault(text or NOT_SET, len(numbers)) for text in column.names]
+    return np.array(known, np.int32).take(column.codes)
+
+
+def _merged(pieces: list[Piece]) -> Piece:
+    """One piece. The list is emptied, so that only one arm is ever held twice."""
+    merged = Piece(*map(np.concatenate, zip(_NOTHING, *pieces, strict=True)))
+    pieces.clear()
+    return merged

@@ -1,0 +1,206 @@
+"""The rules for events, as SQL: who is in the experiment, and what becomes of each event.
+
+Trino scans a table again for each mention of it, and may then find new files. So every query made here
+mentions each table once.
+"""
+
+from datetime import datetime, timedelta
+from enum import IntEnum
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from quantab_platform.domain.experiment import Experiment, Window
+from quantab_platform.domain.history import HISTORY_US
+from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.times import to_us
+from quantab_platform.evidence.stored.cohort import Span
+from quantab_platform.evidence.warehouse.connection import Warehouse
+from quantab_platform.evidence.warehouse.dialects import Expression, double
+from quantab_platform.evidence.warehouse.tables import SourceTable
+from quantab_platform.ingest.fields import EARLIEST_US, MAX_AHEAD_US, MAX_VALUE
+
+EXCLUDED = -1
+"""The arm of a user who saw several variants, or one that is not declared."""
+
+
+class Fate(IntEnum):
+    """What becomes of an event. HISTORY is the part of BEFORE_EXPOSURE that variance reduction reads."""
+
+    COUNTED = 0
+    HISTORY = 1
+    UNREADABLE = 2
+    MISSING_ID = 3
+    NOT_EXPOSED = 4
+    EXCLUDED_USER = 5
+    BEFORE_EXPOSURE = 6
+    PAUSED = 7
+
+    @property
+    def reason(self) -> str:
+        return (Fate.BEFORE_EXPOSURE if self is Fate.HISTORY else self).name.lower()
+
+
+class Selection(NamedTuple):
+    """A metric's events, labelled with the dimension `by`, and narrowed to `segment` if that is given."""
+
+    metric: Metric
+    by: str | None = None
+    segment: str | None = None
+
+
+class Rules:
+    """One window of one experiment. Rows dated before 1980, or over a day ahead of `now`, are never read."""
+
+    def __init__(self, warehouse: Warehouse, experiment: Experiment, window: Window, now: datetime) -> None:
+        self.experiment = experiment
+        self.span = Span.of(window)
+        self.lookback_us = experiment.lookback // timedelta(microseconds=1)
+        self._latest_us = to_us(now) + MAX_AHEAD_US
+        self._dimensions = warehouse.source.events.dimensions
+        self._exposures = SourceTable(warehouse, "exposures", warehouse.source.exposures)
+        self._events = SourceTable(warehouse, "events", warehouse.source.events)
+        self._text_ids = any(
+            table.kind(experiment.id_column) != "number" for table in (self._exposures, self._events)
+        )
+
+    def exposures(self, until_us: int | None = None) -> sa.Subquery:
+        """The experiment's exposures: `unit`, `variant`, `time_us`, and whether they are `in_window`."""
+        table, time_us = self._exposures, self._exposures.time_us
+        in_window = sa.and_(time_us >= self.span.start, time_us < self.span.end, ~self._paused(time_us))
+        return (
+            sa.select(
+                self._unit(table).label("unit"),
+                table.text("variant").label("variant"),
+                time_us.label("time_us"),
+                in_window.label("in_window"),
+            )
+            .where(
+                table.text("experiment") == self.experiment.key,
+                table.text("variant") != "",
+                table.during(EARLIEST_US, self._latest_us if until_us is None else until_us + 1),
+            )
+            .subquery()
+        )
+
+    def cohort(self, until_us: int) -> sa.Subquery:
+        """A row for each user: their `arm`, whether they saw `several` variants, and their times."""
+        row = self.exposures(until_us).c
+        arms = {name: arm for arm, name in enumerate(self.experiment.variant_names)}
+        arm = sa.case(arms, value=row.variant, else_=EXCLUDED)
+        first, last = (extreme(arm).filter(row.in_window) for extreme in (sa.func.min, sa.func.max))
+        names = [extreme(row.variant).filter(row.in_window) for extreme in (sa.func.min, sa.func.max)]
+        entry_us = sa.func.min(row.time_us).filter(row.in_window)
+        return (
+            sa.select(
+                row.unit,
+                sa.case((first == last, first), else_=EXCLUDED).label("arm"),
+                (names[0] != names[1]).label("several"),
+                entry_us.label("entry_us"),
+                sa.func.min(row.time_us).label("first_ever_us"),
+            )
+            .where(row.unit.is_not(None))
+            .group_by(row.unit)
+            .having(entry_us.is_not(None))
+            .subquery()
+        )
+
+    def joined(self, selection: Selection, since_us: int, until_us: int) -> sa.Subquery:
+        """The events from `since_us` on, each with its `fate`, given the exposures up to `until_us`.
+
+        A user without events has one row, with a null `time_us`. An event of no known user has a null `arm`.
+        """
+        events, cohort = self._standing(selection, since_us), self.cohort(until_us)
+        event, user = events.c, cohort.c
+        opens_us, untouched_us = user.entry_us - self.lookback_us, user.first_ever_us - self.lookback_us
+        in_history = sa.and_(event.time_us < untouched_us, event.time_us >= untouched_us - HISTORY_US)
+        fates = [
+            (event.time_us.is_(None), None),
+            (event.value.is_(None), Fate.UNREADABLE),
+            (event.unit.is_(None), Fate.MISSING_ID),
+            (user.arm.is_(None), Fate.NOT_EXPOSED),
+            (user.arm == EXCLUDED, Fate.EXCLUDED_USER),
+            *([(in_history, Fate.HISTORY)] if self.experiment.variance_reduction else []),
+            (event.time_us < opens_us, Fate.BEFORE_EXPOSURE),
+            (self._paused(event.time_us), Fate.PAUSED),
+        ]
+        fate = sa.case(*((when, then and int(then)) for when, then in fates), else_=int(Fate.COUNTED))
+        cap = double(MAX_VALUE if selection.metric.cap is None else selection.metric.cap)
+        return (
+            sa.select(
+                user.unit,
+                user.arm,
+                opens_us.label("opens_us"),
+                fate.label("fate"),
+                sa.case((event.value > cap, cap), else_=event.value).label("value"),
+                (event.value > cap).label("capped"),
+                event.time_us,
+                *([event.segment] if selection.by else []),
+            )
+            .select_from(events.join(cohort, event.unit == user.unit, full=True))
+            .subquery()
+        )
+
+    def _standing(self, selection: Selection, since_us: int) -> sa.Subquery:
+        """The metric's events, less those that were revised. `value` is null where it is no finite number."""
+        table, (metric, by, segment) = self._events, selection
+        number = table.number("value")
+        # NaN fails this test on both engines, though PostgreSQL sorts it above infinity.
+        value = sa.case((sa.func.abs(number) <= double(MAX_VALUE), number))
+        where = [*metric.where.items(), *([(by, segment)] if by and segment is not None else [])]
+        matches = [table.dimension(name, self._dimensions) == text for name, text in where]
+        wanted = sa.and_(
+            table.during(max(since_us, EARLIEST_US), min(self.span.end, self._latest_us)), *matches
+        )
+        columns = [
+            self._unit(table).label("unit"),
+            value.label("value"),
+            table.time_us.label("time_us"),
+            *([table.dimension(by, self._dimensions).label("segment")] if by else []),
+        ]
+        query = sa.select(*columns).where(table.text("metric") == metric.stream)
+        if not table.has("event_id"):
+            return query.where(wanted).subquery()
+        # A revision can move an event past the end or into another segment, so those filters come second.
+        stands = sa.or_(table.key("event_id").is_(None), value.is_(None), self._revision(value) == 1)
+        rows = (
+            query.add_columns(sa.and_(stands, wanted).label("wanted"))
+            .where(table.during(max(since_us, EARLIEST_US), self._latest_us))
+            .subquery()
+        )
+        return sa.select(*(rows.c[column.name] for column in columns)).where(rows.c.wanted).subquery()
+
+    def _revision(self, value: Expression) -> Expression:
+        """1 for an event's latest readable row. Tables keep no order of arrival, so the value breaks ties."""
+        table = self._events
+        owner = table.key("user_id")
+        if table.has("anonymous_id"):
+            owner = sa.func.coalesce(owner, table.key("anonymous_id"))
+        return sa.func.row_number().over(
+            partition_by=[owner, table.key("event_id")],
+            order_by=[value.is_(None), table.time_us.desc(), value.desc()],
+        )
+
+    def _unit(self, table: SourceTable) -> Expression:
+        return table.key(self.experiment.id_column, as_text=self._text_ids)
+
+    def _paused(self, time_us: Expression) -> Expression:
+        return sa.or_(
+            sa.false(), *(sa.and_(time_us >= start, time_us < end) for start, end in self.span.pauses)
+        )
+
+
+def thinned(rows: sa.Subquery, limit: int) -> sa.Subquery:
+    """The counted events, less those that `Reducer.thinned` takes from the busiest users."""
+    ranked = (
+        sa.select(
+            rows,
+            sa.func.count().over(partition_by=rows.c.unit).label("n"),
+            sa.func.row_number().over(partition_by=rows.c.unit, order_by=rows.c.value).label("j"),
+        )
+        .where(rows.c.fate == int(Fate.COUNTED))
+        .subquery()
+    )
+    n, j = ranked.c.n, ranked.c.j
+    after, before = ((2 * rank * limit + n).self_group().op("/")((2 * n).self_group()) for rank in (j, j - 1))
+    return sa.select(*(ranked.c[column.name] for column in rows.c)).where(after > before).subquery()

@@ -1,0 +1,249 @@
+"""Every variant in a file against its control, with no store."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.domain.batch import Reject
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.text import printable, shell_word, suggestion
+from quantab_platform.errors import InputError
+from quantab_platform.ingest import fields
+from quantab_platform.ingest.files.input_file import display_name
+from quantab_platform.ingest.files.layout import Layout, Wanted, listed
+from quantab_platform.ingest.files.options import ReadOptions
+from quantab_platform.ingest.files.staging import OpenFile, Staged
+from quantab_platform.ingest.files.workspace import literal, open_workspace
+from quantab_platform.ingest.validator import FIELDS, RowChecker, select
+from quantab_platform.stats import registry
+from quantab_platform.stats.compare import compare_reduced
+from quantab_platform.stats.multiplicity import correct
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.reduce.arrays import ArrayReducer
+from quantab_platform.stats.results import Note, Result
+from quantab_platform.stats.sample import Sample
+
+MAX_VARIANTS = 100
+LISTED_REJECTS = 1_000
+_LISTED_NAMES = 10_000
+_HINTS = {
+    "user_id": "user_id: name its column with --user NAME",
+    "variant": "variant: name its column with --variant NAME",
+    "value": "value: name its column with --value NAME",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """`rejects` holds the first of the `rejected` rows."""
+
+    source: str
+    metric: str | None
+    by_variant: Mapping[str, Sample]
+    rejected: int
+    rejects: Sequence[Reject]
+    notes: Sequence[str]
+
+
+def read_samples(path: str | Path, options: ReadOptions) -> Samples:
+    """Read `user_id`, `variant` and `value`. The options' metric and experiment pick rows."""
+    with open_workspace(display_name(path)) as space:
+        file = OpenFile.open(space, path, Wanted(options, FIELDS["events"]))
+        header = file.table.header
+        layout = header.layout(file.wanted)
+        header.require(layout, _HINTS, _HINTS)
+        file.load(layout)
+        _keep_one(file, layout, "experiment", options.experiment)
+        metric = _keep_one(file, layout, "metric", options.metrics[0] if options.metrics else None)
+        if layout.metrics:
+            space.run("DELETE FROM cells WHERE value IS NULL AND fault IS NULL")
+        # As in the store, the anonymous id stands in where there is no other.
+        ids = [field for field in ("user_id", "anonymous_id") if field in layout]
+        notes = [*file.notes(), *_drop_revised(file, layout, ids)]
+        by_variant, rejected, rejects = _collect(file.stage([*ids, "variant", "value"]))
+    return Samples(
+        source=header.source,
+        metric=metric,
+        by_variant=by_variant,
+        rejected=rejected,
+        rejects=rejects,
+        notes=notes,
+    )
+
+
+def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) -> str | None:
+    """Values of several metrics or experiments must never be pooled."""
+    if field not in layout:
+        return None
+    query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1"
+    names = [name for (name,) in file.space.rows(f"{query} LIMIT {_LISTED_NAMES}")]
+    if chosen is None and len(names) > 1:
+        raise InputError(
+            f"{file.source.name} holds more than one {field}: {listed(names)}. "
+            f"Pick one, as in --{field} {shell_word(names[0][:200])}."
+        )
+    if names:
+        file.space.run(
+            f"UPDATE cells SET fault = '{field} is missing' WHERE {field} IS NULL AND fault IS NULL"
+        )
+    if chosen is None or not names:
+        return chosen or (printable(names[0][:200]) if names else None)
+    if chosen not in names:
+        raise InputError(
+            f"{file.source.name} has no {field} {chosen!r}.{suggestion(chosen, names)} "
+            f"It has: {listed(names)}."
+        )
+    file.space.run(f"DELETE FROM cells WHERE {field} <> {literal(chosen)}")
+    return chosen
+
+
+def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
+    """Of a user's readable rows with one event id, the latest stands, as it would in the store."""
+    key = f"coalesce({', '.join(ids)}), variant, event_id"
+    repeats = f"SELECT 1 FROM cells WHERE event_id IS NOT NULL GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
+    if "event_id" not in layout or not file.space.rows(repeats):
+        return []
+    timed = "timestamp" in layout
+    rows = file.typed([*ids, "variant", "event_id", "value", *(["timestamp"] if timed else [])])
+    latest_first = "time_us DESC, position DESC" if timed else "position DESC"
+    (dropped,) = file.space.row(
+        f"""DELETE FROM cells WHERE position IN (SELECT position FROM ({rows})
+        WHERE event_id IS NOT NULL AND isfinite(number) AND coalesce({", ".join(ids)}) IS NOT NULL
+        QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY {latest_first}) > 1)"""
+    )
+    return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
+
+
+def _collect(staged: Staged) -> tuple[dict[str, Sample], int, list[Reject]]:
+    user_codes: dict[str, int] = defaultdict(count().__next__)
+    variant_codes: dict[str, int] = defaultdict(count().__next__)
+    parts, rejected, rejects = [], 0, list[Reject]()
+    for rows in staged:
+        reading = RowChecker(rows)
+        columns = {
+            "users": reading.users()[2],
+            "variants": reading.require("variant", reading.column("variant", fields.NAME)),
+            "values": reading.column("value", fields.VALUE),
+        }
+        rejected += len(reading.faults)
+        if reading.faults and len(rejects) < LISTED_REJECTS:
+            rejects += reading.rejects(columns["users"], None)
+        kept = select(columns, reading.sound())
+        users = np.fromiter(map(user_codes.__getitem__, kept["users"]), np.int64)
+        variants = np.fromiter(map(variant_codes.__getitem__, kept["variants"]), np.int32)
+        parts.append((users, variants, np.array(kept["values"], np.float64)))
+    if not variant_codes:
+        cause = f"line {rejects[0].line:,}: {rejects[0].reason}" if rejects else "there is only a header"
+        raise InputError(f"{staged.source} has no row that can be compared ({cause}).")
+    if len(variant_codes) > MAX_VARIANTS:
+        raise InputError(
+            f"{staged.source} has {len(variant_codes):,} variants, and the limit is {MAX_VARIANTS}. "
+            "Name the right column with --variant NAME."
+        )
+    users, variants, values = (np.concatenate(column) for column in zip(*parts, strict=True))
+    _require_one_variant_each(staged.source, users, variants, list(user_codes), list(variant_codes))
+    arms = {name: variants == code for name, code in sorted(variant_codes.items())}
+    return (
+        {name: Sample(users[arm], values[arm]) for name, arm in arms.items()},
+        rejected,
+        rejects[:LISTED_REJECTS],
+    )
+
+
+def _require_one_variant_each(
+    source: str, users: NDArray[np.int64], variants: NDArray[np.int32], ids: list[str], names: list[str]
+) -> None:
+    last = np.empty(len(ids), np.int32)
+    last[users] = variants
+    crossed = np.flatnonzero(last[users] != variants)
+    if len(crossed):
+        row = crossed[0]
+        raise InputError(
+            f"{source} has users in more than one variant: {len(np.unique(users[crossed])):,} of "
+            f"{len(ids):,}, such as {fields.quoted(ids[users[row]])} in both {names[variants[row]]!r} and "
+            f"{names[last[users[row]]]!r}. Check that --user names the randomized id. Otherwise remove those "
+            "users, or use `quantab ingest` and `quantab analyze`, which leave them out and count them."
+        )
+
+
+_EXPLORATORY = Note(
+    "exploratory",
+    "This threshold was not registered before the data was seen, so the result is exploratory.",
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`references` has the default method's result for each of `results` that assumes independent events."""
+
+    samples: Samples
+    results: Sequence[Result]
+    references: Sequence[Result]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "results": [result.to_dict() for result in (*self.results, *self.references)],
+            "source": self.samples.source,
+            "rejected": self.samples.rejected,
+            "rejects": [{"line": reject.line, "reason": reject.reason} for reject in self.samples.rejects],
+            "notes": list(self.samples.notes),
+        }
+
+
+def plan(statistics: Sequence[str], methods: Sequence[str]) -> list[tuple[Statistic, str]]:
+    """Each statistic with each method, checked before any file is read."""
+    parsed = map(Statistic.parse, statistics)
+    names: Sequence[str | None] = methods or [None]
+    return list(dict.fromkeys((each, registry.choose(each, name).name) for each in parsed for name in names))
+
+
+def compare_samples(
+    samples: Samples, control: str | None, planned: Sequence[tuple[Statistic, str]], options: Options
+) -> Comparison:
+    control = _control(samples, control)
+    treatments = [name for name in samples.by_variant if name != control]
+    thresholds = len({statistic for statistic, _ in planned if statistic.kind == "over"})
+    independent = [statistic for statistic, method in planned if registry.get(method).independent]
+    beside = [pair for pair in plan(list(map(str, independent)), ()) if pair not in planned]
+    results, references = list[Result](), list[Result]()
+    for treatment in treatments:
+        arms = samples.by_variant[control], samples.by_variant[treatment]
+        reducer = ArrayReducer.from_samples(*arms, cap=options.cap)
+        for statistic, method in (*planned, *beside):
+            is_proxy = statistic.kind == "over"
+            # Several treatments or thresholds are several tries at one question, so they share its alpha.
+            corrected = correct(options, variants=len(treatments), measures=thresholds if is_proxy else 1)
+            result = compare_reduced(
+                reducer, statistic, corrected, method, samples.metric, (control, treatment)
+            )
+            found = results if (statistic, method) in planned else references
+            found.append(result.with_notes(_EXPLORATORY) if is_proxy else result)
+    return Comparison(samples, results, references)
+
+
+def _control(samples: Samples, chosen: str | None) -> str:
+    names = list(samples.by_variant)
+    if len(names) < 2:
+        raise InputError(
+            f"{samples.source} has only the variant {names[0]!r}, so there is nothing to compare. "
+            "Check the file, or name another column with --variant NAME."
+        )
+    by_case = {name.casefold(): name for name in names}
+    if len(by_case) < len(names):
+        odd = next(name for name in names if by_case[name.casefold()] != name)
+        raise InputError(
+            f"{samples.source} has both {odd!r} and {by_case[odd.casefold()]!r} as variants. "
+            "Spell them one way."
+        )
+    if control := by_case.get((chosen or "control").casefold()):
+        return control
+    raise InputError(
+        f"{samples.source} has no variant named {chosen or 'control'!r}.{suggestion(chosen or '', names)} "
+        f"It has: {listed(names)}. Name the control, as in --control {shell_word(names[0])}."
+    )

@@ -1,0 +1,209 @@
+"""One file into the store: staged and sorted, then committed in short chunks that a rerun takes up."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantab_platform.domain.batch import Kind, Reject
+from quantab_platform.domain.settings import DEFAULT_DIMENSIONS, MAX_DIMENSIONS
+from quantab_platform.domain.times import to_us
+from quantab_platform.errors import InputError
+from quantab_platform.ingest.files.layout import Layout, Wanted
+from quantab_platform.ingest.files.options import ReadOptions
+from quantab_platform.ingest.files.staging import OpenFile, Staged
+from quantab_platform.ingest.files.workspace import Workspace
+from quantab_platform.ingest.validator import FIELDS, Checked, Validator
+from quantab_platform.ingest.writing import RowCounts, save
+from quantab_platform.store import definitions
+from quantab_platform.store.database import Store
+from quantab_platform.store.imports import imports
+
+# Called with the rows done and the rows in all, which are not known while a file is being read.
+Progress = Callable[[int, int | None], object]
+
+SHOWN_REJECTS = 5
+_REQUIRED = {
+    "events": ("user_id", "metric", "value", "timestamp"),
+    "exposures": ("user_id", "experiment", "variant", "timestamp"),
+}
+_NO_VALUE = "value is missing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileReport:
+    """`counts` cover the whole file, with the `resumed` rows that an interrupted run had stored."""
+
+    source: str
+    import_id: int
+    counts: RowCounts
+    resumed: int
+    ignored_columns: Sequence[str]
+    first_rejects: Sequence[Reject]
+    notes: Sequence[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "source": self.source,
+            "import": self.import_id,
+            **self.counts.to_dict(),
+            "resumed": self.resumed,
+            "ignored_columns": list(self.ignored_columns),
+            "first_rejects": [
+                {"line": reject.line, "reason": reject.reason} for reject in self.first_rejects
+            ],
+            "notes": list(self.notes),
+        }
+
+
+def _earliest(rejects: Sequence[Reject]) -> list[Reject]:
+    return sorted(rejects, key=lambda reject: reject.line)[:SHOWN_REJECTS]
+
+
+class FileImport:
+    """Constructing it reads and sorts the whole file, and does not change the store. `run` does."""
+
+    def __init__(
+        self, store: Store, space: Workspace, kind: Kind, path: str | Path, options: ReadOptions
+    ) -> None:
+        self._store, self._options = store, options
+        self._kind: Kind = kind
+        self._dimensions, metrics = _known(store, options) if kind == "events" else ((), ())
+        self._file = OpenFile.open(space, path, Wanted(options, FIELDS[kind], self._dimensions, metrics))
+        self._layout = self._find_layout()
+        self._valueless = 0
+        self._staged = self._stage() if self._layout.used else None
+        self._rows = self._staged.size if self._staged else 0
+
+    def _find_layout(self) -> Layout:
+        header = self._file.table.header
+        layout = header.layout(self._file.wanted)
+        if self._file.is_empty_list():
+            return layout
+        header.require(layout, _REQUIRED[self._kind])
+        if ("variant" in layout) == ("experiment" in layout):
+            return layout
+        if "experiment" in layout.constants:
+            header.require(layout, ["variant"])
+        hint = ["No exposures were recorded: add --experiment KEY to record each row's variant."]
+        return replace(
+            layout,
+            fields={name: at for name, at in layout.fields.items() if name not in ("variant", "experiment")},
+            notes=[*layout.notes, *(hint if "variant" in layout else ())],
+        )
+
+    def _stage(self) -> Staged:
+        """Sorted as the store's key is, which also puts equal rows side by side to be numbered."""
+        layout = self._layout
+        self._file.load(layout)
+        fields = [field for field in self._file.wanted.spellings if field in layout]
+        user = f"coalesce({', '.join(field for field in ('user_id', 'anonymous_id') if field in layout)})"
+        if self._kind == "exposures":
+            return self._file.stage(fields, "experiment", user, "time_us")
+        if "event_id" not in layout:
+            return self._file.stage(fields, "metric", user, "time_us", "number")
+        unnamed = self._file.space.rows("SELECT 1 FROM cells WHERE event_id IS NULL LIMIT 1")
+        # Rows that share an id and a time must stay in the file's order, whatever their values.
+        by_value = ["CASE WHEN event_id IS NULL THEN number END"] if unnamed else []
+        return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value)
+
+    def run(self, progress: Progress) -> FileReport:
+        source = self._file.source
+        with self._store.write(create=True) as commit:
+            record = imports.begin(commit, self._kind, source.name, self._fingerprint())
+        resumed = record.position if record.state == "running" else 0
+        counts = RowCounts(**record.counts) if resumed else RowCounts()
+        first_rejects: list[Reject] = []
+        # Rows before the resumed position are checked again, since equal rows are numbered in order.
+        chunks = self._checked()
+        with ThreadPoolExecutor(1, "quantab-ingest") as helper:
+            upcoming = helper.submit(next, chunks, None)
+            while chunk := upcoming.result():
+                position, checked = chunk
+                first_rejects = _earliest([*first_rejects, *checked.rejects])
+                with ExitStack() as transaction:
+                    if position > resumed:
+                        commit = transaction.enter_context(self._store.write())
+                        counts += save(commit, [checked], record.id)[0]
+                        imports.progress(commit, record.id, position, counts.to_dict())
+                    # The next chunk is prepared while this one goes to disk. Any sooner, the two threads
+                    # would only take the GIL from each other.
+                    upcoming = helper.submit(next, chunks, None)
+                progress(position, self._rows)
+        with self._store.write() as commit:
+            imports.finish(commit, record.id)
+        return FileReport(
+            source=source.name,
+            import_id=record.id,
+            counts=counts,
+            resumed=resumed,
+            ignored_columns=self._file.table.header.ignored(self._layout),
+            first_rejects=first_rejects,
+            notes=self._notes(),
+        )
+
+    def _checked(self) -> Iterator[tuple[int, Checked]]:
+        salt = f":{self._file.source.digest[:16]}" if "timestamp" in self._layout.constants else ""
+        validator = Validator(
+            self._kind, now_us=to_us(self._store.now()), dimensions=self._dimensions, salt=salt
+        )
+        position = 0
+        for rows in self._staged or ():
+            checked = validator.check(rows)
+            position += len(rows.lines)
+            yield position, self._without_gaps(checked) if self._layout.metrics else checked
+
+    def _without_gaps(self, checked: Checked) -> Checked:
+        """In a wide file an empty cell is no fault, and a faulty row is rejected once for all its values."""
+        faults = [reject for reject in checked.rejects if reject.reason != _NO_VALUE]
+        self._valueless += len(checked.rejects) - len(faults)
+        return replace(
+            checked, rejects=list({(reject.line, reject.reason): reject for reject in faults}.values())
+        )
+
+    def _fingerprint(self) -> str:
+        """The content, and everything that decides which rows are staged in which order."""
+        layout, options = self._layout, self._options
+        settings = [options.date_order, options.decimal, options.encoding, options.sheet]
+        parts = [self._file.source.digest, layout.fields, layout.constants, layout.metrics, settings]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def _notes(self) -> list[str]:
+        notes = [*self._layout.notes, *self._file.notes()]
+        if self._layout.metrics:
+            notes.append(
+                f"Read these columns as metrics: {', '.join(self._layout.metrics)}. "
+                "To choose others, give --metric once for each."
+            )
+        if self._valueless:
+            notes.append(f"Rows with no value in any of those columns: {self._valueless:,}.")
+        absent = [name for name in self._options.dimensions if name not in self._layout]
+        if absent:
+            notes.append(f"No column was found for --dimension {', '.join(absent)}.")
+        return notes if self._rows else [*notes, "The file has no rows."]
+
+
+def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The dimensions to keep, and the metrics that may name a wide file's columns."""
+    dimensions: tuple[str, ...] = DEFAULT_DIMENSIONS
+    metrics: list[str] = []
+    if store.revision() is not None:
+        with store.read() as connection:
+            dimensions = definitions.dimensions(connection)
+            metrics = [metric.stream for metric in definitions.metrics(connection)]
+            for experiment in definitions.experiments(connection):
+                named = (
+                    definitions.metric(connection, measure.metric) for measure in experiment.all_measures
+                )
+                metrics += [metric.stream for metric in named]
+    mapped = [name for name in options.columns if name not in FIELDS["events"]]
+    kept = tuple(dict.fromkeys((*dimensions, *options.dimensions, *mapped)))
+    if len(kept) > MAX_DIMENSIONS:
+        raise InputError(
+            f"A store keeps at most {MAX_DIMENSIONS} dimensions. Give fewer --dimension options."
+        )
+    return kept, tuple(metrics)

@@ -1,0 +1,117 @@
+"""JSON Lines, a JSON array, and objects that follow one another. None is held in memory whole."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+import orjson
+
+from quantab_platform.errors import InputError
+from quantab_platform.ingest.files.input_file import MAX_LINE_LENGTH, InputFile
+from quantab_platform.ingest.files.layout import Header, Wanted
+from quantab_platform.ingest.files.readers.table import (
+    Record,
+    Table,
+    as_text,
+    bookkeeping,
+    in_groups,
+    spool_raw,
+)
+from quantab_platform.ingest.files.workspace import Columns, Workspace
+
+MAX_KEYS = 2_000
+_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_ARRAY = re.compile(r'\s*(?P<wrapper>\{\s*"(events|exposures|data|rows|records|items|results)"\s*:\s*)?\[')
+_SPREAD_OBJECT = re.compile(r"\s*(?=\{[ \t]*[\r\n])")
+_GAP = re.compile(r"[\s,]*")
+
+
+def is_json(source: InputFile, start: str) -> bool:
+    return bool(_START.match(start)) or source.name.lower().removesuffix(".gz").endswith(
+        (".json", ".jsonl", ".ndjson")
+    )
+
+
+def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, start: str) -> Table:
+    """The keys are only known at the end, so this loads every one that might be wanted."""
+    positions: dict[str, int] = {}
+
+    def chunk(group: list[Record]) -> Columns:
+        columns = bookkeeping(group)
+        rows: list[dict[str, Any]] = [{} if isinstance(row, str) else row for _, row in group]
+        for key in dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape):
+            position = positions.setdefault(key, len(positions))
+            if position >= MAX_KEYS:
+                raise InputError(
+                    f"{source.name} has over {MAX_KEYS:,} different keys. Give each row the same ones."
+                )
+            if key in wanted:
+                columns[f"c{position}"] = as_text([row.get(key) for row in rows], wanted.role(key))
+        return columns
+
+    with source.text(encoding) as stream:
+        opening = _ARRAY.match(start) or _SPREAD_OBJECT.match(start)
+        records = _sequence(source, stream, opening) if opening else _lines(source.read_lines(stream))
+        spool_raw(space, map(chunk, in_groups(records)))
+    if not positions and (faults := space.rows("SELECT line, fault FROM raw ORDER BY position LIMIT 1")):
+        raise InputError(
+            f"{source.name}, line {faults[0][0]:,}: {faults[0][1] or 'the row is empty'}, and no other "
+            "row can be read. Give one JSON object on each line, or one list with nothing before it."
+        )
+    return Table(Header(source.name, list(positions), merges=True), lambda positions: None, encoding=encoding)
+
+
+def _record(line: int, value: object) -> Record:
+    return line, value if isinstance(value, dict) else "the row is not an object"
+
+
+def _lines(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        try:
+            yield _record(number, orjson.loads(line))
+        except orjson.JSONDecodeError:
+            if text := line.lstrip("\ufeff").strip().removesuffix(","):
+                yield _lenient(number, text)
+
+
+def _lenient(number: int, text: str) -> Record:
+    """The standard library also reads NaN, which Python programs write, maybe in an ignored key."""
+    try:
+        return _record(number, json.loads(text))
+    except (ValueError, RecursionError):
+        return number, "the line is not valid JSON"
+
+
+def _sequence(source: InputFile, stream: TextIO, opening: re.Match[str]) -> Iterator[Record]:
+    """The values after an opening bracket. In a file of one line, they are numbered instead."""
+    closing = "" if opening.re is _SPREAD_OBJECT else "]}" if opening["wrapper"] else "]"
+    decode = json.JSONDecoder().raw_decode
+    line, count = 1 + stream.read(opening.end()).count("\n"), 0
+    text, at, counted = "", 0, 0
+    while True:
+        if len(text) - at < MAX_LINE_LENGTH and (more := stream.read(2 * MAX_LINE_LENGTH)):
+            text, at, counted = text[counted:] + more, at - counted, 0
+        gap = _GAP.match(text, at)
+        at = gap.end() if gap else at
+        line += text.count("\n", counted, at)
+        counted = at
+        if at == len(text) or text[at] == "]":
+            break
+        try:
+            value, at = decode(text, at)
+        except (ValueError, RecursionError):
+            raise _damaged(
+                source, f"the row that starts on line {line:,} is incomplete, malformed or too long"
+            ) from None
+        count += 1
+        yield _record(line if source.lines > 1 else count, value)
+    if "".join(text[at:].split()) != closing or stream.read(1):
+        raise _damaged(source, f"the list of rows does not end the file, at line {line:,}")
+
+
+def _damaged(source: InputFile, cause: str) -> InputError:
+    return InputError(
+        f"{source.name} is not one whole JSON list: {cause}. Nothing of it was stored. "
+        "Mend it, or export it again as JSON Lines."
+    )

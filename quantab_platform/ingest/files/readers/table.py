@@ -1,0 +1,107 @@
+"""What every reader gives, and the parts that they share."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, time
+from itertools import islice
+from typing import Any
+
+from quantab_platform.ingest import fields
+from quantab_platform.ingest.files.layout import Header, Role, Wanted
+from quantab_platform.ingest.files.workspace import Columns, Workspace
+
+# How far down a header may lie, under titles and notes.
+HEADER_ROWS = 50
+# The rules reject NUL, so it carries a cell that is not text through DuckDB.
+NOT_TEXT = "\0"
+_SPOOLED_ROWS = 5_000
+
+# A line number, and the row's cells or why it has none.
+Record = tuple[int, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`load(positions)` makes the table `loaded`, and on it the view `raw`.
+
+    That has `position`, `line`, `fault`, and the text of the header's n-th column as `c<n>`.
+    A `numeric` table stored its values as numbers, so their spelling is not in doubt.
+    """
+
+    header: Header
+    load: Callable[[Sequence[int]], None]
+    numeric: bool = False
+    delimiter: str | None = None
+    encoding: str | None = None
+
+
+def header_position(rows: Sequence[Sequence[str]], wanted: Wanted) -> tuple[tuple[int, int], int]:
+    """The rank and position of the row with the most known names; failing that, of the fullest row."""
+    ranks = [(wanted.score(row), sum(map(bool, row))) for row in rows] or [(0, 0)]
+    best = max(ranks)
+    # A header need not be the fullest of the rows that have its names.
+    return best, next(at for at, rank in enumerate(ranks) if rank == best or rank[0] == best[0] > 1)
+
+
+def in_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+    remaining = iter(records)
+    while group := list(islice(remaining, _SPOOLED_ROWS)):
+        yield group
+
+
+def as_text(cells: list[Any], role: Role) -> list[Any]:
+    """Typed cells as the text that a CSV file would hold."""
+    if set(map(type, cells)) <= {str, type(None)}:
+        return cells
+    return [_cell_text(cell, role) for cell in cells]
+
+
+def _cell_text(cell: object, role: Role) -> str | None:
+    if role == "value" and isinstance(cell, float):
+        # With a fourth decimal, the number 1.234 cannot be taken for text with a thousands separator.
+        text = repr(cell)
+        return text + "0" if text[-4:-3] == "." and "e" not in text else text
+    if isinstance(cell, date | time):
+        return cell.isoformat()
+    try:
+        return fields.id_text(cell) if role == "id" else fields.label_text(cell)
+    except fields.UnreadableError:
+        return NOT_TEXT if role == "id" or not isinstance(cell, float) else repr(cell)
+
+
+def load_records(
+    space: Workspace, records: Iterable[Record], positions: Sequence[int], header: Header, wanted: Wanted
+) -> None:
+    """Fill `raw` from rows that are lists at least as long as the header."""
+    blank = [None] * len(header.names)
+
+    def chunk(group: list[Record]) -> Columns:
+        columns = bookkeeping(group)
+        rows = [blank if isinstance(row, str) else row for _, row in group]
+        for at in positions:
+            columns[f"c{at}"] = as_text([row[at] for row in rows], wanted.role(header.names[at]))
+        return columns
+
+    spool_raw(space, map(chunk, in_groups(records)), positions)
+
+
+def bookkeeping(group: list[Record]) -> dict[str, Sequence[Any]]:
+    return {
+        "line": [line for line, _ in group],
+        "fault": [row if isinstance(row, str) else None for _, row in group],
+    }
+
+
+def spool_raw(space: Workspace, chunks: Iterator[Columns], positions: Sequence[int] = ()) -> None:
+    space.spool(
+        "loaded", chunks, {"line": "BIGINT", "fault": "VARCHAR"} | {f"c{at}": "VARCHAR" for at in positions}
+    )
+    space.run("CREATE VIEW raw AS SELECT rowid AS position, * FROM loaded")
+
+
+def number_rows(space: Workspace, first_line: int) -> None:
+    """Make `raw` from the table `loaded`, which has no faults and a row for each line."""
+    space.run(
+        f"CREATE VIEW raw AS SELECT rowid AS position, rowid + {first_line} AS line, "
+        "NULL::VARCHAR AS fault, * FROM loaded"
+    )

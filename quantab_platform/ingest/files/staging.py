@@ -1,0 +1,154 @@
+"""From a file to typed rows in DuckDB, and from there to the validator in chunks."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantab_platform.ingest.fields import NULL_WORDS, SPACES
+from quantab_platform.ingest.files import spellings
+from quantab_platform.ingest.files.input_file import InputFile, open_source
+from quantab_platform.ingest.files.layout import Layout, Wanted
+from quantab_platform.ingest.files.readers.formats import read_table
+from quantab_platform.ingest.files.readers.table import Table
+from quantab_platform.ingest.files.workspace import Workspace, literal
+from quantab_platform.ingest.validator import FIELDS, Rows
+
+_TYPED = {"value": "number", "timestamp": "time_us"}
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    """A file whose header has been read."""
+
+    space: Workspace
+    source: InputFile
+    table: Table
+    wanted: Wanted
+
+    @classmethod
+    def open(cls, space: Workspace, path: str | Path, wanted: Wanted) -> "OpenFile":
+        source = open_source(path, space.folder)
+        return cls(space, source, read_table(space, source, wanted), wanted)
+
+    def is_empty_list(self) -> bool:
+        return self.table.header.merges and not self.space.size("loaded")
+
+    def notes(self) -> list[str]:
+        if self.table.encoding != "cp1252" or self.wanted.options.encoding:
+            return []
+        return ["The text was read as Windows-1252. If names look wrong, give --encoding."]
+
+    def load(self, layout: Layout) -> None:
+        """Make the table `cells`: `raw`'s bookkeeping, and trimmed text under the name of each field."""
+        self.table.load(layout.used)
+        columns = {field: _cell(positions) for field, positions in layout.fields.items()}
+        columns |= {field: literal(text) for field, text in layout.constants.items()}
+        if layout.time_of_day:
+            columns["timestamp"] = f"concat_ws(' ', {columns['timestamp']}, {_cell(layout.time_of_day)})"
+        if "event_id" in columns:
+            # The rules would do this too, but the sort comes first.
+            columns["event_id"] = _unless_null_word(columns["event_id"])
+        shared = "position, line, fault" + "".join(
+            f", {sql} AS {column(field)}" for field, sql in columns.items()
+        )
+        rows = _unpivoted(shared, layout) if layout.metrics else f"SELECT {shared} FROM raw"
+        timed = f", {spellings.STANDARD_TIME} AS standard_us" if "timestamp" in layout else ""
+        self.space.run(f"CREATE TABLE cells AS SELECT *{timed} FROM ({rows})")
+        self.space.run("DROP TABLE loaded")
+
+    def typed(self, fields: Collection[str]) -> str:
+        """A query for the fields of `cells`. Where a value or a time could be read, its text is dropped."""
+        options, rows = self.wanted.options, "SELECT * FROM cells"
+        if "timestamp" in fields:
+            rows = spellings.with_times(self.space, self.source.name, options.date_order)
+        if "value" in fields:
+            number = spellings.number_sql(self.space, self.table, options.decimal)
+            rows = f"SELECT *, {number} AS number FROM ({rows})"
+        selected = [
+            f"{_TYPED[field]}, CASE WHEN {_TYPED[field]} IS NULL THEN {field} END AS {field}"
+            if field in _TYPED
+            else column(field)
+            for field in fields
+        ]
+        return f"SELECT position, line, fault, {', '.join(selected)} FROM ({rows})"
+
+    def stage(self, fields: Collection[str], *order: str) -> "Staged":
+        """Sort the typed rows, by position in the file last. What all rows share is kept out of the sort."""
+        shared = self._shared([name for name in ("metric", "experiment") if name in fields])
+        keys = [key for key in order if key not in shared]
+        self.space.run(
+            f"CREATE TABLE staged AS SELECT * EXCLUDE ({', '.join(('position', *shared))}) "
+            f"FROM ({self.typed(fields)}) ORDER BY {', '.join((*keys, 'position'))}"
+        )
+        self.space.run("DROP TABLE cells")
+        return Staged(self.space, self.source.name, self.space.size("staged"), shared)
+
+    def _shared(self, names: list[str]) -> dict[str, str | None]:
+        shared = {}
+        for name in ("fault", *names):
+            found = self.space.rows(f"SELECT DISTINCT {name} FROM cells LIMIT 2")
+            if len(found) == 1:
+                shared[name] = found[0][0]
+        return shared
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Sorted rows, ready for the rules. Each of them also has the `shared` cells."""
+
+    space: Workspace
+    source: str
+    size: int
+    shared: Mapping[str, str | None]
+
+    def __iter__(self) -> Iterator[Rows]:
+        for chunk in self.space.chunks("staged"):
+            lines = chunk.pop("line")
+            chunk |= {name: [cell] * len(lines) for name, cell in self.shared.items()}
+            for field, typed in _TYPED.items():
+                if field in chunk:
+                    chunk[field] = _typed_or_text(chunk.pop(typed), chunk[field])
+            faults = chunk.pop("fault")
+            broken = {at: fault for at, fault in enumerate(faults) if fault} if any(faults) else {}
+            columns = {name.removeprefix("_"): cells for name, cells in chunk.items()}
+            yield Rows(self.source, lines, columns, broken)
+
+
+def column(field: str) -> str:
+    """A field's name in SQL. Dimensions get a prefix, since users choose their names."""
+    return field if field in FIELDS["events"] else f"_{field}"
+
+
+def _cell(positions: Sequence[int]) -> str:
+    def trimmed(name: str) -> str:
+        # `trim` is slow, and few cells need it. \N is how databases dump a NULL.
+        ends = " OR ".join(f"ends_with({name}, {literal(space)})" for space in SPACES)
+        return (
+            f"CASE WHEN {name} < '!' OR starts_with({name}, {literal(SPACES[-1])}) OR {ends} "
+            f"THEN nullif(trim({name}, {literal(SPACES)}), '') WHEN {name} <> '\\N' THEN {name} END"
+        )
+
+    return f"coalesce({', '.join(trimmed(f'c{at}') for at in positions)})"
+
+
+def _unless_null_word(cell: str) -> str:
+    return f"CASE WHEN {cell} NOT IN ({', '.join(map(literal, sorted(NULL_WORDS)))}) THEN {cell} END"
+
+
+def _unpivoted(shared: str, layout: Layout) -> str:
+    """A row for each value in a wide file. A row without any stays, once, since it may carry an exposure."""
+    values = {metric: _unless_null_word(_cell(positions)) for metric, positions in layout.metrics.items()}
+    parts = [
+        f"SELECT {shared}, {literal(metric)} AS metric, {value} AS value FROM raw WHERE {value} IS NOT NULL"
+        for metric, value in values.items()
+    ]
+    valueless = f"coalesce({', '.join(values.values())}) IS NULL"
+    parts.append(f"SELECT {shared}, {literal(next(iter(values)))}, NULL FROM raw WHERE {valueless}")
+    return " UNION ALL ".join(parts)
+
+
+def _typed_or_text(typed: list[Any], texts: list[Any]) -> list[Any]:
+    if not any(texts):
+        return typed
+    return [text or cell for cell, text in zip(typed, texts, strict=True)]

@@ -1,0 +1,175 @@
+"""A private DuckDB and a temporary folder, in which one file is read and sorted."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import Any, cast
+
+import duckdb
+import numpy as np
+import orjson
+
+from quantab_platform.domain.text import printable
+from quantab_platform.errors import InputError
+
+_PREFIX = "quantab-ingest-"
+# A folder that was made just now may not be locked yet.
+_GRACE_SECONDS = 10
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with TemporaryDirectory(prefix=_PREFIX) as name:
+        if sys.platform == "win32":
+            yield Path(name)
+            return
+        with _lock(Path(name)):
+            _remove_abandoned()
+            yield Path(name)
+
+
+def _remove_abandoned() -> None:
+    for folder in Path(gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _GRACE_SECONDS:
+                with _lock(folder) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(folder)
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[bool]:
+    """Whether the lock was free. The system releases it however its process ends."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        locked = False
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        yield locked
+    finally:
+        os.close(descriptor)
+
+
+CHUNK_ROWS = 20_000
+# Past this, DuckDB spills to the folder. Each of its threads needs a share, so they are few.
+_MEMORY_LIMIT = "384MB"
+_THREADS = 2
+# Half of what DuckDB accepts as one JSON value.
+_SPOOLED_BYTES = 8 << 20
+
+Columns = Mapping[str, Sequence[Any]]
+
+
+def literal(text: object) -> str:
+    """Text as SQL. Binding a parameter would make DuckDB import pandas, which outlasts a small file."""
+    return "'" + str(text).replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def path_literal(path: Path) -> str:
+    """A path as SQL, with the characters that DuckDB would take for wildcards made plain."""
+    return literal("".join(f"[{mark}]" if mark in "*?[" else mark for mark in str(path.absolute())))
+
+
+class Workspace:
+    def __init__(self, folder: Path, database: duckdb.DuckDBPyConnection) -> None:
+        self.folder = folder
+        self._database = database
+
+    def run(self, sql: str) -> None:
+        self._database.execute(sql)
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        return self._database.execute(sql).fetchall()
+
+    def row(self, sql: str) -> tuple[Any, ...]:
+        return self.rows(sql)[0]
+
+    def size(self, table: str) -> int:
+        return int(self.row(f"SELECT count(*) FROM {table}")[0])
+
+    def chunks(self, table: str) -> Iterator[dict[str, list[Any]]]:
+        """A table in the order in which it was made, as lists with None for NULL."""
+        for start in range(0, self.size(table), CHUNK_ROWS):
+            query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + CHUNK_ROWS}"
+            yield {
+                name: _as_list(array) for name, array in self._database.execute(query).fetchnumpy().items()
+            }
+
+    def spool(self, table: str, chunks: Iterator[Columns], types: Mapping[str, str]) -> None:
+        """Make a table from Python's lists. A column that `types` does not name is text."""
+        path, kinds = self.folder / f"{table}.jsonl", dict(types)
+        with path.open("wb") as file:
+            for chunk in chunks:
+                kinds |= {name: "VARCHAR" for name in chunk if name not in kinds}
+                file.writelines(_json_lines(chunk))
+        declared = ", ".join(f"{name}: '{kind}[]'" for name, kind in kinds.items())
+        cells = ", ".join(f"unnest({name}) AS {name}" for name in kinds)
+        self.run(
+            f"CREATE OR REPLACE TABLE {table} AS SELECT {cells} FROM read_json({path_literal(path)}, "
+            f"format = 'newline_delimited', columns = {{{declared}}}, hive_partitioning = false)"
+        )
+        path.unlink()
+
+
+@contextmanager
+def open_workspace(name: str) -> Iterator[Workspace]:
+    try:
+        with scratch_folder() as folder:
+            config: dict[str, Any] = {
+                "autoinstall_known_extensions": False,
+                "memory_limit": _MEMORY_LIMIT,
+                "threads": _THREADS,
+                "temp_directory": f"{folder}/spill",
+            }
+            with duckdb.connect(config=config) as database:
+                database.execute("SET enable_progress_bar = false")
+                yield Workspace(folder, database)
+    except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
+        raise InputError(
+            f"Ran out of room to prepare {name} in {gettempdir()} ({first_line(error)}). "
+            "Free some space, or set TMPDIR to a larger disk, and run the command again."
+        ) from error
+    except RuntimeError as error:
+        # DuckDB swallows a Ctrl-C, and only these words tell of it.
+        if str(error) == "Query interrupted":
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _as_list(array: Any) -> list[Any]:
+    nulls = np.ma.getmask(array)
+    return [None] * len(array) if nulls.all() else cast(list[Any], array.tolist())
+
+
+def first_line(error: Exception) -> str:
+    return printable(str(error).partition("\n")[0][:200])
+
+
+def _json_lines(chunk: Columns) -> Iterator[bytes]:
+    try:
+        line = orjson.dumps(chunk, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:
+        yield from _json_lines({name: list(map(_encodable, cells)) for name, cells in chunk.items()})
+        return
+    half = max(map(len, chunk.values())) // 2
+    if len(line) <= _SPOOLED_BYTES or not half:
+        yield line
+    else:
+        yield from _json_lines({name: cells[:half] for name, cells in chunk.items()})
+        yield from _json_lines({name: cells[half:] for name, cells in chunk.items()})
+
+
+def _encodable(cell: object) -> object:
+    """DuckDB cannot hold a lone surrogate. It becomes NUL, which the rules reject for the same reason."""
+    if isinstance(cell, str) and not cell.isascii():
+        return "".join("\0" if "\ud800" <= mark <= "\udfff" else mark for mark in cell)
+    return cell

@@ -1,0 +1,1 @@
+"""Alerts: their kinds, their outbox and their delivery."""

@@ -1,0 +1,140 @@
+"""Acting on a look: guardrail states, stops and alerts, all in the caller's one transaction."""
+
+from dataclasses import replace
+
+from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.analysis.run import save
+from quantab_platform.catalog import experiments
+from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.times import brief_time
+from quantab_platform.monitoring.alerts import kinds, outbox
+from quantab_platform.store import definitions
+from quantab_platform.store.database import Commit
+from quantab_platform.store.monitor import guardrail_states, looks
+from quantab_platform.store.monitor.guardrail_states import REMOVED, GuardrailState
+from quantab_platform.store.monitor.looks import LatestLook, Look
+from quantab_platform.words import sentences
+
+
+def record(commit: Commit, look: Analysis, *, repeated: bool = False) -> Analysis:
+    """Act on a look, and return it with the states that now hold. It is stored only if one changed.
+
+    A `repeated` look is the latest one again: no data has come, but time has passed.
+    """
+    connection, key = commit.connection, look.experiment
+    experiment = definitions.experiment(connection, key)
+    known = {(state.measure, state.variant): state for state in guardrail_states.current(connection, key)}
+    before = [known.pop(_identity(standing), None) for standing in look.standings]
+    standings = [_held(commit, look, *pair) for pair in zip(look.standings, before, strict=True)]
+    held = replace(look, standings=tuple(standings))
+    if _is_outdated(commit, look):
+        return held
+    changes = [pair for pair in zip(standings, before, strict=True) if _differs(look, *pair)]
+    if changes:
+        held = save(commit, held)
+    for standing, previous in changes:
+        guardrail_states.append(connection, key, _state(commit, held, standing))
+        if standing.state == "breached":
+            experiment = _on_breach(commit, experiment, held, standing, previous)
+    for gone in known.values():
+        guardrail_states.append(connection, key, replace(gone, state=REMOVED, at=commit.at, analysis_id=None))
+    if not repeated:
+        looks.save_latest(connection, key, LatestLook(look.created, look.commit, look.to_dict()))
+    if standings and (changes or not repeated):
+        point = Look(commit.at, [standing.to_dict() for standing in standings])
+        looks.append(connection, key, point, changed=bool(changes))
+    alert_on_data(commit, experiment, look)
+    return held
+
+
+def reconsider(commit: Commit, key: str) -> None:
+    """Act on the latest look again, without reading an event."""
+    if latest := looks.latest(commit.connection, key):
+        record(commit, Analysis.from_dict(latest.analysis), repeated=True)
+
+
+def alert_on_data(commit: Commit, experiment: Experiment, look: Analysis) -> None:
+    found = kinds.of_look(commit.connection, experiment, look, commit.at)
+    outbox.reconcile(commit, experiment, found, lambda alert: alert.kind in kinds.OF_LOOK)
+
+
+def _is_outdated(commit: Commit, look: Analysis) -> bool:
+    """While it was being computed, a threshold may have changed, or `check` may have taken a later look."""
+    version = definitions.version(commit.connection, "experiment", look.experiment)
+    return version != look.definition or looks.latest_commit(commit.connection, look.experiment) > look.commit
+
+
+def _identity(standing: Standing) -> tuple[str, str]:
+    return str(standing.guardrail.measure), standing.result.treatment.variant
+
+
+def _same_question(look: Analysis, standing: Standing, previous: GuardrailState) -> bool:
+    return (previous.phase, previous.tolerance) == (look.phase, str(standing.guardrail.tolerance))
+
+
+def _differs(look: Analysis, standing: Standing, previous: GuardrailState | None) -> bool:
+    if previous is None or not _same_question(look, standing, previous):
+        return True
+    return (previous.state, previous.on_breach) != (standing.state, standing.guardrail.on_breach)
+
+
+def _held(commit: Commit, look: Analysis, standing: Standing, previous: GuardrailState | None) -> Standing:
+    """A breach lasts until it is acknowledged, and then until the estimate itself is within tolerance.
+
+    A bound that hovers at the tolerance would otherwise page again after every acknowledgement.
+    """
+    if previous is None or previous.state != "breached" or standing.state == "breached":
+        return standing
+    if not _same_question(look, standing, previous):
+        return standing
+    if alert := outbox.find_open(commit, look.experiment, kinds.BREACH, kinds.breach_subject(standing)):
+        until = f"it is acknowledged with `quantab alerts ack {alert.id}`"
+    elif _estimate_is_beyond(look, standing):
+        until = "the estimate is back within the tolerance"
+    else:
+        return standing
+    why = f"It was breached at {brief_time(previous.at)}, and stays so until {until}."
+    return replace(standing, state="breached", why=why)
+
+
+def _estimate_is_beyond(look: Analysis, standing: Standing) -> bool:
+    allowed = sentences.allowed_harm(standing, look.metrics[standing.guardrail.measure.metric])
+    return standing.harm is not None and standing.harm.estimate > allowed
+
+
+def _state(commit: Commit, look: Analysis, standing: Standing) -> GuardrailState:
+    measure, variant = _identity(standing)
+    return GuardrailState(
+        measure=measure,
+        variant=variant,
+        phase=look.phase,
+        tolerance=str(standing.guardrail.tolerance),
+        on_breach=standing.guardrail.on_breach,
+        state=standing.state,
+        at=commit.at,
+        analysis_id=look.id,
+    )
+
+
+def _on_breach(
+    commit: Commit,
+    experiment: Experiment,
+    look: Analysis,
+    standing: Standing,
+    previous: GuardrailState | None,
+) -> Experiment:
+    """A stop is always announced, since a rollback may hang on it. Otherwise one open alert is enough."""
+    guardrail = standing.guardrail
+    stops = guardrail.on_breach == "stop" and experiment.state(commit.at) == "running"
+    if stops:
+        finding = sentences.describe_standing(
+            standing, sentences.metric_of(look, standing.result), named=True
+        )
+        reason = f"{finding} Method: {standing.result.method.name}, analysis {look.id}."
+        experiment = experiments.stop(commit, experiment.key, reason)
+    known = previous is not None and previous.state == "breached" and _same_question(look, standing, previous)
+    still_open = outbox.find_open(commit, experiment.key, kinds.BREACH, kinds.breach_subject(standing))
+    if stops or not (known or still_open):
+        cause = kinds.breach(look, standing, experiment, stopped=stops)
+        outbox.open_alert(commit, cause, experiment, guardrail.notify)
+    return experiment

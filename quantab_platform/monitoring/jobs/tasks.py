@@ -1,0 +1,100 @@
+"""What each kind of job does. The work is done outside any write, and stored only under a live claim."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from quantab_platform.analysis.aa import AAReport, measure_aa, record_aa
+from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.run import compute, save
+from quantab_platform.domain.experiment import Experiment
+from quantab_platform.guardrails.look import evaluate
+from quantab_platform.lifecycle.retention import apply_retention
+from quantab_platform.monitoring import breaches
+from quantab_platform.monitoring.alerts import kinds, outbox
+from quantab_platform.monitoring.jobs import inputs
+from quantab_platform.monitoring.jobs.agenda import Job
+from quantab_platform.monitoring.jobs.claims import JobOutcome
+from quantab_platform.store import analyses, definitions
+from quantab_platform.store.database import Commit, Store
+
+_IMPORTING = JobOutcome(inputs=None, status="skipped", write=lambda _: "Waiting for an import to finish.")
+
+
+def perform(store: Store, job: Job) -> JobOutcome:
+    if job.experiment is None:
+        return _retention(store)
+    # The digest is taken first, so data that arrives during the work counts as new the next time.
+    with store.read() as connection:
+        experiment = definitions.experiment(connection, job.id.experiment)
+        seen = inputs.of(connection, experiment, job.id.kind, store.now())
+    if job.state and job.state.inputs == seen and experiment.source is None:
+        return JobOutcome(inputs=seen, status="skipped", write=partial(_unchanged, job, experiment))
+    if not job.urgent and not experiment.all_measures:
+        return JobOutcome(inputs=seen, status="skipped", write=lambda _: "The experiment has no metric.")
+    if job.id.kind == "aa":
+        return JobOutcome(inputs=seen, write=partial(_save_aa, experiment, measure_aa(store, experiment.key)))
+    found = evaluate(store, experiment.key) if job.urgent else compute(store, experiment.key)
+    if found.health.importing:
+        return _IMPORTING
+    write = partial(_save_look, found) if job.urgent else partial(_save_analysis, experiment, found)
+    # The digest of an experiment that is over would not show this import's end.
+    settled = not (job.over_since and "import-unfinished" in found.health.codes)
+    return JobOutcome(inputs=seen if settled else None, write=write)
+
+
+def _save_look(look: Analysis, commit: Commit) -> str:
+    states = Counter(standing.state for standing in breaches.record(commit, look).standings)
+    return ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
+
+
+def _unchanged(job: Job, experiment: Experiment, commit: Commit) -> str:
+    """Time alone can make a feed quiet, and an acknowledgement can end a breach."""
+    if job.urgent:
+        breaches.reconsider(commit, experiment.key)
+    elif job.id.kind == "analysis" and (previous := _latest_analysis(commit, experiment)):
+        _watch_data(commit, experiment, previous)
+    return "No new data."
+
+
+def _latest_analysis(commit: Commit, experiment: Experiment) -> Analysis | None:
+    bodies = analyses.listing(commit.connection, experiment.key, "analysis", limit=1)
+    return Analysis.from_dict(bodies[0]) if bodies else None
+
+
+def _watch_data(commit: Commit, experiment: Experiment, analysis: Analysis) -> None:
+    """Alerts about the data come from one job, or two views of it would open and close them in turn."""
+    if not experiment.schedule("guardrails").enabled:
+        breaches.alert_on_data(commit, experiment, analysis)
+
+
+def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -> str:
+    _watch_data(commit, experiment, analysis)
+    previous = _latest_analysis(commit, experiment)
+    if previous and _findings(previous) == _findings(analysis):
+        return f"Analysis {previous.id} still stands."
+    final = "final " if experiment.state(analysis.created) != "running" else ""
+    return f"Stored {final}analysis {save(commit, analysis).id}."
+
+
+def _findings(analysis: Analysis) -> str:
+    """Rows outside the window, or of users outside the experiment, are no reason to store another."""
+    health = replace(analysis.health, metrics={}, exposures_after_stop=0, newest_exposure_after_stop=None)
+    return inputs.digest(
+        analysis.definition, [result.to_dict() for result in analysis.results], health.to_dict()
+    )
+
+
+def _save_aa(experiment: Experiment, report: AAReport, commit: Commit) -> str:
+    record_aa(commit, report)
+    outbox.reconcile(
+        commit, experiment, kinds.failed_aa(commit.connection, experiment), kinds.is_about_splits
+    )
+    return ", ".join(f"{check.metric}:{check.statistic} {check.status}" for check in report.checks)
+
+
+def _retention(store: Store) -> JobOutcome:
+    """It deletes in commits of its own, which is safe without a fence: deleting twice is deleting once."""
+    expired = apply_retention(store)
+    detail = f"Deleted {expired.events:,} events and {expired.exposures:,} exposures."
+    return JobOutcome(inputs=inputs.digest(expired.retention), write=lambda _: detail)

@@ -1,0 +1,91 @@
+"""A plan for an experiment, in words and as a table."""
+
+import math
+from collections.abc import Iterator
+
+from quantab_platform.analysis.planning import PlanReport
+from quantab_platform.reporting.terminal.layout import INDENT, columns, fields, paragraphs, wrap
+from quantab_platform.stats.planning.plan import Design, Plan
+from quantab_platform.words.numbers import Scale, counted, number, percent
+
+
+def render_plan(report: PlanReport) -> str:
+    plan, scale = report.plan, Scale.for_statistic(report.plan.statistic, report.metric)
+    name = f"{report.metric.name}:{plan.statistic}"
+    history = f"{counted(plan.history_users, 'user')} and {counted(plan.history_events, 'event')}"
+    facts = [
+        ("history", f"{history} over {number(round(plan.history_days, 1))} days"),
+        (
+            "design",
+            f"alpha {plan.alpha:g}, {100 * plan.split:g}% in treatment, {100 * plan.coverage:g}% coverage",
+        ),
+        ("method", f"{plan.method.name} by {plan.method.unit}, before any variance reduction"),
+        *(("note", message) for message in _notes(plan)),
+    ]
+    if plan.fixed is None or plan.anytime is None:
+        return paragraphs([wrap(f"No plan for {name}. {plan.reason}")], fields(facts))
+    rows = [
+        ("test", "days", "users", "events", "effect", "power"),
+        _row("fixed end", plan.fixed, scale),
+        _row("always valid", plan.anytime, scale),
+    ]
+    advice = (
+        "The fixed test applies once an experiment reaches the --end that it declared. "
+        "The always-valid one lets you look and stop at any time. Users count both variants."
+    )
+    return paragraphs(
+        [wrap(f"{name} is now {scale.level(plan.baseline)}. {_sentence(plan.fixed, scale)}")],
+        columns(rows, right=range(1, 6), indent=INDENT),
+        fields(facts),
+        [wrap(advice)],
+    )
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    """The plan's notes. The one for an effect that is out of reach gains the test that it is about."""
+    for note in plan.notes:
+        if note.code != "out-of-reach":
+            yield note.message
+            continue
+        tests = "either test" if plan.fixed and plan.fixed.days is None else "the always-valid test"
+        yield (
+            f"With {tests}, this traffic cannot show that effect within a year. A row without days gives the "
+            f"users that it would take within {_days(plan.history_days)}. "
+            "Plan for a larger effect, or more coverage."
+        )
+
+
+def _sentence(design: Design, scale: Scale) -> str:
+    change = f"a change of {_effect(design, scale)} {percent(design.power, 0)} of the time"
+    if design.days is None:
+        return f"It takes about {counted(design.users, 'user')} to see {change}."
+    return f"A test of {_days(design.days)} and {counted(design.users, 'user')} would see {change}."
+
+
+def _row(test: str, design: Design, scale: Scale) -> tuple[str, ...]:
+    days = "-" if design.days is None else number(_rounded_up(design.days))
+    return (
+        test,
+        days,
+        f"{design.users:,}",
+        f"{design.events:,}",
+        _effect(design, scale),
+        percent(design.power, 0),
+    )
+
+
+def _effect(design: Design, scale: Scale) -> str:
+    amount = scale.change(float(f"{design.effect:.3g}"))
+    if design.relative is None:
+        return amount
+    return f"{amount} ({Scale.relative().change(float(f'{design.relative:.2g}'))})"
+
+
+def _days(days: float) -> str:
+    shown = number(_rounded_up(days))
+    return f"{shown} day{'' if shown == '1' else 's'}"
+
+
+def _rounded_up(days: float) -> float:
+    steps = 10 if days < 10 else 1
+    return math.ceil(round(steps * days, 6)) / steps

@@ -1,0 +1,141 @@
+"""Results and analyses as plain text, 80 columns wide."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+
+from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.domain.metric import Metric
+from quantab_platform.reporting.terminal.layout import INDENT, columns, fields, paragraphs, wrap
+from quantab_platform.stats.results import Result
+from quantab_platform.words import health as health_words
+from quantab_platform.words import sentences
+from quantab_platform.words.curves import CurveView, views
+from quantab_platform.words.numbers import PROPORTION, Scale, changes, confidence, counted, p_value
+from quantab_platform.words.segments import SHARED_NOTES, Breakdown, breakdowns
+
+
+def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Metric | None = None) -> str:
+    """A block for each result. `metrics` gives units and directions: by name, or one for all."""
+    blocks = []
+    for result in results:
+        metric = metrics.get(result.metric or "") if isinstance(metrics, Mapping) else metrics
+        blocks.append(_result(result, metric, withheld=False))
+    return paragraphs(*blocks)
+
+
+def render_analysis(analysis: Analysis) -> str:
+    """The verdict, then the results or guardrails, segments, health and provenance."""
+    withheld = not analysis.trustworthy
+    findings = [
+        _standing(standing, sentences.metric_of(analysis, standing.result), withheld)
+        for standing in analysis.standings
+    ] or [_result(result, sentences.metric_of(analysis, result), withheld) for result in analysis.results]
+    return paragraphs(
+        [wrap(f"{analysis.experiment}: {sentences.verdict(analysis).sentence}")],
+        *findings,
+        *(_curve(view, withheld) for view in views(analysis)),
+        *(_breakdown(breakdown, analysis) for breakdown in breakdowns(analysis)),
+        fields((("Note", note.message) for note in analysis.notes), ""),
+        _health(analysis),
+        fields(health_words.provenance(analysis).items(), ""),
+    )
+
+
+def _result(result: Result, metric: Metric | None, withheld: bool) -> list[str]:
+    sentence = sentences.describe(result, metric, withheld=withheld)
+    return [
+        _title(result, "UNTRUSTWORTHY" if withheld else ""),
+        wrap(sentence, INDENT),
+        *_numbers(result, metric),
+    ]
+
+
+def _standing(standing: Standing, metric: Metric | None, withheld: bool) -> list[str]:
+    said = [
+        sentences.describe_standing(standing, metric, withheld=withheld),
+        sentences.describe_reach(standing, metric),
+    ]
+    return [
+        _title(standing.result, standing.state.upper() + (", UNTRUSTWORTHY" if withheld else "")),
+        wrap(" ".join(filter(None, said)), INDENT),
+        *_numbers(standing.result, metric, ("tolerance", str(standing.guardrail.tolerance))),
+    ]
+
+
+def _title(result: Result, mark: str) -> str:
+    title = f"{sentences.measure_name(result)}, {sentences.pairing(result)}"
+    return wrap(f"{title}: {mark}" if mark else title)
+
+
+def _numbers(result: Result, metric: Metric | None, *extra: tuple[str, str]) -> list[str]:
+    scale = Scale.of(result, metric)
+    arms = [
+        (arm.variant, scale.level(arm.estimate), counted(arm.users, "user"), counted(arm.events, "event"))
+        for arm in (result.control, result.treatment)
+    ]
+    shown = [arm[:-1] if result.statistic == PROPORTION else arm for arm in arms]
+    facts = [
+        *changes(result, metric),
+        *extra,
+        ("method", sentences.describe_method(result.method, result.alpha)),
+    ]
+    facts += [("note", note.message) for note in result.notes]
+    return [*columns(shown, right=(1, 2, 3), indent=INDENT), *fields(facts)]
+
+
+def _curve(view: CurveView, withheld: bool) -> list[str]:
+    band = f"a {confidence(view.curve.alpha)} band for all percentiles at once"
+    return [
+        wrap(f"{view.metric.name} at each percentile{': UNTRUSTWORTHY' if withheld else ''}"),
+        *([] if withheld else [wrap(view.sentence, INDENT)]),
+        *columns([view.headings, *view.rows], right=(1, 2), indent=INDENT),
+        *fields([("method", f"{sentences.describe_method(view.curve.method)}; {band}")]),
+    ]
+
+
+def _breakdown(breakdown: Breakdown, analysis: Analysis) -> list[str]:
+    first, metric = breakdown.first, sentences.metric_of(analysis, breakdown.first)
+    rows = [(breakdown.dimension, "users", first.control.variant, "difference", "p", "")]
+    remarks = []
+    for value, result in breakdown.cells:
+        scale, tone = (
+            Scale.of(result, metric),
+            sentences.tone(result, metric, withheld=not analysis.trustworthy),
+        )
+        users = f"{result.control.users + result.treatment.users:,}"
+        change, mark = (
+            scale.interval(result.difference),
+            tone if tone in sentences.CLEAR else "",
+        )
+        rows.append(
+            (value, users, scale.level(result.control.estimate), change, p_value(result.p_value), mark)
+        )
+        if result.difference is None:
+            remarks.append(
+                ("note", f"{value}: {sentences.describe(result, metric, withheld=not analysis.trustworthy)}")
+            )
+        remarks += [
+            ("note", f"{value}: {note.message}") for note in result.notes if note.code not in SHARED_NOTES
+        ]
+    method = ("method", sentences.describe_method(first.method, first.alpha, shared=True))
+    return [
+        wrap(f"{breakdown.title}: exploratory{'' if analysis.trustworthy else ', UNTRUSTWORTHY'}"),
+        *columns(rows, right=(1, 2, 4), indent=INDENT),
+        *fields([method, *remarks]),
+    ]
+
+
+def _health(analysis: Analysis) -> list[str]:
+    health = analysis.health
+    state = (
+        "UNTRUSTWORTHY" if not health.trustworthy else "warnings" if health.problems else "no problems found"
+    )
+    checks = [(check.name, check.status, check.detail) for check in health_words.checks(health)]
+    return [
+        f"Health: {state}",
+        *fields(("problem", problem.message) for problem in health.problems),
+        *columns(checks, indent=INDENT),
+        *fields([("method", health_words.METHOD)]),
+        *columns(chain(*health_words.users(health)), right=(1, 2, 3), indent=INDENT),
+        *(wrap(f"{line}.", INDENT) for line in health_words.left_out(health, analysis.results)),
+    ]

@@ -1,0 +1,1 @@
+"""bootstrap, which resamples and shuffles whole users."""

@@ -1,0 +1,1 @@
+"""cluster-score, the default method for quantiles."""

@@ -1,0 +1,105 @@
+"""The default method for quantiles: a score test over users, inverted for the intervals."""
+
+from dataclasses import replace
+
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.stats import sequential
+from quantab_platform.stats.methods.cluster_score.inversion import Adjustment, Search, Trace
+from quantab_platform.stats.options import Options
+from quantab_platform.stats.reduce.estimates import numpy_quantiles
+from quantab_platform.stats.reduce.protocol import Activity, Pair, Reducer, WithHistory
+from quantab_platform.stats.results import Inference, Insufficient, Interval, Note
+from quantab_platform.stats.ties import screen
+
+DOMINANT_SHARE = 0.25
+"""One user's share of the variance beyond which they can blind a test."""
+_NARROW = 0.1
+_FEWEST_USERS_TO_ADJUST = 200
+_LEAST_GAIN = 0.01
+_CONVINCING_GAIN = 0.5
+# History is read at the level compared and at these multiples of its odds.
+_HISTORY_ODDS = (0.25, 1.0, 4.0)
+
+
+def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> Inference | Insufficient:
+    level = statistic.parameter
+    ties = screen(reducer, level, options)
+    if isinstance(ties, Insufficient):
+        return ties
+    found, trace = _infer(reducer, level, ties.step, options, None)
+    notes = _dominance_notes(trace)
+    parameters = ties.parameters
+    if plan := plan_adjustment(reducer, level, ties.step, options):
+        adjustment, gain = plan
+        adjusted, trace = _infer(reducer, level, ties.step, options, adjustment)
+        # An imbalance larger than the events beyond the quantile leaves nothing to estimate.
+        if trace.probes[0].gap <= 0 < trace.probes[-1].gap:
+            found = replace(adjusted, unadjusted=found.difference)
+            parameters |= {"variance_reduction": gain, "history_levels": _history_levels(level)}
+    return replace(found, parameters=parameters, notes=(*notes, *narrow_notes(found.difference, ties.step)))
+
+
+def plan_adjustment(
+    reducer: Reducer, level: float, step: float, options: Options
+) -> tuple[Adjustment, float] | None:
+    """Give the adjustment for history and the share of variance that it removes, if it is worth making.
+
+    The share is cross-validated: in the fit itself, useless history can seem to explain a few busy users.
+    """
+    if not (options.variance_reduction and isinstance(reducer, WithHistory)):
+        return None
+    if sum(arm.users for arm in reducer.activity()) < _FEWEST_USERS_TO_ADJUST:
+        return None
+    covariates = reducer.covariates(_history_levels(level))
+    if covariates is None:
+        return None
+    # At the pooled quantile the decision does not depend on which users are in which arm.
+    [pooled] = reducer.pooled_quantiles([level], step)
+    before, after, left_out = covariates.errors((pooled, pooled), level, step)
+    if not 0 < left_out < before * (1 - _least_gain(reducer.activity())):
+        return None
+    return Adjustment(covariates, left_out / after), 1 - left_out / before
+
+
+def narrow_notes(difference: Interval, step: float) -> tuple[Note, ...]:
+    """Warn where the bias of interpolating within a rounding step can outweigh the sampling error."""
+    if difference.high - difference.low >= _NARROW * step:
+        return ()
+    message = (
+        f"The interval is far narrower than the data's step of {step:g}. It compares quantiles interpolated "
+        "within a step, and the unrounded difference may lie outside it. Record finer values to know more."
+    )
+    return (Note("narrow-interval", message),)
+
+
+def _infer(
+    reducer: Reducer, level: float, step: float, options: Options, adjustment: Adjustment | None
+) -> tuple[Inference, Trace]:
+    events = sum(arm.events for arm in reducer.activity())
+    search = Search(reducer, step, adjustment)
+    [trace] = search.run([level], sequential.critical_value(options, events), null=True)
+    [(difference, relative)] = search.intervals([trace], numpy_quantiles(reducer, [level]))
+    p_value = sequential.p_value(trace.null.z, options, events)
+    return Inference(difference=difference, relative=relative, p_value=p_value), trace
+
+
+def _dominance_notes(trace: Trace) -> tuple[Note, ...]:
+    share = max(probe.dominance for probe in trace.probes if probe.is_null or not probe.offset)
+    if share <= DOMINANT_SHARE:
+        return ()
+    message = (
+        f"One user accounts for {share:.0%} of the variance, which widens the interval and can hide a real "
+        "change. If it is a bot or a test account, remove it."
+    )
+    return (Note("dominant-user", message),)
+
+
+def _least_gain(activity: Pair[Activity]) -> float:
+    """Give the gain to beat. When k busy users hold most of the variance, luck alone explains about 1/k."""
+    fourths = sum(float(arm.sizes.astype(float) ** 4 @ arm.counts) for arm in activity)
+    luck = fourths / sum(arm.squares for arm in activity) ** 2
+    return min(max(luck, _LEAST_GAIN), _CONVINCING_GAIN)
+
+
+def _history_levels(level: float) -> list[float]:
+    return [round(level * odds / (level * odds + 1 - level), 6) for odds in _HISTORY_ODDS]

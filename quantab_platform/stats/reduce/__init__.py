@@ -1,0 +1,1 @@
+"""The questions that methods ask of events, and their answers for arrays in memory."""

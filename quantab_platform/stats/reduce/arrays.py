@@ -1,0 +1,185 @@
+"""The reducer for events held in memory."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.errors import InputError
+from quantab_platform.stats.reduce import user_codes
+from quantab_platform.stats.reduce.arm_columns import ArmColumns, for_both
+from quantab_platform.stats.reduce.covariates import ArrayCovariates
+from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles
+from quantab_platform.stats.reduce.protocol import (
+    Activity,
+    Cells,
+    Covariates,
+    Floats,
+    MeanMoments,
+    Moments,
+    Numbers,
+    Pair,
+    UserCounts,
+    ValueWindow,
+)
+from quantab_platform.stats.reduce.user_codes import Codes, Labels
+from quantab_platform.stats.sample import Sample
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ArmHistory:
+    """An arm's events from before each user's entry, under the arm's own user codes.
+
+    `tenure` gives each code's time since entry, in any unit that both arms share. None means equal times.
+    """
+
+    users: Codes
+    values: Floats
+    tenure: NDArray[Any] | None = None
+
+
+@dataclass(frozen=True)
+class ArmData:
+    """An arm's events, taken on trust: finite values, and codes from 0 to `size` − 1.
+
+    With `history`, the codes must be those of all exposed users, whether or not they sent an event since.
+    """
+
+    users: Codes
+    values: Floats
+    size: int
+    history: ArmHistory | None = None
+
+
+class ArrayReducer:
+    """Answers a `Reducer`'s questions with NumPy. Ask one instance about every statistic, to share work."""
+
+    def __init__(self, control: ArmData, treatment: ArmData, *, cap: float | None = None) -> None:
+        self._data, self._cap = (control, treatment), cap
+        self._events = len(control.values) + len(treatment.values)
+        self._arms = for_both(lambda arm: self._columns(self._data[arm], arm), self._events)
+        self._sorted: Pair[Distribution] | None = None
+        self._past: Pair[ArmColumns] | None = None
+
+    @classmethod
+    def from_samples(cls, control: Sample, treatment: Sample, *, cap: float | None = None) -> Self:
+        samples = (control, treatment)
+        for name, sample in zip(("control", "treatment"), samples, strict=True):
+            if not isinstance(sample, Sample):
+                raise InputError(f"{name} must be a Sample(users, values); got {type(sample).__name__}.")
+        encoded = for_both(lambda arm: encode(samples[arm]), len(control) + len(treatment))
+        reducer = cls(encoded[0][0], encoded[1][0], cap=cap)
+        used = [arm.counts > 0 for arm in reducer._arms]
+        if both := user_codes.shared((encoded[0][1], encoded[1][1]), (used[0], used[1])):
+            raise InputError(
+                f"{len(both):,} user id(s) are in both arms, such as {min(both)!r}. Remove users who "
+                "saw both variants; or, if each arm numbers its own users, make the ids distinct."
+            )
+        return reducer
+
+    def activity(self) -> Pair[Activity]:
+        return self._arms[0].activity, self._arms[1].activity
+
+    def quantiles(self, levels: Pair[Numbers], step: float = 0.0) -> Pair[Floats]:
+        control, treatment = self._distributions()
+        return control.quantiles(levels[0], step), treatment.quantiles(levels[1], step)
+
+    def pooled_quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
+        return pooled_quantiles(self._distributions(), levels, step)
+
+    def common_values(self, low: float, high: float, *, origin: float, width: float, least: int) -> Cells:
+        def cell(values: Any) -> Any:
+            return np.floor((values - origin) / width)
+
+        parts = [
+            arm.values[arm.values.searchsorted(low, "left") : arm.values.searchsorted(high, "right")]
+            for arm in self._distributions()
+        ]
+        # One arm holds half of a common cell's events, so two neighbours of a sparse sample fall in it.
+        stride = (least + 1) // 4
+        sampled = [cell(part[:: max(stride, 1)]) for part in parts]
+        repeated = [cells[1:][cells[1:] == cells[:-1]] for cells in sampled] if stride else sampled
+        cells = np.unique(np.concatenate(repeated))
+        counts, smallest = np.zeros(len(cells), np.int64), np.full(len(cells), np.inf)
+        for part in filter(len, parts):
+            starts, stops = (
+                _first_in(part, wanted, cell, origin + wanted * width) for wanted in (cells, cells + 1)
+            )
+            counts += stops - starts
+            smallest = np.where(
+                stops > starts, np.minimum(smallest, part.take(starts, mode="clip")), smallest
+            )
+        return Cells(smallest[counts >= least], counts[counts >= least])
+
+    def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:
+        return self._each(lambda arm, i: arm.moments(np.asarray(thresholds[i], np.float64), level, step)[0])
+
+    def mean_moments(self) -> Pair[MeanMoments]:
+        return self._each(lambda arm, _: arm.mean_moments())
+
+    def user_counts(self, thresholds: Pair[Numbers]) -> Pair[UserCounts]:
+        def count(arm: ArmColumns, index: int) -> UserCounts:
+            sides = [
+                (np.count_nonzero(below), np.count_nonzero(below < arm.counts))
+                for below in map(arm.at_or_below, thresholds[index])
+            ]
+            return UserCounts(*np.array(sides, np.int64).reshape(-1, 2).T)
+
+        return self._each(count)
+
+    def window(self, bounds: Pair[tuple[float, float]]) -> Pair[ValueWindow]:
+        return self._each(lambda arm, index: arm.window(*bounds[index]))
+
+    def thinned(self, limit: int) -> "ArrayReducer":
+        # History is left out: it still holds the events of the users who were thinned.
+        return ArrayReducer(*self._each(lambda arm, _: ArmData(*arm.thinned(limit), arm.size)))
+
+    def covariates(self, levels: Numbers) -> Covariates | None:
+        control, treatment = (data.history for data in self._data)
+        if control is None or treatment is None or not (len(control.values) and len(treatment.values)):
+            return None
+        histories = (control, treatment)
+        if self._past is None:
+            self._past = for_both(lambda arm: self._columns(histories[arm], arm), self._events)
+        return ArrayCovariates(self._arms, self._past, (control.tenure, treatment.tenure), levels)
+
+    def _columns(self, data: ArmData | ArmHistory, arm: int) -> ArmColumns:
+        values = data.values if self._cap is None else np.minimum(data.values, self._cap)
+        return ArmColumns(data.users, values, self._data[arm].size)
+
+    def _distributions(self) -> Pair[Distribution]:
+        if self._sorted is None:
+            self._sorted = self._each(lambda arm, _: arm.distribution)
+        return self._sorted
+
+    def _each(self, work: Callable[[ArmColumns, int], T]) -> Pair[T]:
+        return for_both(lambda arm: work(self._arms[arm], arm), self._events)
+
+
+def _first_in(ordered: Floats, cells: Floats, cell: Callable[[Any], Any], edges: Floats) -> NDArray[np.intp]:
+    """Find the first value in or after each cell. Rounding can put a value at the edge on either side."""
+    first = ordered.searchsorted(edges)
+    early = (first < len(ordered)) & (cell(ordered.take(first, mode="clip")) < cells)
+    late = (first > 0) & (cell(ordered[first - 1]) >= cells)
+    for index in np.flatnonzero(early | late):
+        first[index] = bisect_left(ordered, cells[index], key=cell)
+    return first
+
+
+def encode(sample: Sample) -> tuple[ArmData, Labels]:
+    """Give a sample's data under user codes, and the id of each code."""
+    if sample.history is None:
+        encoded = user_codes.encode(sample.users)
+        return ArmData(encoded.codes, sample.values, len(encoded.labels)), encoded.labels
+    encoded = user_codes.encode(user_codes.joined(sample.users, sample.history.users))
+    used = np.bincount(encoded.codes, minlength=len(encoded.labels)) > 0
+    codes = (np.cumsum(used, dtype=np.int32) - 1)[encoded.codes]
+    history = ArmHistory(codes[len(sample) :], sample.history.values)
+    return ArmData(codes[: len(sample)], sample.values, int(used.sum()), history), user_codes.listed(
+        encoded.labels
+    )[used]

@@ -1,0 +1,1 @@
+"""Column blocks: the copy of the rows that analyses read."""

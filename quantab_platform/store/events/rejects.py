@@ -1,0 +1,90 @@
+"""Rows that could not be read, with where they came from and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from quantab_platform.domain.batch import Reject
+from quantab_platform.domain.times import from_us, iso
+from quantab_platform.store import bulk
+from quantab_platform.store.database import Commit
+from quantab_platform.store.events import users
+from quantab_platform.store.tables import rejects
+
+# A write key is public, so only the newest rejects from requests are kept. Those from files all stay.
+KEPT_FROM_REQUESTS = 10_000
+TEXT_LIMIT = 2_000
+_TEXTS = ("source", "reason", "content", "user_id", "anonymous_id")
+
+
+@dataclass(frozen=True)
+class StoredReject:
+    id: int
+    import_id: int | None
+    source: str
+    line: int
+    reason: str
+    content: str
+    user_id: str | None
+    anonymous_id: str | None
+    received_us: int
+
+    def to_dict(self) -> dict[str, Any]:
+        found = {"source": self.source, "line": self.line, "reason": self.reason, "content": self.content}
+        return {"id": self.id, "import": self.import_id, **found, "received": iso(from_us(self.received_us))}
+
+
+def storable(text: str) -> str:
+    """Text that both databases accept: bounded, with NUL and lone surrogates written as escapes."""
+    return text[:TEXT_LIMIT].replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def add(commit: Commit, found: Sequence[Reject], import_id: int | None = None) -> None:
+    """Keep rejects, except an erased user's, and those that an earlier run of this import kept."""
+    if not found:
+        return
+    connection = commit.connection
+    ids = list({storable(text) for reject in found for text in (reject.user_id, reject.anonymous_id) if text})
+    erased = users.known(commit, ids).erased
+    new = [reject for reject in found if erased.isdisjoint((reject.user_id, reject.anonymous_id))]
+    shared = {"received_us": commit.at_us}
+    if import_id is not None:
+        shared["import_id"] = import_id
+        lines = list({reject.line for reject in new})
+        kept = bulk.lookup(
+            connection, rejects, {"import_id": [import_id] * len(lines), "line": lines}, ["line", "reason"]
+        )
+        seen = {(line, reason) for _, line, reason in kept}
+        new = [reject for reject in new if (reject.line, storable(reject.reason)) not in seen]
+    texts = {name: [(text := getattr(reject, name)) and storable(text) for reject in new] for name in _TEXTS}
+    bulk.insert(connection, rejects, {"line": [reject.line for reject in new], **texts}, shared)
+    if import_id is None:
+        from_requests = rejects.c.import_id.is_(None)
+        newest = sa.select(sa.func.max(rejects.c.id)).where(from_requests)
+        cutoff = (connection.scalar(newest) or 0) - KEPT_FROM_REQUESTS
+        connection.execute(rejects.delete().where(from_requests, rejects.c.id <= cutoff))
+
+
+def listing(
+    connection: sa.Connection, import_id: int | None = None, limit: int | None = None
+) -> list[StoredReject]:
+    """One import's rejects by line, or all rejects with the newest first."""
+    query = rejects.select().limit(limit)
+    if import_id is None:
+        query = query.order_by(rejects.c.id.desc())
+    else:
+        query = query.where(rejects.c.import_id == import_id).order_by(rejects.c.line, rejects.c.id)
+    return [StoredReject(*row) for row in connection.execute(query)]
+
+
+def count(connection: sa.Connection, import_id: int | None = None) -> int:
+    query = sa.select(sa.func.count()).select_from(rejects)
+    return connection.execute(
+        query if import_id is None else query.where(rejects.c.import_id == import_id)
+    ).scalar_one()
+
+
+def discard(connection: sa.Connection, import_id: int) -> None:
+    connection.execute(rejects.delete().where(rejects.c.import_id == import_id))

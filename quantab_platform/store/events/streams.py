@@ -1,0 +1,115 @@
+"""Streams: the events of one metric, or the exposures of one experiment. Data may precede definitions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from quantab_platform.domain.batch import Kind
+from quantab_platform.store import bulk
+from quantab_platform.store.blocks import blocks
+from quantab_platform.store.database import Commit
+from quantab_platform.store.tables import changes, streams
+
+_HOUR_US = 3_600_000_000
+_EVERY_HOUR = -(2**31)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """`last_commit` moves with every change to the rows; `received_us` is when rows last arrived."""
+
+    id: int
+    kind: Kind
+    name: str
+    rows: int
+    first_commit: int
+    last_commit: int
+    newest_us: int | None
+    received_us: int
+
+
+_GROW = (
+    streams.update()
+    .where(streams.c.id == sa.bindparam("stream"))
+    .values(
+        rows=streams.c.rows + sa.bindparam("added"),
+        last_commit=sa.bindparam("commit"),
+        received_us=sa.bindparam("now"),
+        newest_us=sa.case(
+            (streams.c.newest_us > sa.bindparam("newest"), streams.c.newest_us), else_=sa.bindparam("newest")
+        ),
+    )
+)
+_NOTE_CHANGE = sa.text(
+    f"INSERT INTO {changes.name} VALUES (:stream, :hour, :commit) "
+    "ON CONFLICT (stream_id, hour) DO UPDATE SET commit_number = excluded.commit_number"
+)
+
+
+def find(connection: sa.Connection, kind: Kind, name: str) -> Stream | None:
+    row = connection.execute(streams.select().where(streams.c.kind == kind, streams.c.name == name)).first()
+    return None if row is None else Stream(*row)
+
+
+def listing(connection: sa.Connection, kind: Kind | None = None) -> list[Stream]:
+    query = streams.select().order_by(streams.c.kind, streams.c.name)
+    return [
+        Stream(*row) for row in connection.execute(query.where(streams.c.kind == kind) if kind else query)
+    ]
+
+
+def last_commit_before(connection: sa.Connection, stream: Stream, end_us: int | None) -> int:
+    """The last commit that may have changed a row from before `end_us`, to the hour; 0 if there is none."""
+    if end_us is None:
+        return stream.last_commit
+    earlier = (changes.c.stream_id == stream.id, changes.c.hour <= (end_us - 1) // _HOUR_US)
+    return connection.scalar(sa.select(sa.func.max(changes.c.commit_number)).where(*earlier)) or 0
+
+
+def ensure(commit: Commit, kind: Kind, names: Iterable[str]) -> dict[str, int]:
+    """Each name's stream id, adding the streams that are new."""
+    wanted = list(dict.fromkeys(names))
+    found = bulk.lookup(commit.connection, streams, {"kind": [kind] * len(wanted), "name": wanted}, ["id"])
+    ids = {wanted[position]: stream_id for position, stream_id in found}
+    for name in wanted:
+        if name not in ids:
+            new = streams.insert().values(
+                kind=kind,
+                name=name,
+                rows=0,
+                first_commit=commit.number,
+                last_commit=commit.number,
+                received_us=commit.at_us,
+            )
+            ids[name] = commit.connection.execute(new.returning(streams.c.id)).scalar_one()
+    return ids
+
+
+def grew(commit: Commit, stream_id: int, added: int, oldest_us: int, newest_us: int) -> None:
+    commit.connection.execute(
+        _NOTE_CHANGE, {"stream": stream_id, "hour": oldest_us // _HOUR_US, "commit": commit.number}
+    )
+    change = {
+        "stream": stream_id,
+        "added": added,
+        "commit": commit.number,
+        "now": commit.at_us,
+        "newest": newest_us,
+    }
+    commit.connection.execute(_GROW, change)
+
+
+def shrank(commit: Commit, stream_id: int, removed: int) -> None:
+    commit.connection.execute(
+        _NOTE_CHANGE, {"stream": stream_id, "hour": _EVERY_HOUR, "commit": commit.number}
+    )
+    commit.connection.execute(
+        streams.update()
+        .where(streams.c.id == stream_id)
+        .values(
+            rows=streams.c.rows - removed,
+            last_commit=commit.number,
+            newest_us=blocks.newest_us(commit.connection, stream_id),
+        )
+    )

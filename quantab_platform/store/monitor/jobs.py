@@ -1,0 +1,117 @@
+"""Claims on scheduled jobs, and the history of their runs."""
+
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+
+from quantab_platform.domain.times import from_us, iso, to_us
+from quantab_platform.store.tables import job_runs, jobs
+
+RunStatus = Literal["ok", "skipped", "failed"]
+
+# For each job and status, so that a day of uneventful ticks cannot push out last night's errors.
+RUNS_KEPT = 100
+
+
+class JobId(NamedTuple):
+    """`experiment` is empty for a job that serves the whole store."""
+
+    experiment: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.experiment}" if self.experiment else self.kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobState:
+    """A job that has started at least once. `holder` is the monitor that is running it now."""
+
+    fence: int
+    holder: str | None
+    lease_us: int | None
+    started_us: int
+    plan: str
+    inputs: str | None
+    failures: int
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    job: JobId
+    monitor: str
+    started_at: datetime
+    finished_at: datetime
+    status: RunStatus
+    detail: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "experiment": self.job.experiment or None,
+            "kind": self.job.kind,
+            "monitor": self.monitor,
+            "started_at": iso(self.started_at),
+            "finished_at": iso(self.finished_at),
+            "status": self.status,
+            "detail": self.detail,
+        }
+
+
+def states(connection: Connection, job: JobId | None = None) -> dict[JobId, JobState]:
+    query = select(jobs) if job is None else select(jobs).where(_is(job))
+    found = {}
+    for row in connection.execute(query).mappings():
+        fields = dict(row)
+        key = JobId(fields.pop("experiment"), fields.pop("kind"))
+        found[key] = JobState(**fields)
+    return found
+
+
+def state(connection: Connection, job: JobId) -> JobState | None:
+    return states(connection, job).get(job)
+
+
+def save(connection: Connection, job: JobId, new: JobState) -> None:
+    if not connection.execute(update(jobs).where(_is(job)), asdict(new)).rowcount:
+        connection.execute(insert(jobs), job._asdict() | asdict(new))
+
+
+def renew(connection: Connection, job: JobId, fence: int, until: datetime) -> None:
+    held = _is(job) & (jobs.c.fence == fence) & jobs.c.holder.is_not(None)
+    connection.execute(update(jobs).where(held).values(lease_us=to_us(until)))
+
+
+def add_run(connection: Connection, run: Run) -> None:
+    key = run.job._asdict() | {"status": run.status}
+    times = {"started_us": to_us(run.started_at), "finished_us": to_us(run.finished_at)}
+    connection.execute(insert(job_runs), key | times | {"monitor": run.monitor, "detail": run.detail})
+    alike = [job_runs.c[name] == value for name, value in key.items()]
+    surplus = select(job_runs.c.id).where(*alike).order_by(job_runs.c.id.desc()).offset(RUNS_KEPT).limit(1)
+    connection.execute(delete(job_runs).where(*alike, job_runs.c.id <= surplus.scalar_subquery()))
+
+
+def runs(connection: Connection, *, experiment: str | None, failed: bool, limit: int) -> list[Run]:
+    """Newest first."""
+    query = select(job_runs).order_by(job_runs.c.id.desc()).limit(limit)
+    if experiment is not None:
+        query = query.where(job_runs.c.experiment == experiment)
+    if failed:
+        query = query.where(job_runs.c.status == "failed")
+    return [
+        Run(
+            job=JobId(row.experiment, row.kind),
+            monitor=row.monitor,
+            started_at=from_us(row.started_us),
+            finished_at=from_us(row.finished_us),
+            status=row.status,
+            detail=row.detail,
+        )
+        for row in connection.execute(query)
+    ]
+
+
+def _is(job: JobId) -> ColumnElement[bool]:
+    return (jobs.c.experiment == job.experiment) & (jobs.c.kind == job.kind)

@@ -1,0 +1,1 @@
+"""Erasing, expiring and moving stored data."""

@@ -1,0 +1,71 @@
+"""Deleting what is older than a cutoff, in short commits."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from quantab_platform.store import bulk
+from quantab_platform.store.blocks import blocks
+from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.events import rows, streams
+from quantab_platform.store.events.rows import Record
+from quantab_platform.store.events.streams import Stream
+from quantab_platform.store.tables import RECORDS, history, links, rejects, users
+from quantab_platform.store.tables import streams as streams_table
+
+
+def expired_page(
+    connection: sa.Connection, stream: Stream, cutoff_us: int, after: Record | None
+) -> list[Record]:
+    # The blocks tell at once whether the rows are worth a scan.
+    if not blocks.overlapping(connection, stream.id, None, cutoff_us):
+        return []
+    return rows.page_after(connection, stream, after, RECORDS[stream.kind].c.time_us < cutoff_us)
+
+
+def delete_page(commit: Commit, stream: Stream, page: Sequence[Record]) -> int:
+    standing = rows.still_standing(commit.connection, stream.kind, page)
+    rows.remove(commit.connection, stream.kind, standing)
+    streams.shrank(commit, stream.id, len(standing))
+    _drop_unused_ids(commit.connection, {record.owner_key for record in standing})
+    return len(standing)
+
+
+def delete_traces(store: Store, stream: Stream, cutoff_us: int) -> None:
+    """Delete the old history, and the old rows that only retractions hide."""
+    with store.write() as commit:
+        old = history.delete().where(history.c.stream_id == stream.id, history.c.time_us < cutoff_us)
+        _drop_unused_ids(
+            commit.connection, set(commit.connection.scalars(old.returning(history.c.owner_key)))
+        )
+        days = {
+            block.day
+            for block in blocks.overlapping(commit.connection, stream.id, None, cutoff_us)
+            if block.retraction
+        }
+    for day in days:
+        with store.write() as commit:
+            blocks.purge(commit.connection, stream.id, [day])
+
+
+def delete_rejects(commit: Commit, cutoff_us: int) -> int:
+    return commit.connection.execute(rejects.delete().where(rejects.c.received_us < cutoff_us)).rowcount
+
+
+def _drop_unused_ids(connection: sa.Connection, keys: set[int]) -> None:
+    """An id is personal data too, so it goes with its last row."""
+    any_stream = sa.select(streams_table.c.id)
+    in_use = [
+        sa.exists().where(table.c.stream_id.in_(any_stream), table.c.owner_key == users.c.user_key)
+        for table in (*RECORDS.values(), history)
+    ]
+    in_use.append(
+        sa.exists().where(links.c.anonymous_key == users.c.user_key, links.c.user_key != users.c.user_key)
+    )
+    pending = sorted(keys)
+    while pending:
+        page, pending = pending[: rows.PAGE_ROWS], pending[rows.PAGE_ROWS :]
+        unused = users.delete().where(users.c.user_key.in_(page), ~sa.or_(*in_use))
+        gone = {"user_key": list(connection.scalars(unused.returning(users.c.user_key)))}
+        pending += [anonymous for _, anonymous in bulk.lookup(connection, links, gone, ["anonymous_key"])]
+        bulk.delete(connection, links, gone)

@@ -1,0 +1,291 @@
+"""Results in plain words. Sentences hold users' names as given, so escape them for the place they go."""
+
+import math
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.units import convert, plain_number
+from quantab_platform.stats.results import Interval, MassPoint, Method, Result
+from quantab_platform.words.numbers import PROPORTION, Scale, confidence, is_share, percent
+
+Tone = Literal["breached", "withheld", "worse", "changed", "better", "unclear", "insufficient", "invalid"]
+
+# In the order in which a reader needs to hear of them.
+LABELS: dict[Tone, str] = {
+    "breached": "Guardrail breached",
+    "withheld": "Untrustworthy",
+    "worse": "Worse",
+    "changed": "Changed",
+    "better": "Better",
+    "unclear": "No clear change",
+    "insufficient": "Not enough data",
+    "invalid": "Invalid method",
+}
+CLEAR = ("worse", "changed", "better")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The one thing to say about an analysis, and the result that it rests on, if any."""
+
+    tone: Tone
+    sentence: str
+    result: Result | None = None
+
+    def to_dict(self) -> dict[str, str | None]:
+        method = self.result.method.name if self.result else None
+        return {"tone": self.tone, "sentence": self.sentence, "method": method}
+
+
+def tone(result: Result, metric: Metric | None = None, *, withheld: bool = False) -> Tone:
+    if not result.method.valid:
+        return "invalid"
+    if withheld:
+        return "withheld"
+    if result.mass_point and result.mass_point.p_value < result.alpha:
+        return judged(result.mass_point.difference.estimate, metric)
+    if result.difference is None:
+        return "insufficient"
+    return judged(result.difference.estimate, metric) if _is_clear(result) else "unclear"
+
+
+def is_exploratory(result: Result) -> bool:
+    return any(note.code == "exploratory" for note in result.notes)
+
+
+def describe(
+    result: Result, metric: Metric | None = None, *, withheld: bool = False, named: bool = False
+) -> str:
+    """Say what a result shows: `p90 is 126 ms slower, between 11 and 241 ms.`
+
+    With `named`, the sentence also gives the metric and the variant, so that it can stand alone.
+    """
+    return _finish(_clause(result, metric, withheld, named), result)
+
+
+def describe_standing(
+    standing: Standing, metric: Metric | None = None, *, withheld: bool = False, named: bool = False
+) -> str:
+    """Say what a guardrail shows, and how that stands to its tolerance. A breach is never withheld."""
+    result, breached = standing.result, standing.state == "breached"
+    if breached and not (result.difference or result.mass_point):
+        guardrail = (
+            f"The {standing.guardrail.tolerance} guardrail on {_subject(result, metric, named)} is breached"
+        )
+        return f"{_finish(guardrail, result)} {standing.why or result.reason}"
+    withheld = withheld and not breached
+    clause = _clause(result, metric, withheld, named)
+    sentence = _finish(clause if withheld else clause + _against_tolerance(standing, metric), result)
+    return f"{sentence} {standing.why}" if standing.why else sentence
+
+
+def describe_reach(standing: Standing, metric: Metric | None = None) -> str | None:
+    """For an undecided guardrail, how large a harm would have shown by now."""
+    if standing.state != "watching" or standing.detectable is None or math.isinf(standing.detectable):
+        return None
+    size = harm_scale(standing, metric).change(standing.detectable, signed=False)
+    return f"With the data so far, a harm of about {size} or more would breach."
+
+
+def allowed_harm(standing: Standing, metric: Metric) -> float:
+    """The tolerance, on the scale of `standing.harm`."""
+    tolerance = standing.guardrail.tolerance
+    margin = tolerance.margin(metric, standing.guardrail.measure.statistic)
+    # No ratio can be taken to a control of zero or less, so there the harm is a plain difference.
+    rescaled = tolerance.relative and not standing.relative
+    return margin * abs(standing.result.control.estimate or 0) if rescaled else margin
+
+
+def harm_scale(standing: Standing, metric: Metric | None = None) -> Scale:
+    scale = Scale.relative() if standing.relative else Scale.for_statistic(standing.result.statistic, metric)
+    return scale.fitted(standing.harm)
+
+
+def describe_method(method: Method, alpha: float | None = None, *, shared: bool = False) -> str:
+    """Name a method, with the settings that change how its numbers are to be read.
+
+    A `shared` description heads several results, so it leaves out what may differ between them.
+    """
+    parameters = method.parameters
+    parts = [
+        f"{method.name} by {method.unit}" + ("" if method.valid else " (NOT VALID on this data)"),
+        "always valid" if method.horizon == "anytime" else "fixed horizon",
+    ]
+    if alpha is not None:
+        parts.append(f"{confidence(alpha)} {'one-sided bounds' if _is_one_sided(method) else 'interval'}")
+    if (comparisons := parameters.get("correction", {}).get("family_size", 1)) > 1:
+        parts.append(f"corrected for {comparisons:,} comparisons")
+    if shared:
+        return ", ".join(parts)
+    if removed := parameters.get("variance_reduction"):
+        parts.append(f"{percent(removed, 0)} of variance removed by history")
+    if parameters.get("step"):
+        parts.append(f"ties spread over a step of {parameters['step']:g}")
+    if parameters.get("seed") is not None:
+        parts.append(f"seed {parameters['seed']}")
+    return ", ".join(parts)
+
+
+def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
+    """The most pressing finding: a breach, then data that cannot be trusted, then harm, then the rest.
+
+    `look` is a look at the guardrails, for an analysis that is not one itself.
+    """
+    look = look or analysis
+    for standing in look.standings:
+        if standing.state == "breached":
+            sentence = describe_standing(standing, metric_of(look, standing.result), named=True)
+            return Verdict("breached", sentence, standing.result)
+    for problem in (*analysis.health.withholding, *look.health.withholding):
+        return Verdict("withheld", f"No verdict: the data cannot be trusted. {problem.message}")
+    if not analysis.results:
+        return Verdict("insufficient", "No verdict: there is nothing to compare.")
+    result = ranked(analysis)[0]
+    metric = metric_of(analysis, result)
+    clause = _clause(result, metric, withheld=False, named=True)
+    for standing in look.standings:
+        if comparison(standing.result) == comparison(result):
+            clause += _against_tolerance(standing, metric)
+    return Verdict(tone(result, metric), _finish(clause, result), result)
+
+
+def ranked(analysis: Analysis) -> list[Result]:
+    """Declared results before exploratory ones, and harm first. Equals keep the experiment's order."""
+    order = list(LABELS)
+    return sorted(
+        analysis.results,
+        key=lambda each: (is_exploratory(each), order.index(tone(each, metric_of(analysis, each)))),
+    )
+
+
+def metric_of(analysis: Analysis, result: Result) -> Metric | None:
+    return analysis.metrics.get(result.metric or "")
+
+
+def measure_name(result: Result) -> str:
+    return result.statistic if result.metric is None else f"{result.metric}:{result.statistic}"
+
+
+def pairing(result: Result) -> str:
+    return f"{result.treatment.variant} against {result.control.variant}"
+
+
+def direction_words(statistic: str, metric: Metric | None) -> tuple[str, str]:
+    """What to call a fall, and a rise."""
+    if metric is None or is_share(statistic) or convert(1, metric.unit, "s") is None:
+        return "lower", "higher"
+    return ("faster", "slower") if metric.better == "lower" else ("shorter", "longer")
+
+
+def comparison(result: Result) -> tuple[str, str]:
+    return measure_name(result), result.treatment.variant
+
+
+def _is_one_sided(method: Method) -> bool:
+    return bool(method.parameters.get("alternative", "two-sided") != "two-sided")
+
+
+def _is_clear(result: Result) -> bool:
+    # A one-sided p-value looks only for harm, so there the bounds alone can show an improvement.
+    tested = result.significant or _is_one_sided(result.method)
+    return tested and result.difference is not None and not result.difference.contains(0)
+
+
+def judged(change: float, metric: Metric | None) -> Tone:
+    # A metric that nobody registered has a direction only by default, which is no ground for "worse".
+    if metric is None or (not metric.unit and metric.better == "lower"):
+        return "changed"
+    return "worse" if (change > 0) == (metric.better == "lower") else "better"
+
+
+def _clause(result: Result, metric: Metric | None, withheld: bool, named: bool) -> str:
+    subject, scale = _subject(result, metric, named), Scale.of(result, metric)
+    if not result.method.valid:
+        return f"No verdict on {subject}: {result.method.name} assumes independent events, and these are not"
+    if withheld:
+        return f"No verdict on {subject}: the data cannot be trusted"
+    if result.mass_point:
+        return _mass_point_clause(subject, result, result.mass_point, scale)
+    if result.difference is None:
+        return f"No verdict on {subject}. {(result.reason or 'There is not enough data').rstrip('.')}"
+    subject, change = _opening(subject), result.difference
+    words = direction_words(result.statistic, metric)
+    if not _is_clear(result):
+        return f"{subject} shows no clear change: {_either_way(change, scale, words)}"
+    word, meaning = words[change.estimate > 0], judged(change.estimate, metric)
+    gloss = "" if word in ("faster", "slower") or meaning == "changed" else f" ({meaning})"
+    return f"{subject} is {_size(change.estimate, scale)} {word}{gloss}, {_one_way(change, scale)}"
+
+
+def _subject(result: Result, metric: Metric | None, named: bool) -> str:
+    if result.statistic == PROPORTION:
+        return "the share of users"
+    statistic = Statistic.parse(result.statistic)
+    name = f"{result.metric} " if named and result.metric else ""
+    if statistic.kind == "over":
+        limit = f"{Decimal(plain_number(statistic.parameter)):,f} {metric.unit if metric else ''}".strip()
+        subject = f"the share of users {'with ' + name if name else ''}above {limit}"
+    else:
+        subject = f"the mean {name}".strip() if statistic.kind == "mean" else f"{name}{statistic}"
+    return f"{subject} in {result.treatment.variant}" if named else subject
+
+
+def _opening(subject: str) -> str:
+    """Capitalise our own first word, but never a name."""
+    return "T" + subject[1:] if subject.startswith(("the share of users", "the mean")) else subject
+
+
+def _size(value: float, scale: Scale) -> str:
+    return scale.change(abs(value), signed=False)
+
+
+def _one_way(change: Interval, scale: Scale) -> str:
+    near, far = sorted((abs(change.low), abs(change.high)))
+    if math.isinf(far):
+        return f"by at least {_size(near, scale)}"
+    return f"between {scale.bare(near)} and {_size(far, scale)}"
+
+
+def _either_way(change: Interval, scale: Scale, words: tuple[str, str]) -> str:
+    low, high = (
+        "unchanged"
+        if end == 0
+        else f"{'any amount' if math.isinf(end) else _size(end, scale)} {words[end > 0]}"
+        for end in (change.low, change.high)
+    )
+    return f"between {low} and {high}"
+
+
+def _mass_point_clause(subject: str, result: Result, point: MassPoint, scale: Scale) -> str:
+    shares = Scale.share().fitted(point.difference)
+    change = "a clear change" if point.p_value < result.alpha else "no clear change"
+    value = scale.level(point.value)
+    where = (
+        f"has reached the cap of {value}" if result.difference else f"is stuck at {value} in both variants"
+    )
+    return (
+        f"{_opening(subject)} {where}. The share of events "
+        f"{point.side.replace('-', ' ')} that went from {shares.level(point.control)} to "
+        f"{shares.level(point.treatment)}, {change}"
+    )
+
+
+def _against_tolerance(standing: Standing, metric: Metric | None) -> str:
+    tolerance = standing.guardrail.tolerance
+    if standing.state == "breached":
+        return f"; the {tolerance} guardrail is breached"
+    if standing.state == "safe":
+        return f"; safely within the {tolerance} tolerance"
+    if standing.state != "watching":
+        return ""
+    if standing.harm and metric and standing.harm.estimate <= allowed_harm(standing, metric):
+        return f"; within the {tolerance} tolerance so far"
+    return f"; it may be beyond the {tolerance} tolerance, but that is not yet certain"
+
+
+def _finish(clause: str, result: Result) -> str:
+    return f"{clause} (exploratory)." if is_exploratory(result) else f"{clause}."

@@ -1,0 +1,133 @@
+"""Every method gives on a warehouse what it gives on the store."""
+
+from datetime import timedelta
+
+import polars as pl
+import pytest
+
+from quantab_platform.guardrails.look import evaluate
+from quantab_platform.stats.scenario import Scenario
+from tests.evidence.warehouse.twins import KEY, NOW, assert_same_analysis, frames
+from tests.support.data import START
+
+MEASURES = ["load:p50", "load:p90", "load:mean", "load:over3000"]
+ENDED = {"start": START, "end": NOW - timedelta(hours=1)}
+
+
+def codes(result):
+    return {note.code for note in result.notes}
+
+
+def test_default_methods_need_few_statements_and_a_small_part_of_the_events(twins):
+    events, exposures = frames(Scenario(users=12_000, effect=0.05))
+    twins.load(events, exposures)
+    twins.create(MEASURES)
+
+    analysis = twins.analyze()
+
+    assert [result.status for result in analysis.results] == ["ok"] * 4
+    assert analysis.results[0].significant
+    assert analysis.source["statements"] <= 7
+    assert analysis.source["rows_returned"] < len(events) / 2
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario(users=3000, step=1, effect=0.1),
+        Scenario(users=3000, step=400, effect=0.1),
+        Scenario(users=3000, step=8, rounded_users=0.5),
+        Scenario(users=3000, median=0.1, step=0.01),
+        Scenario(users=3000, pareto=1.2),
+        Scenario(users=4000, treatment_users=200, spread=1.5, shift=-2000),
+        Scenario(users=40),
+    ],
+    ids=["whole", "coarse", "partly-rounded", "fractions", "busy-users", "uneven-and-negative", "tiny"],
+)
+def test_hard_data(twins, scenario):
+    twins.load(*frames(scenario))
+    twins.create([*MEASURES, "load:p99"], ["control", "treatment"])
+
+    assert twins.analyze().results[0].status == "ok"
+
+
+def test_values_that_lie_close_together_far_from_zero(twins):
+    events, exposures = frames(Scenario(users=6000))
+    twins.load(events.with_columns(value=pl.col("value") + 1e7), exposures)
+    twins.create(["load:p50", "load:mean"])
+
+    assert twins.analyze().source["rows_returned"] < len(events) / 2
+
+
+def test_cluster_delta_and_the_seeded_bootstrap(twins):
+    twins.load(*frames(Scenario(users=4000, effect=0.02)))
+    twins.create(["load:p50", "load:p90"], **ENDED)
+
+    for method in ("cluster-delta", "bootstrap"):
+        results = twins.analyze(method=method, seed=7).results
+        assert [(result.method.name, result.status) for result in results] == [(method, "ok")] * 2
+
+
+@pytest.mark.parametrize("step", [0, 8])
+def test_variance_reduction(twins, step):
+    events, exposures = frames(Scenario(users=2500, history_events=6, step=step))
+    # Some of those with a history never come back.
+    gone = pl.col("user_id").str.ends_with("7") & (pl.col("timestamp") >= START.replace(tzinfo=None))
+    twins.load(events.filter(~gone), exposures)
+    twins.create(["load:p50", "load:p90"])
+
+    for result in twins.analyze().results:
+        assert result.difference.high - result.difference.low < 0.85 * (
+            result.unadjusted.high - result.unadjusted.low
+        )
+
+
+def test_a_cap_is_counted_and_makes_a_mass_point(twins):
+    twins.load(*frames(Scenario(users=3000, effect=0.2)))
+    twins.both(lambda platform: platform.metrics.add("load", unit="ms", cap=2500.5))
+    twins.create(MEASURES)
+
+    analysis = twins.analyze()
+
+    assert "mass-point" in codes(analysis.results[1])
+    assert analysis.health.metrics["load"].capped["treatment"] > 2000
+
+
+def test_segments_filters_and_derived_metrics(twins):
+    events, exposures = frames(Scenario(users=1200, history_events=6))
+    twins.load(events.with_columns(pl.col("device").replace("tablet", None)), exposures)
+    twins.both(lambda platform: platform.metrics.add("load_mobile", base="load", where={"device": "mobile"}))
+    twins.create(["load:p75", "load_mobile:mean"])
+
+    assert [segment.value for segment in twins.analyze(by="device").segments] == ["mobile", "desktop", ""]
+    assert twins.analyze(measures=["load:p50"], where={"device": "desktop"}).results[0].status == "ok"
+
+
+def test_three_variants_of_which_one_has_no_user(twins):
+    first = frames(Scenario(users=1500, effect=0.1), variants=("control", "slow"))
+    twins.load(*first)
+    twins.create(MEASURES, ["control", "empty", "slow"])
+
+    assert [result.status for result in twins.analyze().results] == ["insufficient-data", "ok"] * 4
+
+
+def test_the_effect_curve(twins):
+    twins.load(*frames(Scenario(users=3000, tail=0.3)))
+    twins.create(["load:p50"])
+
+    assert len(twins.analyze(curves=True).curves[0]["points"]) == 20
+
+
+def test_a_guardrail_sees_harm_behind_a_bot(twins):
+    events, exposures = frames(Scenario(users=3000, effect=0.25))
+    latest = events.filter(pl.col("timestamp").dt.day() > 5).head(4000)
+    bot = latest.with_columns(user_id=pl.lit("u5999"), value=pl.col("value") / 3)
+    twins.load(pl.concat([events, bot]), exposures)
+    twins.create([])
+    twins.both(lambda platform: platform.guardrails.add(KEY, "load:p50", tolerance="5%"))
+
+    local, remote = twins.both(lambda platform: evaluate(platform.store, KEY))
+
+    assert_same_analysis(remote, local)
+    assert remote.standings[0].state == "breached"
+    assert "events_per_user_cap" in remote.results[0].method.parameters
