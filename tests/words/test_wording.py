@@ -241,5 +241,5 @@ def test_wide_characters_stay_aligned():
 
 
 def test_terminal_output_loads_no_template_engine():
-    code = "import sys, quantab_platform.reporting.tables; sys.exit('jinja2' in sys.modules)"
+    code = "import sys, quantab_platform.reporting.terminal.results; sys.exit('jinja2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

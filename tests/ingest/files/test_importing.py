@@ -118,7 +118,7 @@ def test_a_failure_among_several_files_says_which_are_stored(platform, write):
 KILLED = """
 import itertools, os, signal, sys
 from quantab_platform import Platform
-from quantab_platform.ingest import importing, workspace
+from quantab_platform.ingest.files import importing, workspace
 
 workspace.CHUNK_ROWS = 50
 save, calls = importing.save, itertools.count(1)

@@ -25,7 +25,7 @@ from tests.support.receiver import eventually
 DOOMED = """
 import sys, time
 from quantab_platform import Platform
-from quantab_platform.monitoring import tasks
+from quantab_platform.monitoring.jobs import tasks
 
 def lingering(store, key, evaluate=tasks.evaluate):
     print(evaluate(store, key).standings[0].state, flush=True)
