@@ -15,7 +15,11 @@ _YEARS = range(1970, 3000)
 
 
 def to_us(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
+    return duration_us(moment - _EPOCH)
+
+
+def duration_us(duration: timedelta) -> int:
+    return duration // _MICROSECOND
 
 
 def from_us(microseconds: int) -> datetime:

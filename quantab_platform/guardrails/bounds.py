@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from quantab_platform.stats.compare import VARIANTS, compare_reduced
 from quantab_platform.stats.methods.cluster_score.method import DOMINANT_SHARE
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.protocol import Activity, Pair, Reducer
-from quantab_platform.stats.results import Interval, MassPoint, Note, Result, jsonable
+from quantab_platform.stats.results import Interval, MassPoint, Note, Result
 from quantab_platform.stats.sequential import critical_value
 from quantab_platform.stats.ties import FEWEST_USERS, compare_shares, describe_shares, find_ties
 
@@ -38,11 +38,6 @@ class Judgement:
     harm: Interval | None = None
     detectable: float | None = None
     relative: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        harm = None if self.harm is None else self.harm.to_dict()
-        extra = {"state": self.state, "harm": harm, "detectable": self.detectable}
-        return {**self.result.to_dict(), **jsonable(extra), "harm_is_relative": self.relative}
 
 
 class _Allowance(NamedTuple):

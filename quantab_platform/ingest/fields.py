@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from quantab_platform.domain.text import MAX_NAME_LENGTH, printable
-from quantab_platform.domain.times import parse_time, to_us
+from quantab_platform.domain.times import duration_us, parse_time, to_us
 from quantab_platform.errors import InputError
 
 MAX_ID_LENGTH = 200
@@ -23,7 +23,7 @@ MAX_VALUE = 1e100
 # Earlier times are unset clocks and zero values, or a column that holds something else.
 EARLIEST_US = to_us(datetime(1980, 1, 1, tzinfo=UTC))
 # A local time that lost its zone is up to 14 hours ahead.
-MAX_AHEAD_US = timedelta(hours=24) // timedelta(microseconds=1)
+MAX_AHEAD_US = duration_us(timedelta(hours=24))
 # An epoch number below the bound has that many microseconds to its unit. The last unit is nanoseconds.
 EPOCH_UNITS = ((10**11, 10**6), (10**14, 10**3), (10**17, 1))
 SPACES = " \t\r\n\u00a0"

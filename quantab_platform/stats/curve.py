@@ -1,11 +1,10 @@
 """Where the effect is: the difference at many percentiles, with a band that holds at all of them at once."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats import multiplicity, registry, sequential
 from quantab_platform.stats.compare import recorded_options
@@ -13,7 +12,7 @@ from quantab_platform.stats.methods.cluster_score.inversion import Search
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
 from quantab_platform.stats.reduce.protocol import Floats, Pair, Reducer
-from quantab_platform.stats.results import Interval, Method, Note, jsonable
+from quantab_platform.stats.results import Interval, Method, Note
 from quantab_platform.stats.ties import Ties, find_ties, is_mass_point, shortfalls
 
 LEVELS = tuple(percent / 100 for percent in (*range(5, 100, 5), 99))
@@ -21,7 +20,7 @@ PLOTTED_LEVELS = tuple(percent / 100 for percent in range(1, 100))
 
 
 @dataclass(frozen=True)
-class CurvePoint:
+class CurvePoint(Document):
     """Both arms' quantiles at one level. Without a difference, `reason` says why there is none."""
 
     level: float
@@ -35,16 +34,9 @@ class CurvePoint:
     def statistic(self) -> str:
         return str(Statistic("quantile", self.level))
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        difference, relative = (
-            data[name] and Interval.from_dict(data[name]) for name in ("difference", "relative")
-        )
-        return cls(data["level"], data["control"], data["treatment"], difference, relative, data["reason"])
-
 
 @dataclass(frozen=True)
-class Quantiles:
+class Quantiles(Document):
     """Each arm's value at each level, for drawing the distributions. An empty arm has no values."""
 
     levels: tuple[float, ...]
@@ -53,7 +45,7 @@ class Quantiles:
 
 
 @dataclass(frozen=True)
-class EffectCurve:
+class EffectCurve(Document):
     """With probability 1 − `alpha`, every point's interval holds the truth. An empty arm gives no points."""
 
     points: tuple[CurvePoint, ...]
@@ -61,19 +53,6 @@ class EffectCurve:
     alpha: float
     method: Method
     notes: tuple[Note, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(
-            tuple(CurvePoint.from_dict(point) for point in data["points"]),
-            Quantiles(**{name: tuple(values) for name, values in data["quantiles"].items()}),
-            data["alpha"],
-            Method.from_dict(data["method"]),
-            tuple(Note.from_dict(note) for note in data["notes"]),
-        )
 
 
 def effect_curve(reducer: Reducer, options: Options) -> EffectCurve:

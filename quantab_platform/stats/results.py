@@ -2,28 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
+
+from quantab_platform.domain.codec import Document, encode
 
 Horizon = Literal["fixed", "anytime"]
 Status = Literal["ok", "insufficient-data"]
 
 
-def jsonable(value: Any) -> Any:
-    """Return `value` in plain JSON types, with null for NaN and the infinities."""
-    if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
-
-
 @dataclass(frozen=True)
-class Interval:
+class Interval(Document):
     """An estimate and its bounds. An unbounded end is infinite here, and null in JSON."""
 
     estimate: float
@@ -37,9 +26,6 @@ class Interval:
     def contains(self, value: float) -> bool:
         return self.low <= value <= self.high
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
-
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         low, high = data["low"], data["high"]
@@ -47,7 +33,7 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Arm:
+class Arm(Document):
     """One variant's data. `users` counts those with an event, and an empty arm has no estimate."""
 
     variant: str
@@ -55,31 +41,17 @@ class Arm:
     events: int
     estimate: float | None
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(data["variant"], data["users"], data["events"], data["estimate"])
-
 
 @dataclass(frozen=True)
-class Note:
+class Note(Document):
     """A caveat: `code` is stable and for programs, `message` is for people."""
 
     code: str
     message: str
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(data["code"], data["message"])
-
 
 @dataclass(frozen=True)
-class Method:
+class Method(Document):
     """How a number was made. `unit` is what the method treats as independent."""
 
     name: str
@@ -90,20 +62,11 @@ class Method:
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "parameters", jsonable(self.parameters))
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(
-            data["name"], data["version"], data["unit"], data["valid"], data["horizon"], data["parameters"]
-        )
+        object.__setattr__(self, "parameters", encode(self.parameters))
 
 
 @dataclass(frozen=True)
-class MassPoint:
+class MassPoint(Document):
     """Both arms' quantiles are this one value, so their shares of events are compared instead.
 
     `side` says which events the shares count: "at-or-above" the value, or strictly "above" it. Either
@@ -117,19 +80,9 @@ class MassPoint:
     difference: Interval
     p_value: float
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        difference = Interval.from_dict(data["difference"])
-        return cls(
-            data["value"], data["side"], data["control"], data["treatment"], difference, data["p_value"]
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(Document):
     """One statistic, compared between control and one treatment.
 
     `alpha` is the level of this comparison after any correction, so `p_value < alpha` is the verdict.
@@ -157,31 +110,6 @@ class Result:
 
     def with_notes(self, *notes: Note) -> Self:
         return replace(self, notes=(*self.notes, *notes))
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        def interval(name: str) -> Interval | None:
-            return Interval.from_dict(data[name]) if data.get(name) else None
-
-        return cls(
-            metric=data["metric"],
-            statistic=data["statistic"],
-            status=data["status"],
-            reason=data["reason"],
-            control=Arm.from_dict(data["control"]),
-            treatment=Arm.from_dict(data["treatment"]),
-            difference=interval("difference"),
-            relative=interval("relative"),
-            p_value=data["p_value"],
-            alpha=data["alpha"],
-            method=Method.from_dict(data["method"]),
-            notes=tuple(Note.from_dict(note) for note in data["notes"]),
-            unadjusted=interval("unadjusted"),
-            mass_point=MassPoint.from_dict(data["mass_point"]) if data.get("mass_point") else None,
-        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import JSON, BigInteger, Boolean, Column, ForeignKey, Index, Integer, Table, Text
+
+from quantab_platform.errors import StoreError
 
 metadata = sa.MetaData(
     naming_convention={
@@ -17,6 +18,28 @@ metadata = sa.MetaData(
 BigKey = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 # Ids compare byte by byte on both databases, which is also PostgreSQL's fastest order.
 Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+BODY_FORMAT = 1
+"""Raised when a body changes in a way that an earlier release would misread."""
+
+
+class Body(sa.TypeDecorator[dict[str, Any]]):
+    """A definition or a result as JSON, stored with its format version. One without a version is of 1."""
+
+    impl = sa.JSON
+    cache_ok = True
+
+    def process_bind_param(self, value: dict[str, Any] | None, dialect: sa.Dialect) -> dict[str, Any] | None:
+        return value and {**value, "format": BODY_FORMAT}
+
+    def process_result_value(self, value: Any | None, dialect: sa.Dialect) -> dict[str, Any] | None:
+        if value and (found := value.pop("format", 1)) > BODY_FORMAT:
+            raise StoreError(
+                f"The store holds data of format {found}, and this release reads up to {BODY_FORMAT}. "
+                "Upgrade quantab."
+            )
+        return value
+
 
 counter = sa.Table(
     "quantab_counter",
@@ -37,7 +60,7 @@ definitions = sa.Table(
     sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
     sa.Column("changed_us", sa.BigInteger, nullable=False),
-    sa.Column("body", sa.JSON(none_as_null=True)),
+    sa.Column("body", Body(none_as_null=True)),
     sa.Column("note", sa.Text),
 )
 
@@ -211,7 +234,7 @@ analyses = sa.Table(
     sa.Column("experiment", Id, nullable=False, index=True),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
-    sa.Column("body", sa.JSON, nullable=False),
+    sa.Column("body", Body, nullable=False),
     sqlite_autoincrement=True,
 )
 
@@ -233,144 +256,144 @@ aa_checks = sa.Table(
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
     sa.Column("checked_us", sa.BigInteger, nullable=False),
-    sa.Column("body", sa.JSON, nullable=False),
+    sa.Column("body", Body, nullable=False),
     sqlite_autoincrement=True,
 )
 
 RECORDS = {"events": events, "exposures": exposures}
 
 
-keys = Table(
+keys = sa.Table(
     "quantab_keys",
     metadata,
-    Column("id", Integer, primary_key=True),
-    Column("name", Text, nullable=False),
-    Column("digest", Text, nullable=False, unique=True),
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("digest", sa.Text, nullable=False, unique=True),
     # The secret's first characters, by which an operator recognises it.
-    Column("prefix", Text, nullable=False),
-    Column("scope", Text, nullable=False),
-    Column("origins", JSON, nullable=False),
-    Column("metrics", JSON, nullable=False),
-    Column("rate", Integer, nullable=False),
-    Column("created_us", BigInteger, nullable=False),
-    Column("revoked_us", BigInteger),
+    sa.Column("prefix", sa.Text, nullable=False),
+    sa.Column("scope", sa.Text, nullable=False),
+    sa.Column("origins", sa.JSON, nullable=False),
+    sa.Column("metrics", sa.JSON, nullable=False),
+    sa.Column("rate", sa.Integer, nullable=False),
+    sa.Column("created_us", sa.BigInteger, nullable=False),
+    sa.Column("revoked_us", sa.BigInteger),
 )
 
 # The distinct values that each key has sent in each field. Only digests are kept, since a page's path can
 # name a person.
-key_names = Table(
+key_names = sa.Table(
     "quantab_key_names",
     metadata,
-    Column("key_id", Integer, ForeignKey("quantab_keys.id"), primary_key=True),
-    Column("field", Text, primary_key=True),
-    Column("digest", BigInteger, primary_key=True),
+    sa.Column("key_id", sa.Integer, sa.ForeignKey("quantab_keys.id"), primary_key=True),
+    sa.Column("field", sa.Text, primary_key=True),
+    sa.Column("digest", sa.BigInteger, primary_key=True),
 )
 
 
-jobs = Table(
+jobs = sa.Table(
     "quantab_jobs",
     metadata,
     # Empty for a job that serves the whole store.
-    Column("experiment", Text, primary_key=True),
-    Column("kind", Text, primary_key=True),
+    sa.Column("experiment", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text, primary_key=True),
     # Rises with every claim. Only the holder of the current number may write the job's results.
-    Column("fence", BigInteger, nullable=False),
-    Column("holder", Text),
-    Column("lease_us", BigInteger),
-    Column("started_us", BigInteger, nullable=False),
+    sa.Column("fence", sa.BigInteger, nullable=False),
+    sa.Column("holder", sa.Text),
+    sa.Column("lease_us", sa.BigInteger),
+    sa.Column("started_us", sa.BigInteger, nullable=False),
     # Digests of the definition at the last attempt, and of all that the last success read.
-    Column("plan", Text, nullable=False),
-    Column("inputs", Text),
-    Column("failures", Integer, nullable=False),
-    Column("error", Text),
+    sa.Column("plan", sa.Text, nullable=False),
+    sa.Column("inputs", sa.Text),
+    sa.Column("failures", sa.Integer, nullable=False),
+    sa.Column("error", sa.Text),
 )
 
-job_runs = Table(
+job_runs = sa.Table(
     "quantab_job_runs",
     metadata,
-    Column("id", BigKey, primary_key=True),
-    Column("experiment", Text, nullable=False),
-    Column("kind", Text, nullable=False),
-    Column("monitor", Text, nullable=False),
-    Column("started_us", BigInteger, nullable=False),
-    Column("finished_us", BigInteger, nullable=False),
-    Column("status", Text, nullable=False),
-    Column("detail", Text, nullable=False),
-    Index("quantab_job_runs_by_job", "experiment", "kind", "status", "id"),
+    sa.Column("id", BigKey, primary_key=True),
+    sa.Column("experiment", sa.Text, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("monitor", sa.Text, nullable=False),
+    sa.Column("started_us", sa.BigInteger, nullable=False),
+    sa.Column("finished_us", sa.BigInteger, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("detail", sa.Text, nullable=False),
+    sa.Index("quantab_job_runs_by_job", "experiment", "kind", "status", "id"),
     sqlite_autoincrement=True,
 )
 
-latest_looks = Table(
+latest_looks = sa.Table(
     "quantab_latest_looks",
     metadata,
-    Column("experiment", Text, primary_key=True),
-    Column("commit_number", BigInteger, nullable=False),
-    Column("at_us", BigInteger, nullable=False),
-    Column("body", JSON, nullable=False),
+    sa.Column("experiment", sa.Text, primary_key=True),
+    sa.Column("commit_number", sa.BigInteger, nullable=False),
+    sa.Column("at_us", sa.BigInteger, nullable=False),
+    sa.Column("body", Body, nullable=False),
 )
 
-looks = Table(
+looks = sa.Table(
     "quantab_looks",
     metadata,
-    Column("id", BigKey, primary_key=True),
-    Column("experiment", Text, nullable=False),
-    Column("at_us", BigInteger, nullable=False),
-    Column("changed", Boolean, nullable=False),
-    Column("results", JSON, nullable=False),
-    Index("quantab_looks_by_experiment", "experiment", "id"),
+    sa.Column("id", BigKey, primary_key=True),
+    sa.Column("experiment", sa.Text, nullable=False),
+    sa.Column("at_us", sa.BigInteger, nullable=False),
+    sa.Column("changed", sa.Boolean, nullable=False),
+    sa.Column("results", sa.JSON, nullable=False),
+    sa.Index("quantab_looks_by_experiment", "experiment", "id"),
     sqlite_autoincrement=True,
 )
 
 # Only ever appended to. A guardrail's present state is its newest row.
-guardrail_states = Table(
+guardrail_states = sa.Table(
     "quantab_guardrail_states",
     metadata,
-    Column("id", BigKey, primary_key=True),
-    Column("experiment", Text, nullable=False),
-    Column("measure", Text, nullable=False),
-    Column("variant", Text, nullable=False),
-    Column("phase", Integer, nullable=False),
-    Column("tolerance", Text, nullable=False),
-    Column("on_breach", Text, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("at_us", BigInteger, nullable=False),
-    Column("analysis_id", BigInteger),
-    Index("quantab_guardrail_states_by_guardrail", "experiment", "measure", "variant", "id"),
+    sa.Column("id", BigKey, primary_key=True),
+    sa.Column("experiment", sa.Text, nullable=False),
+    sa.Column("measure", sa.Text, nullable=False),
+    sa.Column("variant", sa.Text, nullable=False),
+    sa.Column("phase", sa.Integer, nullable=False),
+    sa.Column("tolerance", sa.Text, nullable=False),
+    sa.Column("on_breach", sa.Text, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("at_us", sa.BigInteger, nullable=False),
+    sa.Column("analysis_id", sa.BigInteger),
+    sa.Index("quantab_guardrail_states_by_guardrail", "experiment", "measure", "variant", "id"),
     sqlite_autoincrement=True,
 )
 
-alerts = Table(
+alerts = sa.Table(
     "quantab_alerts",
     metadata,
-    Column("id", BigKey, primary_key=True),
-    Column("experiment", Text, nullable=False),
-    Column("kind", Text, nullable=False),
-    Column("subject", Text, nullable=False),
-    Column("title", Text, nullable=False),
-    Column("message", Text, nullable=False),
-    Column("details", JSON, nullable=False),
-    Column("opened_us", BigInteger, nullable=False),
-    Column("acknowledged_us", BigInteger),
-    Column("note", Text),
-    Column("closed_us", BigInteger),
-    Index("quantab_alerts_by_experiment", "experiment", "closed_us"),
+    sa.Column("id", BigKey, primary_key=True),
+    sa.Column("experiment", sa.Text, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("subject", sa.Text, nullable=False),
+    sa.Column("title", sa.Text, nullable=False),
+    sa.Column("message", sa.Text, nullable=False),
+    sa.Column("details", sa.JSON, nullable=False),
+    sa.Column("opened_us", sa.BigInteger, nullable=False),
+    sa.Column("acknowledged_us", sa.BigInteger),
+    sa.Column("note", sa.Text),
+    sa.Column("closed_us", sa.BigInteger),
+    sa.Index("quantab_alerts_by_experiment", "experiment", "closed_us"),
     sqlite_autoincrement=True,
 )
 
-deliveries = Table(
+deliveries = sa.Table(
     "quantab_deliveries",
     metadata,
-    Column("id", BigKey, primary_key=True),
-    Column("alert_id", BigKey, ForeignKey("quantab_alerts.id"), nullable=False),
-    Column("destination", Text, nullable=False),
-    Column("message_id", Text, nullable=False),
-    Column("payload", JSON, nullable=False),
-    Column("attempts", Integer, nullable=False),
+    sa.Column("id", BigKey, primary_key=True),
+    sa.Column("alert_id", BigKey, sa.ForeignKey("quantab_alerts.id"), nullable=False),
+    sa.Column("destination", sa.Text, nullable=False),
+    sa.Column("message_id", sa.Text, nullable=False),
+    sa.Column("payload", sa.JSON, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
     # Null once there is nothing more to try.
-    Column("due_us", BigInteger),
-    Column("delivered_us", BigInteger),
-    Column("error", Text),
-    Index("quantab_deliveries_by_alert", "alert_id"),
-    Index("quantab_deliveries_by_due", "due_us"),
+    sa.Column("due_us", sa.BigInteger),
+    sa.Column("delivered_us", sa.BigInteger),
+    sa.Column("error", sa.Text),
+    sa.Index("quantab_deliveries_by_alert", "alert_id"),
+    sa.Index("quantab_deliveries_by_due", "due_us"),
     sqlite_autoincrement=True,
 )

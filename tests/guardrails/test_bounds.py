@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from quantab_platform.domain.codec import encode
 from quantab_platform.errors import InputError
 from quantab_platform.guardrails.bounds import judge
 from quantab_platform.stats.options import Options
@@ -19,7 +20,7 @@ def look(samples, statistic="p90", cap=None, tolerance=0.05, relative=True, bett
     judgement = judge(
         reducer, statistic, Options(cap=cap), better=better, tolerance=tolerance, relative=relative
     )
-    assert json.loads(json.dumps(judgement.to_dict(), allow_nan=False))["state"] == judgement.state
+    assert json.loads(json.dumps(encode(judgement), allow_nan=False))["state"] == judgement.state
     return judgement
 
 

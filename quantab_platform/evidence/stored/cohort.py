@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.domain.experiment import Experiment, Window
-from quantab_platform.domain.times import to_us
+from quantab_platform.domain.times import duration_us, to_us
 from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucket_us
 from quantab_platform.store.blocks.encoding import Columns, Integers, concatenate
 
@@ -99,7 +98,7 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
         newest_us=newest_us,
     )
     entry[arms == len(names)] = NEVER
-    lookback_us = experiment.lookback // timedelta(microseconds=1)
+    lookback_us = duration_us(experiment.lookback)
     entry -= lookback_us
     untouched = entry.copy() if earlier else entry
     for part in earlier:

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from quantab_platform.domain.experiment import IdColumn
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word, suggestion
+from quantab_platform.domain.times import duration_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.evidence.stored.joining import matching
 from quantab_platform.stats.reduce.user_codes import Codes
@@ -44,7 +45,7 @@ def read_population(
             f"The store has no events of {metric.stream!r}.{suggestion(metric.stream, known)} "
             f"Load some with `quantab ingest events FILE --metric {shell_word(metric.stream)}`."
         )
-    start_us = None if recent is None else stream.newest_us - recent // timedelta(microseconds=1) + 1
+    start_us = None if recent is None else stream.newest_us - duration_us(recent) + 1
     fields = ("users", "anonymous", "times", "amounts", *(["labels"] if metric.where else []))
     # Filled in place: joining the blocks afterwards would hold every event twice.
     keys, times = np.empty(stream.rows, np.int64), np.empty(stream.rows, np.int64)

@@ -4,7 +4,7 @@ Trino scans a table again for each mention of it, and may then find new files. S
 mentions each table once.
 """
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.times import to_us
+from quantab_platform.domain.times import duration_us, to_us
 from quantab_platform.evidence.stored.cohort import Span
 from quantab_platform.evidence.warehouse.connection import Warehouse
 from quantab_platform.evidence.warehouse.dialects import Expression, double
@@ -55,7 +55,7 @@ class Rules:
     def __init__(self, warehouse: Warehouse, experiment: Experiment, window: Window, now: datetime) -> None:
         self.experiment = experiment
         self.span = Span.of(window)
-        self.lookback_us = experiment.lookback // timedelta(microseconds=1)
+        self.lookback_us = duration_us(experiment.lookback)
         self._latest_us = to_us(now) + MAX_AHEAD_US
         self._dimensions = warehouse.source.events.dimensions
         self._exposures = SourceTable(warehouse, "exposures", warehouse.source.exposures)

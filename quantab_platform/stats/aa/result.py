@@ -1,12 +1,12 @@
 """What an A/A check gives back, and the rule for its verdict. This loads without NumPy."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, Literal, Self
+from typing import Literal
 
-from quantab_platform.stats.results import Interval, Method, jsonable
+from quantab_platform.domain.codec import Document
+from quantab_platform.stats.results import Interval, Method
 
 # A method fails only on strong evidence that its rate is above this multiple of alpha.
 _ALLOWANCE = 1.2
@@ -14,7 +14,7 @@ _EVIDENCE = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
-class AACheck:
+class AACheck(Document):
     """How often a method found a difference between random halves of the same users.
 
     Attributes:
@@ -42,17 +42,6 @@ class AACheck:
     rate_interval: Interval | None = None
     histogram: tuple[int, ...] = ()
     naive_rate: float | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        fields = {name: data[name] for name in cls.__dataclass_fields__}
-        fields["method"] = Method.from_dict(data["method"])
-        fields["rate_interval"] = data["rate_interval"] and Interval.from_dict(data["rate_interval"])
-        fields["histogram"] = tuple(data["histogram"])
-        return cls(**fields)
 
 
 def failing_hits(splits: int, alpha: float) -> int:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, get_args
 
 import numpy as np
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
 from quantab_platform.stats import registry, sequential
@@ -19,7 +20,7 @@ from quantab_platform.stats.reduce.arrays import ArmData
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
 from quantab_platform.stats.reduce.protocol import Floats, Ints
 from quantab_platform.stats.reduce.user_codes import Codes
-from quantab_platform.stats.results import Horizon, Insufficient, Method, Note, Status, jsonable
+from quantab_platform.stats.results import Horizon, Insufficient, Method, Note, Status
 from quantab_platform.stats.ties import FEWEST_USERS, find_ties, is_mass_point
 
 LONGEST_DAYS = 365
@@ -58,7 +59,7 @@ class Design:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Document):
     """`fixed` is a single look at the end, and `anytime` the always-valid test on the day given."""
 
     statistic: str
@@ -75,9 +76,6 @@ class Plan:
     fixed: Design | None = None
     anytime: Design | None = None
     notes: tuple[Note, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(jsonable(asdict(self)))
 
 
 @dataclass(frozen=True)
