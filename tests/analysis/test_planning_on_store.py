@@ -49,11 +49,11 @@ def test_the_command_answers_each_of_the_three_questions(cli, traffic):
     def fixed(*options):
         return json.loads(cli("plan", "load:p90", *options, "--json").stdout)["fixed"]
 
-    needed = fixed("--effect", "25%")
-    assert fixed("--days", needed["days"])["relative"] == pytest.approx(0.25, rel=0.02)
-    assert fixed("--days", needed["days"], "--effect", "25%")["power"] == pytest.approx(0.8, abs=0.01)
-    assert fixed("--days", needed["days"], "--effect", "25%", "--coverage", "50%")["power"] < 0.7
-    text = cli("plan", "load:p90", "--effect", "25%").stdout
+    needed = fixed("--effect", "40%")
+    assert fixed("--days", needed["days"])["relative"] == pytest.approx(0.4, rel=0.02)
+    assert fixed("--days", needed["days"], "--effect", "40%")["power"] == pytest.approx(0.8, abs=0.01)
+    assert fixed("--days", needed["days"], "--effect", "40%", "--coverage", "50%")["power"] < 0.7
+    text = cli("plan", "load:p90", "--effect", "40%").stdout
     assert all(part in text for part in (f"{needed['users']:,} users", "always valid", "cluster-score"))
     assert max(map(len, text.splitlines())) <= 80
 

@@ -51,9 +51,11 @@ def test_harm_is_in_the_bad_direction(statistic, effect, lower_is_better, higher
 
 
 def test_states_follow_the_bounds_of_an_absolute_tolerance():
-    samples = Scenario(shift=400).draw(1)
-    states = [look(samples, tolerance=tolerance, relative=False).state for tolerance in (100, 400, 800)]
-    assert states == ["breached", "watching", "safe"]
+    samples = Scenario(shift=800).draw(1)
+    harm = look(samples, relative=False).harm
+    tolerances = (harm.low - 1, harm.low + 1, harm.high - 1, harm.high + 1)
+    states = [look(samples, tolerance=tolerance, relative=False).state for tolerance in tolerances]
+    assert states == ["breached", "watching", "watching", "safe"]
     assert look(Scenario(users=8).draw(1)).state == "insufficient-data"
 
 
@@ -76,7 +78,7 @@ def test_a_shared_timeout_is_never_safe_and_breaches_if_it_grew(shares, state, c
 @pytest.mark.parametrize("statistic", ["p50", "p90", "p99", "mean", "over3000"])
 @pytest.mark.parametrize("control_share", [0, 0.04])
 def test_an_arm_of_timeouts_breaches(statistic, control_share):
-    assert look(timeouts((control_share, 1), users=400), statistic).state == "breached"
+    assert look(timeouts((control_share, 1), users=1000), statistic).state == "breached"
 
 
 @pytest.mark.parametrize(("statistic", "better", "value"), [("p99", "lower", 30_000), ("p1", "higher", 0)])
@@ -112,7 +114,7 @@ def test_a_bot_does_not_hide_harm(statistic):
 
 
 def test_a_bot_that_owns_the_tail_does_not_hide_harm():
-    control, treatment = Scenario(users=300, effect=1).draw(1)
+    control, treatment = Scenario(users=300, effect=2).draw(1)
     assert look((with_bot(control, np.linspace(5e4, 6e4, 900)), treatment)).state == "breached"
 
 

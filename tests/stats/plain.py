@@ -1,7 +1,6 @@
 """Slow, direct versions of the reducer's answers and the score test, which share no code with the package."""
 
 import numpy as np
-from scipy.optimize import brentq
 
 
 def counted(values, threshold, step):
@@ -40,17 +39,3 @@ def score_z(control, treatment, level, step=0.0, shift=0.0, scale=1.0):
     f = np.array([1 / (quantile(arm, level + d, step) - quantile(arm, level - d, step)) for arm in values])
     inflation = max(1, v @ f[::-1] ** 2 / (v.sum() * (events / events.sum() @ f) ** 2))
     return (s[0].sum() / events[0] - s[1].sum() / events[1]) / np.sqrt(inflation * v.sum())
-
-
-def score_interval(control, treatment, level, critical, step=0.0, relative=False):
-    """Invert the test by root finding, with a pass over all events for every iterate."""
-
-    def z(change):
-        hypothesis = {"scale": 1 + change} if relative else {"shift": change}
-        return score_z(control, treatment, level, step, **hypothesis)
-
-    reach = 0.6 if relative else 0.6 * np.quantile(control.values, level)
-    return [
-        brentq(lambda change, target=target: z(change) - target, -reach, reach, xtol=reach * 1e-5)
-        for target in (critical, -critical)
-    ]

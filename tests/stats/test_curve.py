@@ -29,7 +29,9 @@ def test_each_point_is_the_default_method_at_a_divided_alpha(step, horizon):
         result = compare(*samples, point.statistic, alpha=0.05 / len(LEVELS), horizon=horizon)
         assert (point.control, point.treatment) == (result.control.estimate, result.treatment.estimate)
         width = result.difference.high - result.difference.low
-        assert point.difference.to_dict() == pytest.approx(result.difference.to_dict(), abs=0.02 * width)
+        # The two interpolate between different probes, and in the far tail the next event is a long way off.
+        slack = width * (0.03 if point.level < 0.99 else 0.15)
+        assert point.difference.to_dict() == pytest.approx(result.difference.to_dict(), abs=slack)
     assert curve.quantiles.treatment == tuple(np.quantile(samples[1].values, curve.quantiles.levels))
 
 

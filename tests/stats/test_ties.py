@@ -30,7 +30,8 @@ def step_of(samples, statistic="p50", **options):
 @pytest.mark.parametrize("statistic", ["p50", "p90"])
 @pytest.mark.parametrize("step", [0.5, 1, 8, 100, 400, 1000])
 def test_the_step_is_found_and_moves_the_difference_by_less_than_itself(step, statistic):
-    result = compare(*Scenario(step=step, effect=0.04).draw(1), statistic)
+    # A fine step shows only when there are events enough for each value to repeat.
+    result = compare(*Scenario(users=6000 if step > 1 else 40_000, step=step, effect=0.04).draw(1), statistic)
     assert result.method.parameters == {"step": step, "step_source": "detected"}
     assert abs(result.difference.estimate - (result.treatment.estimate - result.control.estimate)) <= step
 
@@ -71,11 +72,16 @@ def test_the_distance_between_mass_points_is_not_a_step():
     assert step_of(capped, "p95") == 100
 
 
-def test_popular_values_that_follow_no_spacing_have_no_step():
-    rng = np.random.default_rng(1)
-    sizes, popularity = rng.lognormal(9, 1, 60).round(), rng.dirichlet(np.full(60, 0.3))
-    samples = changed(Scenario(users=2000), lambda values, rng: rng.choice(sizes, len(values), p=popularity))
-    assert [step_of(samples, statistic) for statistic in ("p25", "p50", "p75", "p90")] == [0] * 4
+def test_popular_values_that_follow_no_spacing_seldom_have_a_step():
+    """Three of them can be evenly spaced by chance, which happens near one quantile in twenty."""
+    rng, steps = np.random.default_rng(1), []
+    for statistic in ("p25", "p50", "p75", "p90") * 25:
+        sizes, popularity = rng.lognormal(9, 1, 60).round(), rng.dirichlet(np.full(60, 0.3))
+        arms = Scenario(users=2000).draw(rng)
+        steps.append(
+            step_of([Sample(a.users, rng.choice(sizes, len(a), p=popularity)) for a in arms], statistic)
+        )
+    assert np.count_nonzero(steps) <= stats.binom.isf(1e-4, len(steps), 0.05)
 
 
 def test_an_interval_far_narrower_than_the_step_says_so():
@@ -93,7 +99,9 @@ def test_a_shared_timeout_compares_shares(step, declared):
     assert (result.status, result.difference, result.p_value) == ("insufficient-data", None, None)
     assert (shares.value, shares.side) == (30_000, "at-or-above")
     assert [shares.control, shares.treatment] == pytest.approx([(s.values >= 30_000).mean() for s in samples])
-    assert shares.difference.contains(0.17)
+    # Twice the 95% margin is four standard errors.
+    margin = shares.difference.high - shares.difference.estimate
+    assert abs(shares.difference.estimate - 0.17) < 2 * margin < 0.03
     assert shares.p_value < 1e-20
     assert [note.code for note in result.notes] == ["mass-point"]
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import sqlalchemy as sa
+from scipy.special import ndtri
 
 from quantab_platform.domain.destination import Destination
 from quantab_platform.store import definitions
@@ -40,7 +41,9 @@ class Watched:
             users = np.array(list(itertools.islice(_users, size)))
             add_exposures(store, self.key, users, variant, at, import_id=import_id)
             treated = variant == "treatment"
-            values = 1000 * self._rng.lognormal(0, 0.2, 2 * size) * (slowdown if treated else 1)
+            # One value from each slice of the distribution, so that no verdict rests on the luck of the draw.
+            levels = (self._rng.permutation(2 * size) + self._rng.random(2 * size)) / (2 * size)
+            values = 1000 * np.exp(0.2 * ndtri(levels)) * (slowdown if treated else 1)
             if not (silent and treated):
                 add_events(store, self.key, np.repeat(users, 2), values, at, import_id=import_id)
         return self

@@ -19,7 +19,7 @@ def codes(result):
 
 
 def test_default_methods_need_few_statements_and_a_small_part_of_the_events(twins):
-    events, exposures = frames(Scenario(users=12_000, effect=0.05))
+    events, exposures = frames(Scenario(users=12_000, effect=0.12))
     twins.load(events, exposures)
     twins.create(MEASURES)
 

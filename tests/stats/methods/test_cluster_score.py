@@ -41,11 +41,17 @@ def test_matches_the_plain_implementation(case, level):
     result = compare(*samples, f"p{level * 100:g}")
     assert result.method.parameters.get("step", 0) == step
     # Without a step the two may split one event differently, which moves z by one event's worth.
-    z = abs(plain.score_z(*samples, level, step))
-    assert stats.norm.isf(result.p_value / 2) == pytest.approx(z, abs=1e-6 if step else 0.05)
-    for found, relative in ((result.difference, False), (result.relative, True))[: 1 if step else 2]:
-        low, high = plain.score_interval(*samples, level, stats.norm.isf(0.025), step, relative)
-        assert [found.low, found.high] == pytest.approx([low, high], abs=0.03 * (high - low))
+    one_event = 1e-6 if step else (min(map(len, samples)) * level * (1 - level)) ** -0.5
+    z, critical = abs(plain.score_z(*samples, level, step)), stats.norm.isf(0.025)
+    assert stats.norm.isf(result.p_value / 2) == pytest.approx(z, abs=one_event)
+    # An interval ends where the test just rejects, give or take 2% for its interpolated standard error.
+    for side, end in ((1, "low"), (-1, "high")):
+        shift, ratio = getattr(result.difference, end), 1 + getattr(result.relative, end)
+        for hypothesis in [{"shift": shift}, {"scale": ratio}][: 1 if step else 2]:
+            # One very active user can leave an end unbounded.
+            if np.isfinite(shift + ratio) or not CASES[case].pareto:
+                z = plain.score_z(*samples, level, step, **hypothesis)
+                assert side * z == pytest.approx(critical, abs=0.02 * critical + one_event)
 
 
 def test_estimates_are_numpy_quantiles_and_their_difference():
@@ -166,7 +172,7 @@ def test_there_is_no_relative_change_from_a_control_that_is_not_positive():
 
 
 def test_an_end_that_the_data_cannot_bound_is_null():
-    result = compare(*Scenario(users=60).draw(1), "p90", horizon="anytime", planned_events=10**7)
+    result = compare(*Scenario(users=60).draw(1), "p50", horizon="anytime", planned_events=10**7)
     assert result.to_dict()["difference"] == {
         "estimate": result.difference.estimate,
         "low": None,

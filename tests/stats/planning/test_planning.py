@@ -28,14 +28,20 @@ def history():
     ],
 )
 def test_simulated_power_is_within_five_points_of_the_promise(traffic, statistic, horizon, asked):
-    found = plan(*traffic.history(28, np.random.default_rng(1)), statistic, **asked)
-    rng = np.random.default_rng(2)
-    results = [traffic.experiment(found, horizon, rng) for _ in range(500)]
-    power, users = np.mean([(r.significant, r.control.users + r.treatment.users) for r in results], axis=0)
+    """One history gives a plan with an error of its own, so the promise is for the average plan."""
+    rng, promised, plans, runs = np.random.default_rng(1), asked.get("power", 0.8), 40, 12
+    outcomes = []
+    for _ in range(plans):
+        found = plan(*traffic.history(28, rng), statistic, **asked)
+        design = getattr(found, horizon)
+        assert design.power == pytest.approx(promised, abs=0.002)
+        results = [traffic.experiment(found, horizon, rng) for _ in range(runs)]
+        outcomes += [(r.significant, (r.control.users + r.treatment.users) / design.users) for r in results]
+    power, users = np.mean(outcomes, axis=0)
+    simulation_error = math.sqrt(promised * (1 - promised) / (plans * runs))
 
-    assert getattr(found, horizon).power == pytest.approx(asked.get("power", 0.8), abs=0.002)
-    assert power == pytest.approx(asked.get("power", 0.8), abs=0.05)
-    assert users == pytest.approx(getattr(found, horizon).users, rel=0.08)
+    assert power == pytest.approx(promised, abs=0.05 + simulation_error)
+    assert users == pytest.approx(1, rel=0.05)
 
 
 def test_accrual_averages_every_window_of_the_history():
@@ -64,7 +70,7 @@ def test_effect_days_and_power_each_follow_from_the_other_two(history):
 def test_one_event_a_user_gives_the_textbook_sizes():
     rng = np.random.default_rng(4)
     users, times = np.arange(200_000, dtype=np.int32), np.zeros(200_000, np.int64)
-    values = rng.normal(100, 10, 200_000)
+    values = rng.permutation(stats.norm.ppf((users + 0.5) / 200_000, 100, 10))
     factor = (stats.norm.isf(0.025) + stats.norm.isf(0.2)) ** 2
     mean, median, over = (
         plan(users, times, values, statistic, effect=effect, relative=False)
@@ -135,8 +141,8 @@ def test_an_impossible_question_is_refused(history, asked):
 
 def test_a_small_mass_point_at_the_quantile_is_noted_and_still_planned_for(history):
     users, times, values = history
-    low, high = np.quantile(values, [0.492, 0.508])
-    found = plan(users, times, np.where((values > low) & (values < high), 1400, values), "p50", days=14)
+    low, median, high = np.quantile(values, [0.492, 0.5, 0.508])
+    found = plan(users, times, np.where((values > low) & (values < high), median, values), "p50", days=14)
 
     assert found.fixed.relative == pytest.approx(plan(*history, "p50", days=14).fixed.relative, rel=0.05)
     assert [note.code for note in found.notes] == ["mass-point"]
