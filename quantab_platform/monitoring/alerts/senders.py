@@ -1,11 +1,10 @@
-"""Sending one message: to a webhook, signed as Standard Webhooks, or through Apprise.
+"""The ways to send a message: a webhook signed as Standard Webhooks, Apprise, and the heartbeat.
 
 A destination's URL is itself a secret, and the libraries repeat it in their logs and exceptions. So their
 logs are held back during a send, and a failure is described in our own words.
 """
 
 import base64
-import binascii
 import hmac
 import json
 import logging
@@ -22,6 +21,8 @@ from quantab_platform.domain.secrets import reveal
 from quantab_platform.errors import InputError, QuantabError
 from quantab_platform.version import __version__
 
+log = logging.getLogger(__name__)
+
 TIMEOUT_SECONDS = 10
 
 _SECRET_PREFIX = "whsec_"
@@ -33,29 +34,43 @@ class DeliveryError(QuantabError):
     """A message did not arrive. The text holds no part of the URL."""
 
 
+class Heartbeat:
+    """A URL that is fetched while the monitor works, so that someone else can notice when it stops."""
+
+    def __init__(self, url: str | None) -> None:
+        self._url = reveal(url or os.environ.get("QUANTAB_HEARTBEAT_URL", ""), os.environ)
+        if self._url and not _is_http(self._url):
+            raise InputError("The heartbeat URL must start with http:// or https://.")
+
+    def send(self) -> None:
+        try:
+            if self._url:
+                _request("GET", self._url)
+        except DeliveryError as error:
+            log.warning("Could not send the heartbeat. %s", error)
+
+
 def send(destination: Destination, message_id: str, payload: Mapping[str, Any]) -> None:
     try:
         url = reveal(destination.url, os.environ)
         secret = destination.secret and reveal(destination.secret, os.environ)
     except InputError as error:
         raise DeliveryError(str(error)) from None
-    if is_http(url):
+    if _is_http(url):
         _post_webhook(url, secret, message_id, payload)
     else:
         _notify(url, payload)
 
 
-def is_http(url: str) -> bool:
+def _is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def request(
-    method: str, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
-) -> None:
-    """Only a 2xx answer is a success. A redirect is not followed, and the answer's body is never read."""
+def _request(method: str, url: str, body: bytes | None = None, **headers: str) -> None:
+    """Make one HTTP request. Only 2xx is a success: no redirect is followed, and no body is read."""
     import requests
 
-    headers = {"user-agent": f"quantab/{__version__}", **(headers or {})}
+    headers = {"user-agent": f"quantab/{__version__}", **headers}
     with _hold_back_logs():
         try:
             with requests.request(
@@ -72,12 +87,11 @@ def request(
             raise DeliveryError(f"No answer came within {TIMEOUT_SECONDS} seconds.") from None
         except requests.exceptions.SSLError:
             raise DeliveryError("The secure connection failed. Check the receiver's certificate.") from None
-        except OSError as error:
-            # requests reports a malformed URL with an error that is both an OSError and a ValueError.
-            reason = "The URL is malformed." if isinstance(error, ValueError) else "Could not connect."
-            raise DeliveryError(reason) from None
         except ValueError:
+            # Ahead of OSError, as requests reports a malformed URL with an error that is both.
             raise DeliveryError("The URL is malformed.") from None
+        except OSError:
+            raise DeliveryError("Could not connect.") from None
     if not 200 <= status < 300:
         raise DeliveryError(f"The receiver answered with HTTP {status}.")
 
@@ -90,7 +104,7 @@ def _post_webhook(url: str, secret: str | None, message_id: str, payload: Mappin
     if secret:
         digest = hmac.digest(_signing_key(secret), f"{message_id}.{timestamp}.".encode() + body, "sha256")
         headers["webhook-signature"] = f"v1,{base64.b64encode(digest).decode()}"
-    request("POST", url, body, headers)
+    _request("POST", url, body, **headers)
 
 
 def _signing_key(secret: str) -> bytes:
@@ -99,7 +113,7 @@ def _signing_key(secret: str) -> bytes:
     encoded = secret.removeprefix(_SECRET_PREFIX).strip().rstrip("=")
     try:
         return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise DeliveryError(f"What follows {_SECRET_PREFIX} in the secret must be base64.") from None
 
 

@@ -1,16 +1,16 @@
 """Listing and acknowledging alerts, and trying out their destinations."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.text import check_text
 from quantab_platform.errors import NotFoundError
 from quantab_platform.monitoring import breaches
 from quantab_platform.monitoring.alerts import kinds, outbox, senders
-from quantab_platform.monitoring.jobs.service import check_limit
+from quantab_platform.monitoring.jobs.service import check_listing
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.monitor import alerts
@@ -20,17 +20,22 @@ _LARGEST_ID = 2**63 - 1
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Document):
     """The fate of a test message. `error` is None if it arrived."""
 
     destination: str
     error: str | None
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"delivered": self.error is None}
+    json_extras = ("delivered",)
+
+    @property
+    def delivered(self) -> bool:
+        return self.error is None
 
 
 class Alerts:
+    """The service behind `platform.alerts`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -73,11 +78,9 @@ class Alerts:
         return Trial(destination.name, None)
 
     def list(self, key: str | None = None, *, only_open: bool = False, limit: int = 100) -> list[Alert]:
-        """Open alerts first, then the newest."""
-        check_limit(limit)
+        """The alerts: the open ones first, then the newest."""
         with self._store.read() as connection:
-            if key is not None:
-                definitions.experiment(connection, key)
+            check_listing(connection, key, limit)
             return alerts.find(connection, experiment=key, only_open=only_open, limit=limit)
 
 

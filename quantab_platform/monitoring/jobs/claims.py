@@ -4,16 +4,21 @@ A monitor renews its leases while it works. When it dies they lapse and another 
 stalled, it wakes with an old number, and its results are refused.
 """
 
+import os
+import secrets
+import socket
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from quantab_platform.domain.text import printable
-from quantab_platform.domain.times import from_us, to_us
+from quantab_platform.domain.times import format_duration, from_us, to_us
 from quantab_platform.monitoring.alerts import kinds, outbox
-from quantab_platform.monitoring.jobs.agenda import Job
+from quantab_platform.monitoring.jobs.schedule import Job
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.monitor import jobs
+from quantab_platform.store.monitor.alerts import Alert
 from quantab_platform.store.monitor.jobs import JobState, Run, RunStatus
 
 FAILURES_BEFORE_ALERT = 3
@@ -21,10 +26,13 @@ FAILURES_BEFORE_ALERT = 3
 
 @dataclass(frozen=True, eq=False)
 class Claim:
+    """One monitor's right to run a job once. `began` is on the monotonic clock."""
+
     job: Job
     monitor: str
     fence: int
     started_at: datetime
+    began: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,63 +47,67 @@ class JobOutcome:
     status: RunStatus = "ok"
 
 
-def take(store: Store, job: Job, monitor: str, lease: timedelta) -> Claim | None:
-    """Claim a due job, unless another monitor has touched it since `job.state` was read."""
-    with store.write() as commit:
-        state = jobs.state(commit.connection, job.id)
-        if state != job.state:
-            return None
-        if state and state.holder:
-            abandoned = Claim(job, state.holder, state.fence, from_us(state.started_us))
-            _record_failure(commit, abandoned, state, "Its monitor died or stalled, so it was taken over.")
+class Claims:
+    """The claims of one monitor. Those in `held` are renewed."""
+
+    def __init__(self, store: Store, lease: timedelta) -> None:
+        self.held: set[Claim] = set()
+        self._monitor = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
+        self._store = store
+        self._lease = lease
+
+    def take(self, job: Job) -> Claim | None:
+        """Claim a due job, unless another monitor has touched it since `job.state` was read."""
+        with self._store.write() as commit:
             state = jobs.state(commit.connection, job.id)
-        claimed = JobState(
-            fence=state.fence + 1 if state else 1,
-            holder=monitor,
-            lease_us=to_us(commit.at + lease),
-            started_us=commit.at_us,
-            plan=job.plan,
-            inputs=state.inputs if state else None,
-            failures=state.failures if state else 0,
-            error=state.error if state else None,
-        )
-        jobs.save(commit.connection, job.id, claimed)
-        return Claim(job, monitor, claimed.fence, commit.at)
+            if state != job.state:
+                return None
+            if state and state.holder:
+                lost = Claim(job, state.holder, state.fence, from_us(state.started_us))
+                _record_failure(commit, lost, state, "Its monitor died or stalled, so it was taken over.")
+                state = jobs.state(commit.connection, job.id)
+            state = state or JobState()
+            claim = Claim(job, self._monitor, state.fence + 1, commit.at)
+            state = replace(state, fence=claim.fence, holder=claim.monitor, plan=job.plan)
+            state = replace(state, started_us=commit.at_us, lease_us=to_us(commit.at + self._lease))
+            jobs.save(commit.connection, job.id, state)
+        self.held.add(claim)
+        return claim
 
+    def renew(self) -> None:
+        """Extend the leases. A thread cannot be killed, but a hung one loses its claim, so its job reruns."""
+        for claim in list(self.held):
+            limit = claim.job.time_limit
+            if time.monotonic() - claim.began > limit.total_seconds():
+                self.fail(claim, f"It did not finish within {format_duration(limit)}.")
+                self.held.discard(claim)
+        if self.held:
+            with self._store.write() as commit:
+                for claim in list(self.held):
+                    jobs.renew(commit.connection, claim.job.id, claim.fence, commit.at + self._lease)
 
-def renew(store: Store, claims: list[Claim], lease: timedelta) -> None:
-    with store.write() as commit:
+    def finish(self, claim: Claim, outcome: JobOutcome) -> Run | None:
+        """Store the outcome and free the job in one transaction. None means that the claim was lost."""
+        with self._store.write() as commit:
+            if (state := _still_held(commit, claim)) is None:
+                return None
+            detail = outcome.write(commit)
+            _free(commit, claim, replace(state, inputs=outcome.inputs, failures=0, error=None))
+            if state.failures and (alert := _failure_alert(commit, claim)):
+                outbox.resolve(commit, alert)
+            return _add_run(commit, claim, outcome.status, detail)
+
+    def fail(self, claim: Claim, error: str) -> Run | None:
+        with self._store.write() as commit:
+            state = _still_held(commit, claim)
+            return None if state is None else _record_failure(commit, claim, state, error)
+
+    def release(self, *claims: Claim) -> None:
+        """Hand unfinished jobs back, due at once, so that no successor waits for the lease to lapse."""
         for claim in claims:
-            jobs.renew(commit.connection, claim.job.id, claim.fence, commit.at + lease)
-
-
-def finish(store: Store, claim: Claim, outcome: JobOutcome) -> Run | None:
-    """Store the outcome and free the job in one transaction. None means that the claim was lost."""
-    with store.write() as commit:
-        if (state := _still_held(commit, claim)) is None:
-            return None
-        detail = outcome.write(commit)
-        done = replace(state, holder=None, lease_us=None, inputs=outcome.inputs, failures=0, error=None)
-        jobs.save(commit.connection, claim.job.id, done)
-        if state.failures and (alert := outbox.find_open(commit, *_alert_key(claim))):
-            outbox.resolve(commit, alert)
-        return _add_run(commit, claim, outcome.status, detail)
-
-
-def fail(store: Store, claim: Claim, error: str) -> Run | None:
-    with store.write() as commit:
-        state = _still_held(commit, claim)
-        return None if state is None else _record_failure(commit, claim, state, error)
-
-
-def release(store: Store, claims: list[Claim]) -> None:
-    """Hand unfinished jobs back, due at once, so that no successor waits for the lease to lapse."""
-    with store.write() as commit:
-        for claim in claims:
-            if state := _still_held(commit, claim):
-                jobs.save(
-                    commit.connection, claim.job.id, replace(state, holder=None, lease_us=None, plan="")
-                )
+            with self._store.write() as commit:
+                if state := _still_held(commit, claim):
+                    _free(commit, claim, replace(state, plan=""))
 
 
 def _still_held(commit: Commit, claim: Claim) -> JobState | None:
@@ -103,29 +115,23 @@ def _still_held(commit: Commit, claim: Claim) -> JobState | None:
     return state if state and state.holder and state.fence == claim.fence else None
 
 
+def _free(commit: Commit, claim: Claim, state: JobState) -> None:
+    jobs.save(commit.connection, claim.job.id, replace(state, holder=None, lease_us=None))
+
+
 def _record_failure(commit: Commit, claim: Claim, state: JobState, error: str) -> Run:
-    error = printable(error)
-    failed = replace(state, holder=None, lease_us=None, inputs=None, failures=state.failures + 1, error=error)
-    jobs.save(commit.connection, claim.job.id, failed)
-    if failed.failures >= FAILURES_BEFORE_ALERT and not outbox.find_open(commit, *_alert_key(claim)):
-        outbox.open_alert(
-            commit, kinds.job_failing(claim.job.id, failed.failures, error), claim.job.experiment
-        )
+    error, failures = printable(error), state.failures + 1
+    _free(commit, claim, replace(state, inputs=None, failures=failures, error=error))
+    if failures >= FAILURES_BEFORE_ALERT and not _failure_alert(commit, claim):
+        outbox.open_alert(commit, kinds.job_failing(claim.job.id, failures, error), claim.job.experiment)
     return _add_run(commit, claim, "failed", error)
 
 
-def _alert_key(claim: Claim) -> tuple[str, str, str]:
-    return claim.job.id.experiment, kinds.JOB_FAILING, claim.job.id.kind
+def _failure_alert(commit: Commit, claim: Claim) -> Alert | None:
+    return outbox.find_open(commit, claim.job.id.experiment, kinds.JOB_FAILING, claim.job.id.kind)
 
 
 def _add_run(commit: Commit, claim: Claim, status: RunStatus, detail: str) -> Run:
-    run = Run(
-        job=claim.job.id,
-        monitor=claim.monitor,
-        started_at=claim.started_at,
-        finished_at=commit.at,
-        status=status,
-        detail=detail,
-    )
+    run = Run(claim.job.id, claim.monitor, claim.started_at, commit.at, status, detail)
     jobs.add_run(commit.connection, run)
     return run

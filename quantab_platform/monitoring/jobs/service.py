@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Literal
 
 from sqlalchemy import Connection
 
-from quantab_platform.domain.times import from_us, optional_iso
+from quantab_platform.domain.times import from_us
 from quantab_platform.errors import InputError
-from quantab_platform.monitoring.jobs import agenda
-from quantab_platform.monitoring.jobs.agenda import Job
+from quantab_platform.monitoring.jobs import schedule
+from quantab_platform.monitoring.jobs.schedule import Job
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
 from quantab_platform.store.monitor import jobs
-from quantab_platform.store.monitor.jobs import JobId, Run
+from quantab_platform.store.monitor.jobs import AboutJob, Run
 
 State = Literal["waiting", "due", "overdue", "running", "failing", "finished"]
 
@@ -23,10 +23,9 @@ OVERDUE_AFTER = timedelta(minutes=5)
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobStatus:
-    """A `finished` job belongs to an experiment that is over, and runs again only if late data comes."""
+class JobStatus(AboutJob):
+    """Where a job stands. A `finished` one's experiment is over, so it runs again only for late data."""
 
-    job: JobId
     schedule: str
     state: State
     last_run: datetime | None
@@ -34,47 +33,36 @@ class JobStatus:
     failures: int
     error: str | None
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "experiment": self.job.experiment or None,
-            "kind": self.job.kind,
-            "schedule": self.schedule,
-            "state": self.state,
-            "last_run": optional_iso(self.last_run),
-            "next_run": optional_iso(self.next_run),
-            "failures": self.failures,
-            "error": self.error,
-        }
-
 
 class Jobs:
+    """The service behind `platform.jobs`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def history(self, key: str | None = None, *, failed: bool = False, limit: int = 20) -> list[Run]:
         """Past runs, newest first."""
-        check_limit(limit)
         with self._store.read() as connection:
-            if key is not None:
-                definitions.experiment(connection, key)
+            check_listing(connection, key, limit)
             return jobs.runs(connection, experiment=key, failed=failed, limit=limit)
 
     def list(self, key: str | None = None) -> list[JobStatus]:
         with self._store.read() as connection:
-            if key is not None:
-                definitions.experiment(connection, key)
-            return [
-                each for each in statuses(connection, self._store.now()) if key in (None, each.job.experiment)
-            ]
+            check_listing(connection, key)
+            found = statuses(connection, self._store.now())
+        return [each for each in found if key in (None, each.job.experiment)]
 
 
-def check_limit(limit: int) -> None:
+def check_listing(connection: Connection, key: str | None, limit: int = 1) -> None:
+    """Refuse a limit that is out of range, or an experiment that does not exist."""
     if not 1 <= limit <= MAX_LISTED:
         raise InputError(f"The limit must be from 1 to {MAX_LISTED:,}, not {limit}.")
+    if key is not None:
+        definitions.experiment(connection, key)
 
 
 def statuses(connection: Connection, now: datetime) -> list[JobStatus]:
-    return [_status(connection, job, now) for job in agenda.listing(connection, now)]
+    return [_status(connection, job, now) for job in schedule.listing(connection, now)]
 
 
 def _status(connection: Connection, job: Job, now: datetime) -> JobStatus:
@@ -101,7 +89,7 @@ def _status(connection: Connection, job: Job, now: datetime) -> JobStatus:
 
 
 def _due_since(connection: Connection, job: Job, upcoming: datetime, now: datetime) -> datetime:
-    """A job that is due "now" became so when its lease lapsed, or its experiment changed, began or ended."""
+    """When a due job became so: its lease lapsed, or its experiment changed, began or ended."""
     if job.state and job.state.lease_us:
         return from_us(job.state.lease_us)
     if job.experiment is None or (job.state and job.state.plan == job.plan):

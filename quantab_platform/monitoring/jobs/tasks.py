@@ -13,8 +13,8 @@ from quantab_platform.lifecycle.retention import apply_retention
 from quantab_platform.monitoring import breaches
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.monitoring.jobs import inputs
-from quantab_platform.monitoring.jobs.agenda import Job
 from quantab_platform.monitoring.jobs.claims import JobOutcome
+from quantab_platform.monitoring.jobs.schedule import Job
 from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Commit, Store
 

@@ -1,13 +1,14 @@
 """Alerts, and the outbox of messages that announce them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any
+from typing import Any, ClassVar
 
 from sqlalchemy import Connection, Row, exists, func, insert, select, update
 
-from quantab_platform.domain.times import from_us, iso, optional_iso, to_us
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.store.tables import alerts, deliveries
 
 
@@ -24,7 +25,7 @@ class Cause:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delivery:
+class Delivery(Document):
     """One message for one destination. `due_at` is None once it was delivered or given up."""
 
     id: int
@@ -32,34 +33,33 @@ class Delivery:
     message_id: str
     payload: dict[str, Any]
     attempts: int
-    due_at: datetime | None
     delivered_at: datetime | None
+    due_at: datetime | None
     error: str | None
+
+    json_names: ClassVar = {"id": None, "message_id": None, "payload": None, "due_at": "next_attempt_at"}
 
     @property
     def state(self) -> str:
         return "delivered" if self.delivered_at else "pending" if self.due_at else "cancelled"
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "destination": self.destination,
-            "type": self.payload["type"],
-            "state": self.state,
-            "attempts": self.attempts,
-            "delivered_at": optional_iso(self.delivered_at),
-            "next_attempt_at": optional_iso(self.due_at),
-            "error": self.error,
-        }
+        head = {"destination": self.destination, "type": self.payload["type"], "state": self.state}
+        return head | super().to_dict()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Alert(Cause):
+class Alert(Cause, Document):
+    """A cause that was raised, and what has become of it."""
+
     id: int
     opened_at: datetime
     acknowledged_at: datetime | None = None
     note: str | None = None
     closed_at: datetime | None = None
     deliveries: tuple[Delivery, ...] = ()
+
+    json_names: ClassVar = dict.fromkeys(("experiment", "subject", "details"))
 
     @property
     def state(self) -> str:
@@ -68,20 +68,8 @@ class Alert(Cause):
         return "acknowledged" if self.acknowledged_at else "open"
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "kind": self.kind,
-            "experiment": self.experiment or None,
-            "state": self.state,
-            "title": self.title,
-            "message": self.message,
-            **self.details,
-            "opened_at": iso(self.opened_at),
-            "acknowledged_at": optional_iso(self.acknowledged_at),
-            "note": self.note,
-            "closed_at": optional_iso(self.closed_at),
-            "deliveries": [delivery.to_dict() for delivery in self.deliveries],
-        }
+        head = {"id": self.id, "kind": self.kind, "experiment": self.experiment or None, "state": self.state}
+        return head | {"title": self.title, "message": self.message} | self.details | super().to_dict()
 
 
 def add(connection: Connection, cause: Cause, at: datetime) -> Alert:
@@ -113,7 +101,7 @@ def find(
     after_id: int = 0,
     limit: int | None = None,
 ) -> list[Alert]:
-    """Open alerts first, then the newest."""
+    """The alerts that match: the open ones first, then the newest."""
     query = select(alerts).order_by(alerts.c.closed_us.is_not(None), alerts.c.id.desc()).limit(limit)
     if alert_id is not None:
         query = query.where(alerts.c.id == alert_id)
@@ -128,8 +116,8 @@ def find(
     if rows:
         of_these = deliveries.c.alert_id.in_(query.with_only_columns(alerts.c.id))
         for row in connection.execute(select(deliveries).where(of_these).order_by(deliveries.c.id)):
-            sent[row.alert_id].append(_delivery(row))
-    return [_alert(row, tuple(sent[row.id])) for row in rows]
+            sent[row.alert_id].append(Delivery(**_fields(Delivery, row)))
+    return [Alert(**_fields(Alert, row), deliveries=tuple(sent[row.id])) for row in rows]
 
 
 def enqueue(
@@ -154,9 +142,8 @@ def pending(connection: Connection) -> list[Delivery]:
         earlier.c.due_us.is_not(None),
     )
     query = select(deliveries).where(deliveries.c.due_us.is_not(None), ~overtakes)
-    return [
-        _delivery(row) for row in connection.execute(query.order_by(deliveries.c.due_us, deliveries.c.id))
-    ]
+    rows = connection.execute(query.order_by(deliveries.c.due_us, deliveries.c.id))
+    return [Delivery(**_fields(Delivery, row)) for row in rows]
 
 
 def begin_attempt(connection: Connection, delivery: Delivery, until: datetime) -> None:
@@ -176,35 +163,10 @@ def mark_failed(connection: Connection, delivery: Delivery, error: str, retry_at
     connection.execute(update(deliveries).where(undelivered), values)
 
 
-def _alert(row: Row[Any], sent: tuple[Delivery, ...]) -> Alert:
-    return Alert(
-        id=row.id,
-        experiment=row.experiment,
-        kind=row.kind,
-        subject=row.subject,
-        title=row.title,
-        message=row.message,
-        details=row.details,
-        opened_at=from_us(row.opened_us),
-        acknowledged_at=_time(row.acknowledged_us),
-        note=row.note,
-        closed_at=_time(row.closed_us),
-        deliveries=sent,
-    )
-
-
-def _delivery(row: Row[Any]) -> Delivery:
-    return Delivery(
-        id=row.id,
-        destination=row.destination,
-        message_id=row.message_id,
-        payload=row.payload,
-        attempts=row.attempts,
-        due_at=_time(row.due_us),
-        delivered_at=_time(row.delivered_us),
-        error=row.error,
-    )
-
-
-def _time(time_us: int | None) -> datetime | None:
-    return None if time_us is None else from_us(time_us)
+def _fields(record: type, row: Row[Any]) -> dict[str, Any]:
+    """The row's cells that are fields of the dataclass. A column `x_us` holds the time `x_at`."""
+    cells = row._asdict()
+    for name in row._fields:
+        if name.endswith("_us"):
+            cells[f"{name.removesuffix('_us')}_at"] = None if cells[name] is None else from_us(cells[name])
+    return {field.name: cells[field.name] for field in fields(record) if field.name in cells}

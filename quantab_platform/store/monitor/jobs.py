@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
-from quantab_platform.domain.times import from_us, iso, to_us
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.store.tables import job_runs, jobs
 
 RunStatus = Literal["ok", "skipped", "failed"]
@@ -16,7 +17,7 @@ RUNS_KEPT = 100
 
 
 class JobId(NamedTuple):
-    """`experiment` is empty for a job that serves the whole store."""
+    """A job's name. `experiment` is empty for a job that serves the whole store."""
 
     experiment: str
     kind: str
@@ -27,37 +28,39 @@ class JobId(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class JobState:
-    """A job that has started at least once. `holder` is the monitor that is running it now."""
+    """What the store keeps of a job between its runs. `holder` is the monitor that is running it now."""
 
-    fence: int
-    holder: str | None
-    lease_us: int | None
-    started_us: int
-    plan: str
-    inputs: str | None
-    failures: int
-    error: str | None
+    fence: int = 0
+    holder: str | None = None
+    lease_us: int | None = None
+    started_us: int = 0
+    plan: str = ""
+    inputs: str | None = None
+    failures: int = 0
+    error: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Run:
+@dataclass(frozen=True)
+class AboutJob(Document):
+    """A record about one job, whose JSON begins with that job's experiment and kind."""
+
     job: JobId
+
+    def to_dict(self) -> dict[str, Any]:
+        body = super().to_dict()
+        experiment, kind = body.pop("job")
+        return {"experiment": experiment or None, "kind": kind, **body}
+
+
+@dataclass(frozen=True)
+class Run(AboutJob):
+    """One finished run of a job."""
+
     monitor: str
     started_at: datetime
     finished_at: datetime
     status: RunStatus
     detail: str
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "experiment": self.job.experiment or None,
-            "kind": self.job.kind,
-            "monitor": self.monitor,
-            "started_at": iso(self.started_at),
-            "finished_at": iso(self.finished_at),
-            "status": self.status,
-            "detail": self.detail,
-        }
 
 
 def states(connection: Connection, job: JobId | None = None) -> dict[JobId, JobState]:
@@ -94,7 +97,7 @@ def add_run(connection: Connection, run: Run) -> None:
 
 
 def runs(connection: Connection, *, experiment: str | None, failed: bool, limit: int) -> list[Run]:
-    """Newest first."""
+    """Past runs, newest first."""
     query = select(job_runs).order_by(job_runs.c.id.desc()).limit(limit)
     if experiment is not None:
         query = query.where(job_runs.c.experiment == experiment)

@@ -8,7 +8,7 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from quantab_platform.errors import InputError
-from quantab_platform.monitoring.alerts import delivery, senders
+from quantab_platform.monitoring.alerts import outbox, senders
 from quantab_platform.store import definitions
 from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
 from tests.support.receiver import eventually
@@ -49,30 +49,30 @@ def test_retries_back_off_never_give_up_and_survive_a_jump_back(platform, clock,
     breached(platform)
     waits = []
     for _ in range(9):
-        assert delivery.due_destinations(platform.store) == ["ops"]
-        delivery.deliver(platform.store, "ops")
-        assert delivery.due_destinations(platform.store) == []
+        assert outbox.due_destinations(platform.store) == ["ops"]
+        outbox.deliver(platform.store, "ops")
+        assert outbox.due_destinations(platform.store) == []
         waits.append((platform.alerts.get(1).deliveries[0].due_at - clock.now) / SECOND)
         clock.advance(waits[-1] * SECOND)
     assert waits == [5, 10, 20, 40, 80, 160, 300, 300, 300]
     clock.advance(-DAY)
     receiver.start()
-    assert delivery.deliver(platform.store, "ops") == 1
+    assert outbox.deliver(platform.store, "ops") == 1
 
 
 def test_a_message_in_flight_is_left_alone_until_its_sender_is_surely_dead(platform, clock, receiver):
     add_destination(platform.store, "ops", receiver.start().url)
     breached(platform)
     receiver.answering.clear()
-    stuck = threading.Thread(target=delivery.deliver, args=(platform.store, "ops"))
+    stuck = threading.Thread(target=outbox.deliver, args=(platform.store, "ops"))
     stuck.start()
     eventually(lambda: receiver.requests)
-    assert delivery.due_destinations(platform.store, eager=True) == []
+    assert outbox.due_destinations(platform.store, eager=True) == []
     clock.advance(2 * MINUTE)
-    assert delivery.due_destinations(platform.store) == ["ops"]
+    assert outbox.due_destinations(platform.store) == ["ops"]
     receiver.answering.set()
     stuck.join()
-    assert delivery.due_destinations(platform.store) == []
+    assert outbox.due_destinations(platform.store) == []
 
 
 def test_a_recovery_does_not_overtake_its_alert(platform, receiver):

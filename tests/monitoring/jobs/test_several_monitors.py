@@ -15,7 +15,8 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from quantab_platform import Platform
 from quantab_platform.domain.times import from_us
 from quantab_platform.errors import ConflictError, StoreUnavailableError
-from quantab_platform.monitoring.jobs import agenda, claims, dispatcher, polling, tasks
+from quantab_platform.monitoring.jobs import loop, schedule, tasks
+from quantab_platform.monitoring.jobs.claims import Claims
 from quantab_platform.monitoring.monitor import LEASE, Monitor
 from quantab_platform.store.monitor import jobs
 from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
@@ -38,8 +39,8 @@ Platform(sys.argv[1]).monitor.run()
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr(polling, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(dispatcher, "STOP_SECONDS", 0.2)
+    monkeypatch.setattr("quantab_platform.monitoring.monitor.POLL_SECONDS", 0.05)
+    monkeypatch.setattr(loop, "STOP_SECONDS", 0.2)
 
 
 @contextmanager
@@ -110,14 +111,15 @@ def test_the_work_of_a_monitor_killed_mid_job_is_taken_over(platform, database_u
 @pytest.mark.parametrize("jump", [LEASE, -DAY])
 def test_a_stalled_monitor_cannot_write_after_a_takeover(platform, jump):
     watched = Watched(platform).feed(100, slowdown=2)
-    (job,) = agenda.due(platform.store, sweep=True)
-    claim = claims.take(platform.store, job, "stalled", LEASE)
+    (job,) = schedule.due(platform.store, sweep=True)
+    stalled = Claims(platform.store, LEASE)
+    claim = stalled.take(job)
     outcome = tasks.perform(platform.store, job)
-    assert claims.take(platform.store, job, "rival", LEASE) is None
+    assert Claims(platform.store, LEASE).take(job) is None
     assert len(watched.tick(jump).runs) == 1
-    claims.renew(platform.store, [claim], HOUR)
-    assert claims.finish(platform.store, claim, outcome) is None
-    assert claims.fail(platform.store, claim, "Too late.") is None
+    stalled.renew()
+    assert stalled.finish(claim, outcome) is None
+    assert stalled.fail(claim, "Too late.") is None
     assert (len(platform.results.list()), len(watched.alerts)) == (1, 1)
     assert [job.state for job in platform.jobs.list()] == ["waiting"]
 
@@ -148,7 +150,7 @@ def test_a_hung_job_is_given_up_and_run_again(platform, clock, monkeypatch):
     with stuck(monkeypatch, "evaluate") as entered, running(Monitor(platform.store, lease=0.2 * SECOND)):
         assert entered.wait(60)
         with monkeypatch.context() as patch:
-            patch.setattr(agenda.Job, "time_limit", 0 * SECOND)
+            patch.setattr(schedule.Job, "time_limit", 0 * SECOND)
             (failure,) = eventually(platform.jobs.history)
         assert "did not finish" in failure.detail
         clock.advance(MINUTE)

@@ -32,7 +32,10 @@ _DAILY = Schedule(interval=timedelta(days=1))
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """`plan` is a digest of the definition, and `over_since` is when the experiment ended or stopped."""
+    """One kind of recurring work, for one experiment or for the whole store.
+
+    `plan` is a digest of the definition, and `over_since` is when the experiment ended or stopped.
+    """
 
     id: JobId
     schedule: Schedule
@@ -63,7 +66,7 @@ class Job:
         return state.lease_us > to_us(now)
 
     def next_run(self, now: datetime) -> datetime | None:
-        """None while it runs, and when it has no more runs. Runs that were missed collapse into one."""
+        """When it is next due: None while it runs, or has no more runs. Missed runs collapse into one."""
         if self.is_running(now):
             return None
         state = self.state
@@ -122,13 +125,13 @@ def _is_due(connection: Connection, job: Job, now: datetime, sweep: bool, early:
 
 
 def _awaits_recovery(connection: Connection, job: Job) -> bool:
-    """Exposures after a stop recover by time alone, with no change in the data."""
+    """Whether an alert on exposures after a stop is open. It recovers by time alone, with no new data."""
     open_alerts = alerts.find(connection, experiment=job.id.experiment, only_open=True)
     return any(alert.kind == kinds.AFTER_STOP for alert in open_alerts)
 
 
 def _has_expired(job: Job, retention: timedelta, now: datetime) -> bool:
-    """Once retention may have thinned its events, another run would bury the true result."""
+    """Whether retention may have thinned its events, so that another run would bury the true result."""
     if job.over_since is None or job.state is None:
         return False
     return now - job.over_since >= retention and from_us(job.state.started_us) >= job.over_since
