@@ -4,11 +4,12 @@ import io
 import logging
 import sys
 import traceback
+from collections import Counter
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from quantab_platform.cli import common
 from quantab_platform.domain.text import suggestion
@@ -57,13 +58,37 @@ SECTIONS = {
 COMMANDS = [name for section in SECTIONS.values() for name in section]
 
 
+class _OptionsOnce:
+    """A command that refuses a second value for an option that takes one. Typer would keep the last."""
+
+    def parse_args(self: Any, ctx: Any, args: list[str]) -> Any:
+        *_, typed = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(typed).items():
+            if count == 1 or option.multiple or ctx.resilient_parsing:
+                continue
+            if not option.is_flag or option.secondary_opts:
+                names = "/".join(option.opts + option.secondary_opts)
+                ctx.fail(f"{names} takes one value, and is given {count} times. Give it once.")
+        return super().parse_args(ctx, args)  # type: ignore[misc]
+
+
+class _Command(_OptionsOnce, TyperCommand):
+    """A subcommand."""
+
+
+class _Group(_OptionsOnce, TyperGroup):
+    """A group of subcommands."""
+
+
 def load_command(name: str) -> Any:
     """Build one subcommand. It is typed `Any` because typer keeps its command classes private."""
     module_app: typer.Typer = import_module(f"quantab_platform.cli.commands.{name}").app
+    for each in module_app.registered_commands:
+        each.cls = _Command
     is_group = len(module_app.registered_commands) != 1 or module_app.registered_callback is not None
     # Plain help takes brackets literally, and spares every `--help` the import of Rich.
     parent = typer.Typer(rich_markup_mode=None)
-    parent.add_typer(module_app, name=name if is_group else None)
+    parent.add_typer(module_app, name=name if is_group else None, cls=_Group)
     (command,) = typer.main.get_group(parent).commands.values()
     command.name = name
     if isinstance(command, TyperGroup):
@@ -71,8 +96,8 @@ def load_command(name: str) -> Any:
     return command
 
 
-class _Quantab(TyperGroup):
-    """Loads subcommands on demand, and turns expected failures into a message and an exit code."""
+class _Quantab(_Group):
+    """The root command. It loads subcommands on demand, and gives expected failures their exit code."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return COMMANDS

@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from quantab_platform import __version__
 from quantab_platform.cli import common
 from quantab_platform.cli.main import app, main
+from tests.docs.cli_reference import walk
 
 HEAVY = {"numpy", "sqlalchemy", "pydantic", "duckdb", "scipy", "fastapi"}
 
@@ -127,3 +129,24 @@ def test_logs_and_progress_stay_off_standard_output(capsys, monkeypatch):
     out, error = capsys.readouterr()
     assert out == ""
     assert error.endswith("INFO opened postgresql://me:***@db\nReading: 25%\n")
+
+
+def test_no_command_drops_a_repeated_option():
+    contexts = list(walk())
+    assert len(contexts) > 40
+    for context in contexts:
+        for option in context.command.params:
+            if option.param_type_name != "option" or option.multiple:
+                continue
+            twice = (
+                [*option.opts[:1], *option.secondary_opts] if option.is_flag else [option.opts[0], "1"] * 2
+            )
+            if len(twice) > 1:
+                with pytest.raises(typer.TyperException, match="given 2 times"):
+                    context.command.make_context(context.info_name, twice)
+
+
+def test_a_repeated_option_is_wrong_usage_and_changes_nothing(cli):
+    result = cli("metric", "add", "lcp", "--unit", "ms", "--unit=s")
+    assert (result.exit_code, "--unit takes one value" in result.stderr) == (2, True)
+    assert cli("metric", "add", "lcp", "--unit", "ms", "--json", "--json").exit_code == 0
