@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from quantab_platform.analysis.model import Analysis
     from quantab_platform.analysis.planning import PlanReport
     from quantab_platform.catalog.apply import Applied
-    from quantab_platform.catalog.experiments import Experiments
-    from quantab_platform.catalog.guardrails import Guardrails
+    from quantab_platform.catalog.experiments import Experiments, Guardrails
     from quantab_platform.catalog.keys import Keys
     from quantab_platform.catalog.metrics import Metrics
     from quantab_platform.domain.experiment import IdColumn
@@ -67,7 +66,7 @@ class Platform:
 
     @cached_property
     def guardrails(self) -> "Guardrails":
-        from quantab_platform.catalog.guardrails import Guardrails
+        from quantab_platform.catalog.experiments import Guardrails
 
         return Guardrails(self.store)
 

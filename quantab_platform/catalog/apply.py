@@ -1,27 +1,70 @@
-"""Making the store match a file of definitions, in one commit or not at all."""
+"""Making the store match a file of definitions, in one commit or not at all.
 
-from collections.abc import Iterator, Sequence
+A file is laid over the stored definitions, so that what operators did by command survives. What it gives
+wins. What it leaves out returns to the default if a file set it, and otherwise stays.
+"""
+
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, fields
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
-from quantab_platform.catalog import experiments, metrics
-from quantab_platform.catalog.config import DefinitionFile, load, located
+from sqlalchemy import Connection
+
+from quantab_platform.catalog import experiments, metrics, rules, spec
 from quantab_platform.catalog.descriptions import Difference, differences
-from quantab_platform.catalog.merging import APPLY_NOTE, merge_experiment, merge_metric
-from quantab_platform.catalog.notes import experiment_notes, metric_notes, settings_notes
+from quantab_platform.catalog.spec import Table, located
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.destination import Destination
+from quantab_platform.domain.experiment import STEERED_FIELDS, Experiment, Variant
+from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import Settings
-from quantab_platform.errors import ConflictError
+from quantab_platform.domain.source import Source
+from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.units import format_share
+from quantab_platform.errors import ConflictError, InputError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
-from quantab_platform.store.definitions import Definition, Kind
+from quantab_platform.store.definitions import Definition, Kind, Version
 
 Action = Literal["created", "updated", "removed", "unchanged"]
 
+MAX_BYTES = 1_000_000
+APPLY_NOTE = "apply"
+# Coverage is here because its default, everyone, must never arrive unasked.
+_KEPT_UNLESS_GIVEN = ("coverage", *STEERED_FIELDS)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class DefinitionFile:
+    """A file's sections. Each entry holds the fields that the file gives, and may hold a secret."""
+
+    store: Settings | None = field(default=None, repr=False)
+    metrics: Mapping[str, Table] = field(default_factory=dict, repr=False)
+    destinations: Mapping[str, Table] = field(default_factory=dict, repr=False)
+    sources: Mapping[str, Table] = field(default_factory=dict, repr=False)
+    experiments: Mapping[str, Table] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RemovableDestination(Destination):
+    """A destination as a file gives it."""
+
+    remove: bool = False
+
+
+_SECTIONS = {"metrics": Metric, "destinations": Destination, "sources": Source, "experiments": Experiment}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Document):
+    """What became of one definition."""
+
     kind: Kind
     name: str
     action: Action
@@ -30,22 +73,12 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Applied:
+class Applied(Document):
     """What became of each definition in the file or, in a dry run, what would."""
 
     dry_run: bool
+    changed: int
     definitions: tuple[Change, ...]
-
-    @property
-    def changed(self) -> int:
-        return sum(change.action != "unchanged" for change in self.definitions)
-
-    def to_dict(self) -> dict[str, Any]:
-        changes = [
-            {**vars(each), "differences": list(map(asdict, each.differences)), "notes": list(each.notes)}
-            for each in self.definitions
-        ]
-        return {"dry_run": self.dry_run, "changed": self.changed, "definitions": changes}
 
 
 def apply(store: Store, path: str | Path, dry_run: bool = False) -> Applied:
@@ -57,11 +90,52 @@ def apply(store: Store, path: str | Path, dry_run: bool = False) -> Applied:
         changes += _remove_destinations(commit, config)
         for experiment in definitions.experiments(commit.connection):
             experiments.check_references(commit.connection, experiment)
-    return Applied(dry_run=dry_run, definitions=tuple(changes))
+    changed = sum(change.action != "unchanged" for change in changes)
+    return Applied(dry_run=dry_run, changed=changed, definitions=tuple(changes))
+
+
+def load(path: Path) -> DefinitionFile:
+    """Read and check a file, as far as that can be done without a store."""
+    with located(str(path)):
+        sections = spec.read(DefinitionFile, _parse(path), in_file=True)
+        for section, kind in _SECTIONS.items():
+            for name, table in sections.get(section, {}).items():
+                with located(f"[{section}.{name}]"):
+                    sections[section][name] = _entry(kind, name, table)
+    return DefinitionFile(**sections)
+
+
+def _entry(kind: type, name: str, table: Table) -> Table:
+    """The checked fields of one table. A destination that is to be removed has none."""
+    if kind is Destination:
+        table = spec.read(_RemovableDestination, table)
+        if table.pop("remove", False):
+            return {}
+    given = spec.read(kind, table, in_file=True)
+    kind(**{"key" if kind is Experiment else "name": name}, **given)
+    return given
+
+
+def _parse(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{error.strerror}. Give the path of a TOML file of definitions.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"The file is larger than {MAX_BYTES:,} bytes. Split it, and apply each part.")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError("The file is not in UTF-8, which TOML requires. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"This is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise InputError("Lists or tables are nested too deeply. Definitions need four levels.") from None
 
 
 class _RollBack(Exception):
-    pass
+    """Ends a dry run's commit."""
 
 
 @contextmanager
@@ -83,37 +157,39 @@ def _change(old: Definition | None, new: Definition, notes: Sequence[str] = ()) 
 
 def _put_whole(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     """Store the definitions that only files make, each of which replaces the last whole."""
-    for definition in (config.settings, *config.destinations.values(), *config.sources.values()):
+    destinations = [Destination(name=name, **given) for name, given in config.destinations.items() if given]
+    sources = [Source(name=name, **given) for name, given in config.sources.items()]
+    for definition in (config.store, *destinations, *sources):
         if definition is not None:
             old = definitions.find(commit.connection, *definitions.identify(definition))
             if old != definition:
                 definitions.save(commit, definition, APPLY_NOTE)
             yield _change(
-                old, definition, settings_notes(definition) if isinstance(definition, Settings) else ()
+                old, definition, rules.settings_notes(definition) if isinstance(definition, Settings) else ()
             )
 
 
 def _put_metrics(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     connection = commit.connection
     before = {name: definitions.find(connection, "metric", name) for name in config.metrics}
-    merged = [merge_metric(connection, name, given) for name, given in config.metrics.items()]
+    merged = [_merge_metric(connection, name, given) for name, given in config.metrics.items()]
     metrics.save(commit, merged, APPLY_NOTE)
     for metric in merged:
         metrics.check_inherited(connection, metric.name, config.metrics[metric.name])
-        yield _change(before[metric.name], metric, metric_notes(connection, metric))
+        yield _change(before[metric.name], metric, rules.metric_notes(connection, metric))
 
 
 def _put_experiments(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     for key, given in config.experiments.items():
         with located(f"[experiments.{key}]"):
             old = definitions.find(commit.connection, "experiment", key)
-            merged, notes = merge_experiment(commit.connection, key, given)
+            merged, notes = _merge_experiment(commit.connection, key, given)
             saved = experiments.save(commit, merged, APPLY_NOTE)
-        yield _change(old, saved, notes + experiment_notes(commit.connection, saved))
+        yield _change(old, saved, notes + rules.experiment_notes(commit.connection, saved))
 
 
 def _remove_destinations(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
-    for name in [name for name, destination in config.destinations.items() if destination is None]:
+    for name in [name for name, given in config.destinations.items() if not given]:
         for experiment in definitions.experiments(commit.connection):
             if name in experiment.destination_names:
                 raise ConflictError(
@@ -123,3 +199,76 @@ def _remove_destinations(commit: Commit, config: DefinitionFile) -> Iterator[Cha
         if old := definitions.find(commit.connection, "destination", name):
             definitions.remove(commit, old, APPLY_NOTE)
         yield Change(kind="destination", name=name, action="removed" if old else "unchanged")
+
+
+def _merge_metric(connection: Connection, name: str, given: Mapping[str, Any]) -> Metric:
+    history = definitions.history(connection, "metric", name)
+    return Metric(**{**_set_by_command(history, Metric), "name": name, **given})
+
+
+def _merge_experiment(
+    connection: Connection, key: str, given: Mapping[str, Any]
+) -> tuple[Experiment, list[str]]:
+    """The experiment to store, and notes on where it differs from the file."""
+    old: Experiment | None = definitions.find(connection, "experiment", key)
+    if old is None:
+        return Experiment(key=key, **given), []
+    history = definitions.history(connection, "experiment", key)
+    merged = {**_set_by_command(history, Experiment), "guardrails": (), **given, "key": key}
+    merged |= {name: getattr(old, name) for name in _KEPT_UNLESS_GIVEN if name not in given}
+    notes = []
+    if old.stopped_at is not None:
+        notes.append(f"It stays stopped. Only `quantab experiment resume {shell_word(key)}` resumes it.")
+    if merged["coverage"] < old.coverage and _by_command(history, attrgetter("coverage")):
+        merged["coverage"] = old.coverage
+        notes.append(f"Its coverage stays at {format_share(old.coverage)}, where a command raised it.")
+    if old.phases:
+        _require_recorded_split(old, given["variants"])
+        merged["variants"] = old.variants
+        notes.append(f"It stays in phase {old.phase_count}, with that phase's weights.")
+    for guardrail in _unlisted_guardrails(history, old, merged["guardrails"]):
+        merged["guardrails"] += (guardrail,)
+        notes.append(f"It keeps its guardrail on {guardrail.measure}, which a command added.")
+    return Experiment(**merged), notes
+
+
+def _by_command(history: Sequence[Version], read: Callable[[Any], object]) -> bool:
+    """Whether a command, and not a file, gave `read(definition)` its present value."""
+    present = read(history[-1].definition)
+    origin = history[-1]
+    for version in reversed(history):
+        if read(version.definition) != present:
+            break
+        origin = version
+    return origin.note != APPLY_NOTE
+
+
+def _set_by_command(history: Sequence[Version], kind: type[Metric | Experiment]) -> dict[str, Any]:
+    names = [field.name for field in fields(kind)] if history else []
+    return {
+        name: getattr(history[-1].definition, name)
+        for name in names
+        if _by_command(history, attrgetter(name))
+    }
+
+
+def _unlisted_guardrails(
+    history: Sequence[Version], old: Experiment, listed: Sequence[Guardrail]
+) -> list[Guardrail]:
+    """The guardrails that a command added and the file does not mention."""
+    measures = {guardrail.measure for guardrail in listed}
+    unlisted = [guardrail for guardrail in old.guardrails if guardrail.measure not in measures]
+    return [each for each in unlisted if _by_command(history, partial(_guards, each.measure))]
+
+
+def _guards(measure: Measure, experiment: Experiment) -> bool:
+    return any(guardrail.measure == measure for guardrail in experiment.guardrails)
+
+
+def _require_recorded_split(old: Experiment, wanted: Sequence[Variant]) -> None:
+    if not any(rules.same_split(wanted, split) for split in old.splits):
+        raise ConflictError(
+            f"The variants match no phase of {old.key!r}. Write the present ones, "
+            f"{', '.join(map(str, old.window().variants))}, or first record the new split with "
+            f"`quantab experiment phase {shell_word(old.key)} --variant NAME=WEIGHT ...`."
+        )

@@ -1,10 +1,11 @@
 """Definitions in words: for showing one, and for saying how two versions differ."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.guardrail import Guardrail
@@ -15,9 +16,19 @@ from quantab_platform.domain.times import brief_time, format_duration
 from quantab_platform.domain.units import format_share, plain_number
 from quantab_platform.store.definitions import Definition, Version
 
+# The fields of an experiment that people know by another name, or None for those not shown as one line.
+_LABELS = {
+    "measures": "metrics",
+    "pauses": "paused",
+    "stopped_at": "stopped",
+    "id_column": "id",
+    "live_aa": "live A/A",
+    **dict.fromkeys(("key", "phases", "guardrails", "end_moved")),
+}
+
 
 @dataclass(frozen=True)
-class Difference:
+class Difference(Document):
     """One field before and after a change, in words. None is a field that is not set."""
 
     field: str
@@ -36,7 +47,7 @@ class Revision:
     differences: tuple[Difference, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.version.to_dict(), "differences": [asdict(each) for each in self.differences]}
+        return {**self.version.to_dict(), "differences": [each.to_dict() for each in self.differences]}
 
 
 def revisions(versions: Sequence[Version]) -> list[Revision]:
@@ -81,7 +92,8 @@ def guardrail_text(guardrail: Guardrail) -> str:
 
 
 def _experiment_fields(experiment: Experiment) -> dict[str, Any]:
-    return {
+    """The fields that need their own words or place, and then all the others."""
+    fields = {
         "description": experiment.description,
         "variants": experiment.variants,
         **{
@@ -97,18 +109,18 @@ def _experiment_fields(experiment: Experiment) -> dict[str, Any]:
         "stopped": experiment.stopped_at,
         "stop reason": experiment.stop_reason,
         "id": experiment.id_column,
-        "lookback": format_duration(experiment.lookback),
+        "lookback": experiment.lookback,
         "source": experiment.source,
         "owner": experiment.owner,
         "runbook": experiment.runbook,
         "notify": experiment.notify,
         "live A/A": experiment.live_aa or None,
         "schedules": [f"{job}={experiment.schedule(job)}" for job in JOBS],
-        "quiet after": format_duration(experiment.quiet_after),
-        "alpha": experiment.alpha,
-        "planned events": experiment.planned_events,
-        "variance reduction": experiment.variance_reduction,
     }
+    for name, value in vars(experiment).items():
+        if label := _LABELS.get(name, name.replace("_", " ")):
+            fields.setdefault(label, value)
+    return fields
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
@@ -126,6 +138,8 @@ def _text(value: object) -> str:
         return plain_number(value)
     if isinstance(value, datetime):
         return brief_time(value)
+    if isinstance(value, timedelta):
+        return format_duration(value)
     if isinstance(value, list | tuple):
         return ", ".join(map(_text, value))
     return "" if value is None else str(value)

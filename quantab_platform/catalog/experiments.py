@@ -1,33 +1,27 @@
-"""Creating experiments and steering them: ramps, phases, stops and resumptions."""
+"""Creating experiments and steering them: guardrails, ramps, phases, stops and resumptions."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date, datetime
-from typing import Any, Unpack
+from typing import Any
 
 from sqlalchemy import Connection
 
 from quantab_platform.catalog import rules
 from quantab_platform.catalog.descriptions import Revision, revisions
-from quantab_platform.catalog.notes import experiment_notes
-from quantab_platform.catalog.options import (
-    ExperimentOptions,
-    Variants,
-    check_known,
-    read_fields,
-    read_variants,
-)
-from quantab_platform.catalog.schedules import next_due
+from quantab_platform.catalog.schedules import next_by_cron
 from quantab_platform.domain.experiment import Experiment, Pause, Phase, State, Variant
+from quantab_platform.domain.guardrail import Guardrail, Tolerance
 from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, shell_word
 from quantab_platform.domain.times import brief_time, parse_time
-from quantab_platform.domain.units import parse_share
-from quantab_platform.errors import ConflictError, InputError
+from quantab_platform.errors import ConflictError, InputError, NotFoundError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events import streams
+
+Variants = Mapping[str, float | None] | Iterable[str | Variant]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,18 +46,18 @@ class ExperimentSummary:
 
 
 class Experiments:
+    """`Platform.experiments`. Options are named as in a file of definitions."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def create(
-        self,
-        key: str,
-        variants: Variants,
-        metrics: Iterable[str | Measure] = (),
-        **options: Unpack[ExperimentOptions],
+        self, key: str, variants: Variants, metrics: Iterable[str | Measure] = (), **options: Any
     ) -> Experiment:
         """Register an experiment. `variants` is like `{"control": 50, "treatment": 50}`, control first."""
-        experiment = Experiment(key=key, **_read(options, variants=variants, metrics=metrics))
+        experiment = Experiment(
+            key=key, **_read(Experiment, options, variants=variants or (), metrics=metrics)
+        )
         with self._store.write(create=True) as commit:
             if definitions.find(commit.connection, "experiment", key):
                 raise ConflictError(
@@ -79,19 +73,19 @@ class Experiments:
         variants: Variants | None = None,
         metrics: Iterable[str | Measure] | None = None,
         correct: str | None = None,
-        **options: Unpack[ExperimentOptions],
+        **options: Any,
     ) -> Experiment:
         """Change the given options. `correct` is the reason to mend a wrong description of what ran."""
-        fields = _read(options, variants=variants, metrics=metrics)
-        with editing(self._store, key) as (commit, old):
+        fields = _read(Experiment, options, variants=variants, metrics=metrics)
+        with _editing(self._store, key) as (commit, old):
             fields["schedules"] = {**old.schedules, **fields.get("schedules", {})}
             note = rules.note_for("set", correct)
             return save(commit, replace(old, **fields), note, correction=correct is not None)
 
     def ramp(self, key: str, coverage: str | float) -> Experiment:
         """Let a larger share of users enter. Nobody changes variant."""
-        share = parse_share("coverage", coverage)
-        with editing(self._store, key) as (commit, old):
+        share = _read(Experiment, {"coverage": coverage})["coverage"]
+        with _editing(self._store, key) as (commit, old):
             if share < old.coverage:
                 raise rules.lower_coverage(old)
             _require_open(old, commit.at)
@@ -99,10 +93,11 @@ class Experiments:
 
     def phase(self, key: str, variants: Variants = (), start: str | date | None = None) -> Experiment:
         """Open a new window from `start` (by default now), in which the split is `variants`."""
-        with editing(self._store, key) as (commit, old):
+        split = _read(Experiment, {"variants": variants})["variants"]
+        with _editing(self._store, key) as (commit, old):
             begins = _past_time("A phase", start, commit.at)
             _require_open(old, begins)
-            phase = Phase(start=begins, variants=_reweighted(old, read_variants(variants)))
+            phase = Phase(start=begins, variants=_reweighted(old, split))
             return save(commit, replace(old, phases=(*old.phases, phase)), "phase")
 
     def stop(self, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:
@@ -111,7 +106,7 @@ class Experiments:
 
     def resume(self, key: str) -> Experiment:
         """Serve the variants again. The time since the stop is recorded as a pause."""
-        with editing(self._store, key) as (commit, old):
+        with _editing(self._store, key) as (commit, old):
             if old.stopped_at is None:
                 return old
             pauses = (*old.pauses, Pause(start=old.stopped_at, end=max(old.stopped_at, commit.at)))
@@ -139,8 +134,53 @@ class Experiments:
             ]
 
 
+class Guardrails:
+    """`Platform.guardrails`. Each change is a new version of the experiment, so none is forgotten."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def add(self, key: str, measure: str | Measure, tolerance: str | Tolerance, **options: Any) -> Guardrail:
+        """Guard a measure such as `page_load:p90` against more harm than `tolerance`, such as `5%`."""
+        guardrail = Guardrail(**_read(Guardrail, {**options, "metric": measure, "tolerance": tolerance}))
+        with _editing(self._store, key) as (commit, experiment):
+            if any(each.measure == guardrail.measure for each in experiment.guardrails):
+                raise ConflictError(
+                    f"{key!r} already has a guardrail on {guardrail.measure}. Change it with "
+                    f"`quantab guardrail set {shell_word(key)} {shell_word(guardrail.measure)}`."
+                )
+            save(commit, replace(experiment, guardrails=(*experiment.guardrails, guardrail)), "guardrail add")
+        return guardrail
+
+    def set(
+        self, key: str, measure: str | Measure, tolerance: str | Tolerance | None = None, **options: Any
+    ) -> Guardrail:
+        with _editing(self._store, key) as (commit, experiment):
+            old = _guardrail(experiment, measure)
+            new = replace(old, **_read(Guardrail, options, metric=measure, tolerance=tolerance))
+            guardrails = tuple(new if each is old else each for each in experiment.guardrails)
+            save(commit, replace(experiment, guardrails=guardrails), "guardrail set")
+        return new
+
+    def remove(self, key: str, measure: str | Measure) -> Guardrail:
+        with _editing(self._store, key) as (commit, experiment):
+            old = _guardrail(experiment, measure)
+            guardrails = tuple(each for each in experiment.guardrails if each is not old)
+            save(commit, replace(experiment, guardrails=guardrails), "guardrail remove")
+        return old
+
+    def list(self, key: str | None = None) -> Sequence[tuple[str, Guardrail]]:
+        """Each guardrail after its experiment's key: of one experiment, or of all."""
+        with self._store.read() as connection:
+            if key is None:
+                experiments = definitions.experiments(connection)
+            else:
+                experiments = [definitions.experiment(connection, key)]
+        return [(each.key, guardrail) for each in experiments for guardrail in each.guardrails]
+
+
 @contextmanager
-def editing(store: Store, key: str) -> Iterator[tuple[Commit, Experiment]]:
+def _editing(store: Store, key: str) -> Iterator[tuple[Commit, Experiment]]:
     """A commit, and the experiment as it stands in it: no other change can come between."""
     with store.write() as commit:
         yield commit, definitions.experiment(commit.connection, key)
@@ -154,7 +194,8 @@ def save(commit: Commit, experiment: Experiment, note: str, *, correction: bool 
         experiment = rules.check_experiment(old, experiment, commit.at, correction=correction)
     check_references(connection, experiment)
     for schedule in experiment.schedules.values():
-        next_due(schedule, commit.at)
+        if schedule.cron is not None:
+            next_by_cron(schedule.cron, commit.at)
     if experiment != old:
         definitions.save(commit, experiment, note)
     return experiment
@@ -184,9 +225,11 @@ def stop(commit: Commit, key: str, reason: str | None = None, at: str | date | N
     return stopped
 
 
-def _read(options: Mapping[str, Any], **lists: Any) -> dict[str, Any]:
-    check_known("option", options, ExperimentOptions.__annotations__)
-    return read_fields({**options, **{name: value for name, value in lists.items() if value is not None}})
+def _read(kind: type, options: Mapping[str, Any], **arguments: Any) -> dict[str, Any]:
+    """The fields that `options` stand for, with those `arguments` that are not None."""
+    from quantab_platform.catalog import spec  # A stop or a listing need not wait for pydantic.
+
+    return spec.read(kind, {**options, **{name: v for name, v in arguments.items() if v is not None}})
 
 
 def _past_time(what: str, given: str | date | None, now: datetime) -> datetime:
@@ -223,6 +266,18 @@ def _reweighted(experiment: Experiment, variants: Sequence[Variant]) -> tuple[Va
     return tuple(sorted(variants, key=lambda variant: experiment.variant_names.index(variant.name)))
 
 
+def _guardrail(experiment: Experiment, text: str | Measure) -> Guardrail:
+    measure = Measure.parse(text)
+    for guardrail in experiment.guardrails:
+        if guardrail.measure == measure:
+            return guardrail
+    key = shell_word(experiment.key)
+    raise NotFoundError(
+        f"{experiment.key!r} has no guardrail on {measure}. See `quantab guardrail list {key}`, or add one "
+        f"with `quantab guardrail add {key} {shell_word(measure)} --tolerance 5%`."
+    )
+
+
 def _summary(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentSummary:
     stream = streams.find(connection, "exposures", experiment.key)
     return ExperimentSummary(
@@ -230,5 +285,5 @@ def _summary(connection: Connection, experiment: Experiment, now: datetime) -> E
         state=experiment.state(now),
         version=definitions.version(connection, "experiment", experiment.key),
         exposures=None if experiment.source else stream.rows if stream else 0,
-        notes=tuple(experiment_notes(connection, experiment)),
+        notes=tuple(rules.experiment_notes(connection, experiment)),
     )

@@ -1,10 +1,11 @@
-"""Create, list and revoke the collector's keys."""
+"""Creating, listing and revoking the collector's keys."""
 
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from quantab_platform.catalog import spec
 from quantab_platform.domain.key import DEFAULT_RATE, Key, Scope, digest, parse_origin
 from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.errors import ConflictError, NotFoundError
@@ -27,6 +28,8 @@ class NewKey:
 
 
 class Keys:
+    """`Platform.keys`: the keys that the collector and the pages accept."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -39,17 +42,12 @@ class Keys:
         metrics: Iterable[str] = (),
         rate: int = DEFAULT_RATE,
     ) -> NewKey:
-        """A write key sends events and reads `/v1/config`. A read key opens the pages and `/metrics`."""
+        """Make a key: `write` sends events and reads `/v1/config`; `read` opens the pages and `/metrics`."""
+        given = spec.read(Key, {"scope": scope, "origins": origins, "metrics": metrics, "rate": rate})
+        given["origins"] = tuple(dict.fromkeys(map(parse_origin, given["origins"])))
+        given["metrics"] = tuple(dict.fromkeys(given["metrics"]))
         secret = f"qt{scope[:1]}_{secrets.token_hex(_SECRET_BYTES)}"
-        key = Key(
-            name=name,
-            scope=scope,
-            prefix=secret[:_PREFIX_LENGTH],
-            origins=tuple(map(parse_origin, _distinct(origins))),
-            metrics=_distinct(metrics),
-            rate=rate,
-            created_at=self._store.now(),
-        )
+        key = Key(name=name, prefix=secret[:_PREFIX_LENGTH], created_at=self._store.now(), **given)
         with self._store.write(create=True) as commit:
             if any(stored.key.name == name for stored in keys.load(commit.connection)):
                 raise ConflictError(
@@ -75,7 +73,3 @@ class Keys:
         """Every key, revoked ones too, oldest first."""
         with self._store.read() as connection:
             return [stored.key for stored in keys.load(connection, revoked=True)]
-
-
-def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
-    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Unpack
+from typing import Any
 
 from sqlalchemy import Connection
 
-from quantab_platform.catalog import notes, rules
+from quantab_platform.catalog import rules, spec
 from quantab_platform.catalog.descriptions import Revision, revisions
-from quantab_platform.catalog.options import MetricOptions, check_known, read_fields
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import check_name, shell_word, suggestion
@@ -44,10 +43,12 @@ class MetricSummary:
 
 
 class Metrics:
+    """`Platform.metrics`. Options are the fields of `Metric`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def add(self, name: str, **options: Unpack[MetricOptions]) -> Metric:
+    def add(self, name: str, **options: Any) -> Metric:
         """Register a metric; with `base` and `where`, a derived one. Repeating a call changes nothing."""
         fields = _read(options)
         metric = Metric(name=name, **fields)
@@ -59,7 +60,7 @@ class Metrics:
                 )
             return _save_one(commit, metric, fields, "add", correction=False)
 
-    def set(self, name: str, *, correct: str | None = None, **options: Unpack[MetricOptions]) -> Metric:
+    def set(self, name: str, *, correct: str | None = None, **options: Any) -> Metric:
         """Change the given options. `correct` is the reason to mend a definition that is in use."""
         fields = _read(options)
         with self._store.write() as commit:
@@ -84,7 +85,7 @@ class Metrics:
     def list(self) -> Sequence[MetricSummary]:
         """Every metric that is registered or has events."""
         with self._store.read() as connection:
-            return [_summary(connection, name) for name in notes.known_metrics(connection)]
+            return [_summary(connection, name) for name in rules.known_metrics(connection)]
 
 
 def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bool = False) -> None:
@@ -127,8 +128,8 @@ def _save_one(
 
 
 def _read(options: Mapping[str, Any]) -> dict[str, Any]:
-    check_known("option", options, MetricOptions.__annotations__)
-    return read_fields(options)
+    # Python cannot write `from=`, so it says `base=`.
+    return spec.read(Metric, {"from" if name == "base" else name: value for name, value in options.items()})
 
 
 def _check_derivation(connection: Connection, metric: Metric) -> None:
@@ -158,10 +159,10 @@ def _check_derivation(connection: Connection, metric: Metric) -> None:
 
 def _require_known(connection: Connection, name: str, *, or_measured: bool = False) -> None:
     check_name("metric name", name)
-    if notes.is_known(connection, name) or (or_measured and name in _named_elsewhere(connection)):
+    if rules.is_known(connection, name) or (or_measured and name in _named_elsewhere(connection)):
         return
     raise NotFoundError(
-        f"There is no metric {name!r}.{suggestion(name, notes.known_metrics(connection))} "
+        f"There is no metric {name!r}.{suggestion(name, rules.known_metrics(connection))} "
         f"Register it with `quantab metric add {shell_word(name)} --unit UNIT`."
     )
 
@@ -181,5 +182,5 @@ def _summary(connection: Connection, name: str) -> MetricSummary:
         version=definitions.version(connection, "metric", name),
         events=None if metric.base else stream.rows if stream else 0,
         newest=None if stream is None or stream.newest_us is None else from_us(stream.newest_us),
-        notes=tuple(notes.metric_notes(connection, metric)),
+        notes=tuple(rules.metric_notes(connection, metric)),
     )

@@ -29,6 +29,8 @@ ExperimentKey = Annotated[str, typer.Argument(metavar="KEY", help="The experimen
 
 
 class ExitCode(IntEnum):
+    """How a command ended."""
+
     OK = 0
     FAILED = 1
     USAGE = 2
@@ -37,6 +39,8 @@ class ExitCode(IntEnum):
 
 
 class Document(Protocol):
+    """Whatever `--json` can print."""
+
     def to_dict(self) -> Mapping[str, Any]: ...
 
 
@@ -134,7 +138,7 @@ def _progress_lines(label: str) -> Callable[[float, float | None], None]:
 
 
 class _StandardErrorHandler(logging.Handler):
-    """Writes through `warn`, so that a log line can hold neither a password nor an escape code."""
+    """A handler that writes through `warn`, so that a line holds neither a password nor an escape code."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

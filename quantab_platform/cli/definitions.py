@@ -1,12 +1,14 @@
 """What the commands that edit definitions share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
+from inspect import Parameter, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from quantab_platform.cli.common import print_table, warn
-from quantab_platform.domain.text import check_choice
+from quantab_platform.cli.common import print_json, print_table, warn
+from quantab_platform.domain.text import check_choice, parse_pairs
 from quantab_platform.domain.times import brief_time
 
 if TYPE_CHECKING:
@@ -21,9 +23,43 @@ CorrectOption = Annotated[
 ]
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The options that were typed. Typer gives None for the others."""
-    return {name: value for name, value in options.items() if value is not None}
+def option(usage: str, kind: Any, text: str, name: str = "") -> Parameter:
+    """An option such as `--cap VALUE`. `name` is the catalog's for it, where that is not the flag's.
+
+    A `bool` also gets its `--no-` flag, and a `dict` is typed as repeated NAME=VALUE pairs.
+    """
+    flag, _, metavar = usage.partition(" ")
+    word = flag.removeprefix("--")
+    flags = f"{flag}/--no-{word}" if kind is bool else flag
+    declared = typer.Option(None, flags, metavar=metavar or None, help=text)
+    return Parameter(
+        name or word.replace("-", "_"), Parameter.KEYWORD_ONLY, default=declared, annotation=kind
+    )
+
+
+def takes(options: Sequence[Parameter]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these options, unless it declares them itself. Its `**options` gets those typed."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(**values: Any) -> None:
+            typed = {name: value for name, value in values.items() if value is not None}
+            for name in typed.keys() & {each.name for each in options if each.annotation is dict}:
+                typed[name] = parse_pairs(f"entry of `{name}`", typed[name])
+            command(**typed)
+
+        own = signature(command).parameters
+        added = [
+            each.replace(annotation=(list[str] if each.annotation is dict else each.annotation) | None)
+            for each in options
+            if each.name not in own
+        ]
+        # Positional, then keyword-only, then `**options`, which typer must not see.
+        ordered = sorted([*added, *own.values()], key=lambda each: each.kind)
+        vars(run)["__signature__"] = signature(command).replace(parameters=ordered[:-1])
+        return run
+
+    return decorate
 
 
 def changes(
@@ -44,7 +80,10 @@ def print_notes(notes: Iterable[str]) -> None:
         warn(f"Note: {note}")
 
 
-def print_history(revisions: Sequence["Revision"]) -> None:
+def print_history(revisions: Sequence["Revision"], as_json: bool) -> None:
+    if as_json:
+        print_json({"versions": [revision.to_dict() for revision in revisions]})
+        return
     rows: list[Sequence[object]] = []
     for revision in revisions:
         version = revision.version

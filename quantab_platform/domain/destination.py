@@ -1,16 +1,16 @@
 """A named place that alerts are sent to."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.secrets import check_url, conceal
 from quantab_platform.domain.text import check_name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Destination:
-    """An http(s) `url` is a webhook, signed with `secret`; any other is an Apprise URL.
+class Destination(Document):
+    """A place for alerts: a webhook signed with `secret` if `url` is http(s), or else an Apprise URL.
 
     Both may be written `env:NAME`, so pass them through `secrets.reveal` before use.
     """
@@ -28,8 +28,4 @@ class Destination:
         return {"name": self.name, "url": conceal(self.url), "secret": self.secret and conceal(self.secret)}
 
     def to_stored(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        return cls(**body)
+        return super().to_dict()

@@ -2,25 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any, Literal, Self, get_args
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.schedule import DEFAULT_SCHEDULES, JOBS, Schedule
 from quantab_platform.domain.text import check_choice, check_distinct, check_name, check_text
-from quantab_platform.domain.times import (
-    brief_time,
-    format_duration,
-    iso,
-    optional_iso,
-    optional_time,
-    parse_duration,
-    parse_time,
-)
-from quantab_platform.domain.units import plain_number
+from quantab_platform.domain.times import brief_time
+from quantab_platform.domain.units import Share, plain_number
 from quantab_platform.errors import InputError, NotFoundError
 
 IdColumn = Literal["user_id", "anonymous_id"]
@@ -29,11 +22,15 @@ State = Literal["scheduled", "running", "stopped", "ended"]
 MAX_PLANNED_EVENTS = 10**12
 # Leaves room to divide alpha among many comparisons.
 MIN_ALPHA = 1e-6
+# The fields that record what happened to an experiment. They are no options: only its commands set them.
+STEERED_FIELDS = ("phases", "pauses", "stopped_at", "stop_reason", "end_moved")
+
+_SPELLINGS_OF_FALSE = {"false", "f", "no", "n", "off", "disabled", "0", "0.0", "none", ""}
 
 
 @dataclass(frozen=True)
-class Variant:
-    """`weight` is relative to the other variants' weights, or None when the split is not known."""
+class Variant(Document):
+    """One arm. Its `weight` is relative to the others', or None when the split is not known."""
 
     name: str
     weight: float | None = None
@@ -68,7 +65,7 @@ def shares(variants: Sequence[Variant]) -> tuple[float, ...] | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Phase:
+class Phase(Document):
     """A change of the split: from `start`, the same variants have new weights."""
 
     start: datetime
@@ -76,7 +73,7 @@ class Phase:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pause:
+class Pause(Document):
     """The time from a stop to its resumption, in which every user was served control."""
 
     start: datetime
@@ -100,9 +97,10 @@ class Window:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment:
-    """The first variant is the control. `variants` has the first phase's weights; `phases` are later ones.
+class Experiment(Document):
+    """The definition of an experiment, and the record of how it was steered.
 
+    The first variant is the control. `variants` has the first phase's weights; `phases` are later ones.
     `planned_events` is the number of events at which always-valid intervals are tightest. `end_moved` says
     that the end was changed once there was data. `schedules` holds only those that differ from the defaults.
     """
@@ -115,7 +113,7 @@ class Experiment:
     start: datetime | None = None
     end: datetime | None = None
     end_moved: bool = False
-    coverage: float = 1.0
+    coverage: Share = 1.0
     id_column: IdColumn = "user_id"
     lookback: timedelta = timedelta(0)
     phases: tuple[Phase, ...] = ()
@@ -236,57 +234,18 @@ class Experiment:
         return "scheduled" if self.start is not None and now < self.start else "running"
 
     def horizon(self, now: datetime, phase: int | None = None) -> Literal["fixed", "anytime"]:
-        """`fixed` only for a window that ran to an end which was chosen without sight of the data."""
+        """The kind of test: `fixed` only for a window that ran to an end chosen without sight of the data."""
         reached = self.end is not None and now >= self.end and self.window(phase).end == self.end
         return "fixed" if reached and not self.end_moved else "anytime"
 
     def schedule(self, job: str) -> Schedule:
         return self.schedules.get(job, DEFAULT_SCHEDULES[job])
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "variants": [asdict(variant) for variant in self.variants],
-            "measures": [str(measure) for measure in self.measures],
-            "guardrails": [guardrail.to_dict() for guardrail in self.guardrails],
-            "start": optional_iso(self.start),
-            "end": optional_iso(self.end),
-            "lookback": format_duration(self.lookback),
-            "phases": [
-                {"start": iso(phase.start), "variants": [asdict(variant) for variant in phase.variants]}
-                for phase in self.phases
-            ],
-            "pauses": [{"start": iso(pause.start), "end": iso(pause.end)} for pause in self.pauses],
-            "stopped_at": optional_iso(self.stopped_at),
-            "notify": list(self.notify),
-            "schedules": {job: str(schedule) for job, schedule in self.schedules.items()},
-            "quiet_after": format_duration(self.quiet_after),
-        }
-
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        read: dict[str, Any] = {
-            "variants": _variants(body["variants"]),
-            "measures": tuple(map(Measure.parse, body["measures"])),
-            "guardrails": tuple(map(Guardrail.from_dict, body["guardrails"])),
-            "start": optional_time(body["start"]),
-            "end": optional_time(body["end"]),
-            "lookback": parse_duration(body["lookback"]),
-            "phases": tuple(
-                Phase(start=parse_time(phase["start"]), variants=_variants(phase["variants"]))
-                for phase in body["phases"]
-            ),
-            "pauses": tuple(
-                Pause(start=parse_time(pause["start"]), end=parse_time(pause["end"]))
-                for pause in body["pauses"]
-            ),
-            "stopped_at": optional_time(body["stopped_at"]),
-            "notify": tuple(body["notify"]),
-            "schedules": {job: Schedule.parse(text) for job, text in body["schedules"].items()},
-            "quiet_after": parse_duration(body["quiet_after"]),
+        """Read a stored body. Release 0.1.0 kept what Python callers passed, such as 1e5 or "no"."""
+        meant = {
+            name: str(body[name]).strip().lower() not in _SPELLINGS_OF_FALSE
+            for name in ("live_aa", "variance_reduction")
         }
-        return cls(**{**body, **read})
-
-
-def _variants(bodies: Sequence[Mapping[str, Any]]) -> tuple[Variant, ...]:
-    return tuple(Variant(**body) for body in bodies)
+        return super().from_dict({**body, **meant, "planned_events": round(body["planned_events"])})

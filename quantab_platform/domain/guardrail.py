@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import check_choice, check_distinct, check_text, shell_word
@@ -80,8 +81,8 @@ class Tolerance:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guardrail:
-    """`notify` names destinations that hear of a breach, beside those of the experiment."""
+class Guardrail(Document):
+    """A limit on the harm to one measure. `notify` adds to the experiment's own destinations."""
 
     measure: Measure
     tolerance: Tolerance
@@ -93,19 +94,10 @@ class Guardrail:
         check_distinct("destination", self.notify)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "metric": self.measure.metric,
-            "statistic": str(self.measure.statistic),
-            "tolerance": str(self.tolerance),
-            "on_breach": self.on_breach,
-            "notify": list(self.notify),
-        }
+        body = super().to_dict()
+        metric, _, statistic = body.pop("measure").rpartition(":")
+        return {"metric": metric, "statistic": statistic, **body}
 
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        return cls(
-            measure=Measure(body["metric"], Statistic.parse(body["statistic"])),
-            tolerance=Tolerance.parse(body["tolerance"]),
-            on_breach=body["on_breach"],
-            notify=tuple(body["notify"]),
-        )
+        return super().from_dict({**body, "measure": f"{body['metric']}:{body['statistic']}"})

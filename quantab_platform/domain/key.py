@@ -3,11 +3,11 @@
 import hashlib
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 from urllib.parse import urlsplit
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.text import check_choice, check_name, check_text
-from quantab_platform.domain.times import iso, optional_iso
 from quantab_platform.errors import InputError
 
 Scope = Literal["write", "read"]
@@ -20,8 +20,8 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Key:
-    """Empty `origins` or `metrics` allow any. `rate` is in rows a second."""
+class Key(Document):
+    """A key and its limits. Empty `origins` or `metrics` allow any, and `rate` is in rows a second."""
 
     name: str
     scope: Scope
@@ -42,18 +42,9 @@ class Key:
         if self.scope == "read" and (self.origins or self.metrics or self.rate != DEFAULT_RATE):
             raise InputError("Origins, metrics and a rate limit only write keys. Leave them out.")
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "origins": list(self.origins),
-            "metrics": list(self.metrics),
-            "created_at": iso(self.created_at),
-            "revoked_at": optional_iso(self.revoked_at),
-        }
-
 
 def digest(secret: str) -> str:
-    """Secrets are long and random, so a slow password hash would add nothing."""
+    """The hash that is stored for a secret. Secrets are long and random, so it need not be slow."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 

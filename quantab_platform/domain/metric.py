@@ -2,32 +2,35 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, Self, get_args
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, Self, get_args
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import check_choice, check_name, check_text, shell_word
 from quantab_platform.errors import InputError
 
 Better = Literal["lower", "higher"]
+Unit = Annotated[str, "without spaces around it"]
+Filters = Annotated[Mapping[str, str], "a value for each dimension, named in lower case"]
 
 MAX_UNIT_LENGTH = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Metric:
-    """Values above `cap` count as the cap, and `step` is the grid that values are rounded to.
+class Metric(Document):
+    """A measured thing. Values above `cap` count as the cap, and `step` is the grid that they lie on.
 
     A derived metric is the events of `base` whose dimensions equal `where`. `unit` is empty when unknown.
     """
 
     name: str
-    unit: str = ""
+    unit: Unit = ""
     better: Better = "lower"
     cap: float | None = None
     step: float | None = None
     base: str | None = None
-    where: Mapping[str, str] = field(default_factory=dict, hash=False)
+    where: Filters = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         check_name("metric name", self.name)
@@ -64,13 +67,6 @@ class Metric:
             cap=base.cap if self.cap is None else self.cap,
             step=base.step if self.step is None else self.step,
         )
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        return cls(**body)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """Settings of a whole store: which dimensions it keeps, and for how long it keeps data."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self
+from typing import Annotated
 
-from quantab_platform.domain.times import format_duration, parse_duration
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.times import format_duration
 from quantab_platform.errors import InputError
+
+Retention = Annotated[timedelta | None, "a duration, or off"]
 
 DEFAULT_DIMENSIONS = ("page", "device", "browser", "os", "country", "connection", "release")
 MAX_DIMENSIONS = 32
@@ -28,11 +30,11 @@ def check_dimension(name: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`dimensions` are kept beside the default ones. Without a `retention`, data is kept for good."""
+class Settings(Document):
+    """What a store keeps: `dimensions` beside the default ones, and data for `retention` or for good."""
 
     dimensions: tuple[str, ...] = ()
-    retention: timedelta | None = None
+    retention: Retention = None
 
     def __post_init__(self) -> None:
         for name in self.dimensions:
@@ -48,12 +50,3 @@ class Settings:
     @property
     def kept_dimensions(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(DEFAULT_DIMENSIONS + self.dimensions))
-
-    def to_dict(self) -> dict[str, Any]:
-        retention = None if self.retention is None else format_duration(self.retention)
-        return {"dimensions": list(self.dimensions), "retention": retention}
-
-    @classmethod
-    def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        retention = None if body["retention"] is None else parse_duration(body["retention"])
-        return cls(dimensions=tuple(body["dimensions"]), retention=retention)

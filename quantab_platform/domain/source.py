@@ -1,15 +1,16 @@
 """A warehouse that holds an experiment's events and exposures."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.secrets import check_url, conceal
 from quantab_platform.domain.text import check_name
 
 
 @dataclass(frozen=True, kw_only=True)
-class EventTable:
+class EventTable(Document):
     """A table or view, as `name` or `schema.name`, and its column for each of our fields.
 
     `dimensions` maps a dimension's name to its column.
@@ -26,7 +27,7 @@ class EventTable:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExposureTable:
+class ExposureTable(Document):
     """A table or view, as `name` or `schema.name`, and its column for each of our fields."""
 
     table: str
@@ -38,8 +39,8 @@ class ExposureTable:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
-    """`url` is a SQLAlchemy URL or `env:NAME`, so pass it through `secrets.reveal` before use."""
+class Source(Document):
+    """A warehouse. Its `url` is a SQLAlchemy URL or `env:NAME`, so pass it through `secrets.reveal`."""
 
     name: str
     url: str = field(repr=False)
@@ -56,16 +57,7 @@ class Source:
 
     def to_dict(self) -> dict[str, Any]:
         """The source with its credentials hidden."""
-        return {**asdict(self), "url": conceal(self.url)}
+        return {**self.to_stored(), "url": conceal(self.url)}
 
     def to_stored(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, body: Mapping[str, Any]) -> Self:
-        return cls(
-            name=body["name"],
-            url=body["url"],
-            events=EventTable(**body["events"]),
-            exposures=ExposureTable(**body["exposures"]),
-        )
+        return super().to_dict()

@@ -12,7 +12,7 @@ _PATTERN = re.compile(r"mean|p(?P<percent>\d{1,3}(\.\d{1,9})?)|over(?P<threshold
 
 @dataclass(frozen=True)
 class Statistic:
-    """`parameter` is a quantile's level as a fraction, the threshold of `over`, or 0 for the mean."""
+    """A summary of values. `parameter` is a quantile's level as a fraction, or the threshold of `over`."""
 
     kind: Literal["quantile", "mean", "over"]
     parameter: float = 0.0

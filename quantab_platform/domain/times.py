@@ -52,10 +52,6 @@ def parse_time(text: str | date) -> datetime:
     return moment.replace(tzinfo=UTC) if moment.tzinfo is None else moment.astimezone(UTC)
 
 
-def optional_time(text: str | date | None) -> datetime | None:
-    return None if text is None else parse_time(text)
-
-
 def parse_duration(text: str | timedelta) -> timedelta:
     """Read a duration such as `90s`, `30m` or `1h30m`. Only zero may come without a unit."""
     if isinstance(text, timedelta):

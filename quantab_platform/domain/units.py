@@ -2,8 +2,11 @@
 
 import re
 from decimal import Decimal
+from typing import Annotated
 
 from quantab_platform.errors import InputError
+
+Share = Annotated[float, "a fraction, written as a percentage"]
 
 _AMOUNT = re.compile(r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15}) ?([^\d\s.,+-].{0,31})?")
 _NANOSECONDS = {

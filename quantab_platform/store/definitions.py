@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
 from quantab_platform.domain.text import printable, suggestion
-from quantab_platform.domain.times import from_us, iso, to_us
+from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.store.tables import definitions
 
@@ -34,7 +35,7 @@ _SETTINGS_NAME = "store"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Version:
+class Version(Document):
     """One state of a definition. `definition` is None where it was removed."""
 
     number: int
@@ -43,14 +44,7 @@ class Version:
     note: str | None
     definition: Definition | None
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": self.number,
-            "commit": self.commit_number,
-            "changed_at": iso(self.changed_at),
-            "note": self.note,
-            "definition": self.definition and self.definition.to_dict(),
-        }
+    json_names: ClassVar = {"number": "version", "commit_number": "commit"}
 
 
 def identify(definition: Definition) -> tuple[Kind, str]:
@@ -151,7 +145,7 @@ def experiments(connection: Connection, as_of: int | None = None) -> list[Experi
 
 
 def metric(connection: Connection, name: str, as_of: int | None = None) -> Metric:
-    """A derived metric comes resolved to its stored stream, and an unregistered one with the defaults."""
+    """A metric: resolved to its stored stream if it is derived, and with the defaults if unregistered."""
     found: Metric = find(connection, "metric", name, as_of) or Metric(name=name)
     return found if found.base is None else found.derived_from(metric(connection, found.base, as_of))
 
@@ -179,6 +173,12 @@ def source(connection: Connection, name: str, as_of: int | None = None) -> Sourc
 
 def settings(connection: Connection) -> Settings:
     return find(connection, "settings", _SETTINGS_NAME) or Settings()
+
+
+def settings_history(connection: Connection) -> list[Settings]:
+    """Every version of the settings, oldest first."""
+    versions = history(connection, "settings", _SETTINGS_NAME)
+    return [each.definition for each in versions if isinstance(each.definition, Settings)]
 
 
 def dimensions(connection: Connection) -> tuple[str, ...]:

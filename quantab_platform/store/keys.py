@@ -18,6 +18,8 @@ _EDITION = select(
 
 
 class StoredKey(NamedTuple):
+    """A key with its row and the hash of its secret."""
+
     id: int
     digest: str
     key: Key

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantab_platform import Platform, QuantabError
-from quantab_platform.catalog.config import MAX_BYTES, load
+from quantab_platform.catalog.apply import MAX_BYTES, load
 from quantab_platform.errors import ConflictError, InputError
 from quantab_platform.store import definitions
 from tests.support.data import add_exposures

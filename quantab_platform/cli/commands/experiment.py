@@ -1,6 +1,5 @@
 """`quantab experiment`."""
 
-from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,8 +14,8 @@ from quantab_platform.cli.common import (
     print_table,
     say,
 )
-from quantab_platform.cli.definitions import CorrectOption, changes, given, print_history, print_notes
-from quantab_platform.domain.text import parse_pairs, shell_word
+from quantab_platform.cli.definitions import CorrectOption, changes, option, print_history, print_notes, takes
+from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time, parse_duration, parse_time
 from quantab_platform.domain.units import format_share
 from quantab_platform.errors import InputError
@@ -31,53 +30,34 @@ def _option(flag: str, metavar: str, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text)
 
 
-_VARIANT = _option("--variant", "NAME=WEIGHT", "A variant and its weight. Repeat it, with control first.")
-
-Variants = Annotated[list[str] | None, _VARIANT]
-Metrics = Annotated[
-    list[str] | None,
-    _option("--metric", "METRIC:STATISTIC", "What to compare, as page_load:p90. Repeatable."),
-]
-Start = Annotated[str | None, _option("--start", "TIME", "A time, or now. The first exposure, unless given.")]
-End = Annotated[str | None, _option("--end", "TIME", "A time, or a wait from now such as +14d.")]
-Coverage = Annotated[str | None, _option("--coverage", "SHARE", "Users who enter. 100%, unless given.")]
-Id = Annotated[
-    Literal["user_id", "anonymous_id"] | None,
-    typer.Option("--id", help="The id that is randomized. user_id, unless given."),
-]
-Lookback = Annotated[
-    str | None, _option("--lookback", "DURATION", "Also count events this long before a user's exposure.")
-]
-Description = Annotated[str | None, _option("--description", "TEXT", "What is being tested.")]
-Owner = Annotated[str | None, _option("--owner", "TEXT", "Who answers for it. Named in alerts.")]
-Runbook = Annotated[str | None, _option("--runbook", "URL", "What to do on an alert. Linked in alerts.")]
-Notify = Annotated[list[str] | None, _option("--notify", "NAME", "A destination for its alerts. Repeatable.")]
-LiveAA = Annotated[
-    bool | None,
-    typer.Option("--live-aa/--no-live-aa", help="The variants are the same: alert if they differ."),
-]
-Schedules = Annotated[
-    list[str] | None,
-    _option("--schedule", "JOB=WHEN", "Run analysis, aa or guardrails at an interval, by cron line, or off."),
-]
-QuietAfter = Annotated[
-    str | None, _option("--quiet-after", "DURATION", "When data counts as stale. 6h, unless given.")
-]
-Alpha = Annotated[float | None, _option("--alpha", "RATE", "The false-positive rate. 0.05, unless given.")]
-PlannedEvents = Annotated[
-    int | None,
-    _option("--planned-events", "N", "Where always-valid intervals are tightest. 10000, unless given."),
-]
-VarianceReduction = Annotated[
-    bool | None,
-    typer.Option(
-        "--variance-reduction/--no-variance-reduction", help="Use users' earlier events. On, unless given."
+_VARIANT = "A variant and its weight. Repeat it, with control first."
+_OPTIONS = (
+    option("--variant NAME=WEIGHT", list[str], _VARIANT, "variants"),
+    option(
+        "--metric METRIC:STATISTIC", list[str], "What to compare, as page_load:p90. Repeatable.", "metrics"
     ),
-]
-SourceName = Annotated[
-    str | None, _option("--source", "NAME", "A warehouse from config that holds its data.")
-]
-
+    option("--start TIME", str, "A time, or now. The first exposure, unless given."),
+    option("--end TIME", str, "A time, or a wait from now such as +14d."),
+    option("--coverage SHARE", str, "Users who enter. 100%, unless given."),
+    option("--id", Literal["user_id", "anonymous_id"], "The id that is randomized. user_id, unless given."),
+    option("--lookback DURATION", str, "Also count events this long before a user's exposure."),
+    option("--description TEXT", str, "What is being tested."),
+    option("--owner TEXT", str, "Who answers for it. Named in alerts."),
+    option("--runbook URL", str, "What to do on an alert. Linked in alerts."),
+    option("--notify NAME", list[str], "A destination for its alerts. Repeatable."),
+    option("--live-aa", bool, "The variants are the same: alert if they differ."),
+    option(
+        "--schedule JOB=WHEN",
+        dict,
+        "Run analysis, aa or guardrails at an interval, by cron line, or off.",
+        "schedules",
+    ),
+    option("--quiet-after DURATION", str, "When data counts as stale. 6h, unless given."),
+    option("--alpha RATE", float, "The false-positive rate. 0.05, unless given."),
+    option("--planned-events N", int, "Where always-valid intervals are tightest. 10000, unless given."),
+    option("--variance-reduction", bool, "Use users' earlier events. On, unless given."),
+    option("--source NAME", str, "A warehouse from config that holds its data."),
+)
 _CLEARED: dict[str, Any] = {
     **dict.fromkeys(("start", "end", "description", "owner", "runbook", "source")),
     "notify": (),
@@ -85,60 +65,29 @@ _CLEARED: dict[str, Any] = {
 
 
 @app.command()
+@takes(_OPTIONS)
 def create(
-    ctx: typer.Context,
     key: ExperimentKey,
-    variants: Annotated[list[str], _VARIANT],
-    metrics: Metrics = None,
-    start: Start = None,
-    end: End = None,
-    coverage: Coverage = None,
-    id: Id = None,
-    lookback: Lookback = None,
-    description: Description = None,
-    owner: Owner = None,
-    runbook: Runbook = None,
-    notify: Notify = None,
-    live_aa: LiveAA = None,
-    schedules: Schedules = None,
-    quiet_after: QuietAfter = None,
-    alpha: Alpha = None,
-    planned_events: PlannedEvents = None,
-    variance_reduction: VarianceReduction = None,
-    source: SourceName = None,
+    variants: Annotated[list[str], _option("--variant", "NAME=WEIGHT", _VARIANT)],
+    *,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Register an experiment."""
     with open_platform() as platform:
-        platform.experiments.create(key, **_definition_options(ctx.params, platform.store.now()))
+        platform.experiments.create(key, variants, **_resolved(options, platform.store.now()))
         _print(platform.experiments.show(key), as_json, f"Created the experiment {key}.", in_full=True)
 
 
 @app.command("set")
+@takes(_OPTIONS)
 def change(
-    ctx: typer.Context,
     key: ExperimentKey,
-    variants: Variants = None,
-    metrics: Metrics = None,
-    start: Start = None,
-    end: End = None,
-    coverage: Coverage = None,
-    id: Id = None,
-    lookback: Lookback = None,
-    description: Description = None,
-    owner: Owner = None,
-    runbook: Runbook = None,
-    notify: Notify = None,
-    live_aa: LiveAA = None,
-    schedules: Schedules = None,
-    quiet_after: QuietAfter = None,
-    alpha: Alpha = None,
-    planned_events: PlannedEvents = None,
-    variance_reduction: VarianceReduction = None,
-    source: SourceName = None,
+    *,
     clear: Annotated[list[str] | None, _option("--clear", "OPTION", f"Unset {', '.join(_CLEARED)}.")] = None,
     correct: CorrectOption = None,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Change an experiment's options.
 
@@ -148,7 +97,7 @@ def change(
     from quantab_platform.catalog.descriptions import differences
 
     with open_platform() as platform:
-        options = changes(_definition_options(ctx.params, platform.store.now()), clear, _CLEARED)
+        options = changes(_resolved(options, platform.store.now()), clear, _CLEARED)
         before = platform.experiments.get(key)
         changed = differences(before, platform.experiments.set(key, correct=correct, **options))
         headline = "\n  ".join([f"Changed {key}.", *map(str, changed)]) if changed else "Nothing changed."
@@ -180,7 +129,7 @@ def ramp(
 @app.command()
 def phase(
     key: ExperimentKey,
-    variants: Variants = None,
+    variants: Annotated[list[str] | None, _option("--variant", "NAME=WEIGHT", _VARIANT)] = None,
     start: Annotated[
         str | None, _option("--start", "TIME", "When the split changed. Now, unless given.")
     ] = None,
@@ -246,21 +195,13 @@ def show(key: ExperimentKey, as_json: JsonOption = False) -> None:
 def history(key: ExperimentKey, as_json: JsonOption = False) -> None:
     """Show every change to an experiment and its guardrails."""
     with open_platform() as platform:
-        revisions = platform.experiments.history(key)
-    if as_json:
-        print_json({"versions": [revision.to_dict() for revision in revisions]})
-    else:
-        print_history(revisions)
+        print_history(platform.experiments.history(key), as_json)
 
 
-def _definition_options(parameters: Mapping[str, Any], now: datetime) -> dict[str, Any]:
-    """The typed options that are part of the definition, as the catalog takes them."""
-    others = ("key", "clear", "correct", "as_json")
-    options = given(**{name: v for name, v in parameters.items() if name not in others and v not in ((), [])})
+def _resolved(options: dict[str, Any], now: datetime) -> dict[str, Any]:
+    """The typed options as the catalog takes them."""
     for name in options.keys() & {"start", "end"}:
         options[name] = _moment(options[name], now)
-    if "schedules" in options:
-        options["schedules"] = parse_pairs("schedule", options["schedules"])
     return options
 
 

@@ -1,11 +1,11 @@
 """`quantab guardrail`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from quantab_platform.cli.common import ExperimentKey, JsonOption, open_platform, print_json, print_table, say
-from quantab_platform.cli.definitions import changes, given, print_notes
+from quantab_platform.cli.definitions import changes, option, print_notes, takes
 
 if TYPE_CHECKING:
     from quantab_platform.domain.guardrail import Guardrail
@@ -14,50 +14,49 @@ app = typer.Typer(
     help="Limit the harm that a variant may do. `quantab experiment history` shows each change."
 )
 
-_TOLERANCE = typer.Option(metavar="AMOUNT", help="The harm that is acceptable: 5%, 100ms or 0.5pp.")
-
 MeasureName = Annotated[
     str, typer.Argument(metavar="METRIC:STATISTIC", help="What is guarded, such as page_load:p90.")
 ]
-OnBreach = Annotated[
-    Literal["alert", "stop"] | None,
-    typer.Option(help="Whether a breach also stops the experiment. It only alerts, unless given."),
-]
-Notify = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="A destination to tell of a breach. Repeatable.")
-]
+_TOLERANCE = "The harm that is acceptable: 5%, 100ms or 0.5pp."
+_OPTIONS = (
+    option("--tolerance AMOUNT", str, _TOLERANCE),
+    option(
+        "--on-breach",
+        Literal["alert", "stop"],
+        "Whether a breach also stops the experiment. It only alerts, unless given.",
+    ),
+    option("--notify NAME", list[str], "A destination to tell of a breach. Repeatable."),
+)
 
 
 @app.command()
+@takes(_OPTIONS)
 def add(
     key: ExperimentKey,
     measure: MeasureName,
-    tolerance: Annotated[str, _TOLERANCE],
-    on_breach: OnBreach = None,
-    notify: Notify = None,
+    tolerance: Annotated[str, typer.Option(metavar="AMOUNT", help=_TOLERANCE)],
+    *,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Add a guardrail to an experiment."""
     with open_platform() as platform:
-        guardrail = platform.guardrails.add(
-            key, measure, tolerance, **given(on_breach=on_breach, notify=notify)
-        )
-        _print(key, guardrail, as_json, "Added")
+        _print(key, platform.guardrails.add(key, measure, tolerance, **options), as_json, "Added")
         print_notes(platform.experiments.show(key).notes)
 
 
 @app.command("set")
+@takes(_OPTIONS)
 def change(
     key: ExperimentKey,
     measure: MeasureName,
-    tolerance: Annotated[str | None, _TOLERANCE] = None,
-    on_breach: OnBreach = None,
-    notify: Notify = None,
+    *,
     clear: Annotated[list[str] | None, typer.Option(metavar="notify", help="Unset this.")] = None,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Change a guardrail's tolerance, action or destinations."""
-    options = changes(given(tolerance=tolerance, on_breach=on_breach, notify=notify), clear, {"notify": ()})
+    options = changes(options, clear, {"notify": ()})
     with open_platform() as platform:
         _print(key, platform.guardrails.set(key, measure, **options), as_json, "Saved")
 

@@ -1,4 +1,4 @@
-"""`quantab key`"""
+"""`quantab key`."""
 
 from typing import Annotated, Literal
 

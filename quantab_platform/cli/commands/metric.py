@@ -1,12 +1,11 @@
 """`quantab metric`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from quantab_platform.cli.common import JsonOption, open_platform, print_fields, print_json, print_table, say
-from quantab_platform.cli.definitions import CorrectOption, changes, given, print_history, print_notes
-from quantab_platform.domain.text import parse_pairs
+from quantab_platform.cli.definitions import CorrectOption, changes, option, print_history, print_notes, takes
 from quantab_platform.domain.times import brief_time
 
 if TYPE_CHECKING:
@@ -17,63 +16,41 @@ app = typer.Typer(
 )
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The metric's name, as events give it.")]
-Unit = Annotated[
-    str | None, typer.Option("--unit", metavar="UNIT", help="What its values are in, such as ms.")
-]
-Better = Annotated[
-    Literal["lower", "higher"] | None, typer.Option(help="The good direction. Lower, unless given.")
-]
-Cap = Annotated[float | None, typer.Option(metavar="VALUE", help="Count larger values as this one.")]
-Step = Annotated[
-    float | None, typer.Option(metavar="VALUE", help="The grid that values lie on. Detected, unless given.")
-]
-Base = Annotated[str | None, typer.Option("--from", metavar="METRIC", help="The metric to derive it from.")]
-Where = Annotated[
-    list[str] | None,
-    typer.Option(metavar="DIMENSION=VALUE", help="With --from: keep only these events. Repeatable."),
-]
+_OPTIONS = (
+    option("--unit UNIT", str, "What its values are in, such as ms."),
+    option("--better", Literal["lower", "higher"], "The good direction. Lower, unless given."),
+    option("--cap VALUE", float, "Count larger values as this one."),
+    option("--step VALUE", float, "The grid that values lie on. Detected, unless given."),
+    option("--from METRIC", str, "The metric to derive it from.", "base"),
+    option("--where DIMENSION=VALUE", dict, "With --from: keep only these events. Repeatable."),
+)
 
 
 @app.command()
-def add(
-    name: Name,
-    unit: Unit = None,
-    better: Better = None,
-    cap: Cap = None,
-    step: Step = None,
-    base: Base = None,
-    where: Where = None,
-    as_json: JsonOption = False,
-) -> None:
+@takes(_OPTIONS)
+def add(name: Name, *, as_json: JsonOption = False, **options: Any) -> None:
     """Register a metric, or derive one from another."""
-    filters = where and parse_pairs("filter", where)
-    options = given(unit=unit, better=better, cap=cap, step=step, base=base, where=filters)
     with open_platform() as platform:
         platform.metrics.add(name, **options)
         _print(platform.metrics.show(name), as_json, f"Registered the metric {name}.")
 
 
 @app.command("set")
+@takes(_OPTIONS)
 def change(
     name: Name,
-    unit: Unit = None,
-    better: Better = None,
-    cap: Cap = None,
-    step: Step = None,
-    base: Base = None,
-    where: Where = None,
+    *,
     clear: Annotated[
         list[str] | None, typer.Option(metavar="cap|step", help="Unset this. Repeatable.")
     ] = None,
     correct: CorrectOption = None,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Change a metric. Stored values are never converted.
 
     Its cap, step, filter and unit are fixed while a running experiment measures it.
     """
-    filters = where and parse_pairs("filter", where)
-    options = given(unit=unit, better=better, cap=cap, step=step, base=base, where=filters)
     options = changes(options, clear, {"cap": None, "step": None})
     with open_platform() as platform:
         platform.metrics.set(name, correct=correct, **options)
@@ -113,11 +90,7 @@ def show(name: Name, as_json: JsonOption = False) -> None:
 def history(name: Name, as_json: JsonOption = False) -> None:
     """Show every version of a metric."""
     with open_platform() as platform:
-        revisions = platform.metrics.history(name)
-    if as_json:
-        print_json({"versions": [revision.to_dict() for revision in revisions]})
-    else:
-        print_history(revisions)
+        print_history(platform.metrics.history(name), as_json)
 
 
 def _print(summary: "MetricSummary", as_json: bool, headline: str) -> None:
