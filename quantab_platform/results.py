@@ -92,10 +92,7 @@ class Results:
         with self._store.read() as connection:
             if erased := users.erased_since(connection, to_us(stored.created)):
                 causes.append(f"{erased:,} ids have been erased since, with their history.")
-            if any(
-                version.definition and version.to_dict()["definition"]["retention"]
-                for version in definitions.history(connection, "settings", "store")
-            ):
+            if any(settings.retention for settings in definitions.settings_history(connection)):
                 causes.append("Retention has been on, and may have deleted its rows.")
         if stored.version != __version__:
             causes.append(f"It was made by quantab {stored.version}, and this is {__version__}.")
