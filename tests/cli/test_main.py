@@ -150,3 +150,11 @@ def test_a_repeated_option_is_wrong_usage_and_changes_nothing(cli):
     result = cli("metric", "add", "lcp", "--unit", "ms", "--unit=s")
     assert (result.exit_code, "--unit takes one value" in result.stderr) == (2, True)
     assert cli("metric", "add", "lcp", "--unit", "ms", "--json", "--json").exit_code == 0
+
+
+def test_analysing_and_stopping_do_not_build_the_models_of_definitions():
+    loaded = modules_after(
+        "import quantab_platform.platform, quantab_platform.analysis.run\n"
+        "import quantab_platform.catalog.experiments"
+    )
+    assert not loaded & {"pydantic", "quantab_platform.catalog.spec"}
