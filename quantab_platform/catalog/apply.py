@@ -7,7 +7,7 @@ wins. What it leaves out returns to the default if a file set it, and otherwise 
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -21,7 +21,6 @@ from quantab_platform.catalog.spec import Table, located
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import STEERED_FIELDS, Experiment, Variant
-from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
@@ -164,15 +163,15 @@ def _put_whole(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
             old = definitions.find(commit.connection, *definitions.identify(definition))
             if old != definition:
                 definitions.save(commit, definition, APPLY_NOTE)
-            yield _change(
-                old, definition, rules.settings_notes(definition) if isinstance(definition, Settings) else ()
-            )
+            notes = rules.settings_notes(definition) if isinstance(definition, Settings) else ()
+            yield _change(old, definition, notes)
 
 
 def _put_metrics(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     connection = commit.connection
     before = {name: definitions.find(connection, "metric", name) for name in config.metrics}
-    merged = [_merge_metric(connection, name, given) for name, given in config.metrics.items()]
+    kept = {name: _set_by_command(definitions.history(connection, "metric", name)) for name in config.metrics}
+    merged = [Metric(**{**kept[name], **given, "name": name}) for name, given in config.metrics.items()]
     metrics.save(commit, merged, APPLY_NOTE)
     for metric in merged:
         metrics.check_inherited(connection, metric.name, config.metrics[metric.name])
@@ -201,20 +200,13 @@ def _remove_destinations(commit: Commit, config: DefinitionFile) -> Iterator[Cha
         yield Change(kind="destination", name=name, action="removed" if old else "unchanged")
 
 
-def _merge_metric(connection: Connection, name: str, given: Mapping[str, Any]) -> Metric:
-    history = definitions.history(connection, "metric", name)
-    return Metric(**{**_set_by_command(history, Metric), "name": name, **given})
-
-
-def _merge_experiment(
-    connection: Connection, key: str, given: Mapping[str, Any]
-) -> tuple[Experiment, list[str]]:
+def _merge_experiment(connection: Connection, key: str, given: Table) -> tuple[Experiment, list[str]]:
     """The experiment to store, and notes on where it differs from the file."""
     old: Experiment | None = definitions.find(connection, "experiment", key)
     if old is None:
         return Experiment(key=key, **given), []
     history = definitions.history(connection, "experiment", key)
-    merged = {**_set_by_command(history, Experiment), "guardrails": (), **given, "key": key}
+    merged = {**_set_by_command(history), "guardrails": (), **given, "key": key}
     merged |= {name: getattr(old, name) for name in _KEPT_UNLESS_GIVEN if name not in given}
     notes = []
     if old.stopped_at is not None:
@@ -226,9 +218,11 @@ def _merge_experiment(
         _require_recorded_split(old, given["variants"])
         merged["variants"] = old.variants
         notes.append(f"It stays in phase {old.phase_count}, with that phase's weights.")
-    for guardrail in _unlisted_guardrails(history, old, merged["guardrails"]):
-        merged["guardrails"] += (guardrail,)
-        notes.append(f"It keeps its guardrail on {guardrail.measure}, which a command added.")
+    listed = {guardrail.measure for guardrail in merged["guardrails"]}
+    for guardrail in old.guardrails:
+        if guardrail.measure not in listed and _by_command(history, partial(_guards, guardrail.measure)):
+            merged["guardrails"] += (guardrail,)
+            notes.append(f"It keeps its guardrail on {guardrail.measure}, which a command added.")
     return Experiment(**merged), notes
 
 
@@ -243,22 +237,9 @@ def _by_command(history: Sequence[Version], read: Callable[[Any], object]) -> bo
     return origin.note != APPLY_NOTE
 
 
-def _set_by_command(history: Sequence[Version], kind: type[Metric | Experiment]) -> dict[str, Any]:
-    names = [field.name for field in fields(kind)] if history else []
-    return {
-        name: getattr(history[-1].definition, name)
-        for name in names
-        if _by_command(history, attrgetter(name))
-    }
-
-
-def _unlisted_guardrails(
-    history: Sequence[Version], old: Experiment, listed: Sequence[Guardrail]
-) -> list[Guardrail]:
-    """The guardrails that a command added and the file does not mention."""
-    measures = {guardrail.measure for guardrail in listed}
-    unlisted = [guardrail for guardrail in old.guardrails if guardrail.measure not in measures]
-    return [each for each in unlisted if _by_command(history, partial(_guards, each.measure))]
+def _set_by_command(history: Sequence[Version]) -> dict[str, Any]:
+    present = vars(history[-1].definition) if history else {}
+    return {name: value for name, value in present.items() if _by_command(history, attrgetter(name))}
 
 
 def _guards(measure: Measure, experiment: Experiment) -> bool:

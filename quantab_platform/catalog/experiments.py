@@ -55,9 +55,8 @@ class Experiments:
         self, key: str, variants: Variants, metrics: Iterable[str | Measure] = (), **options: Any
     ) -> Experiment:
         """Register an experiment. `variants` is like `{"control": 50, "treatment": 50}`, control first."""
-        experiment = Experiment(
-            key=key, **_read(Experiment, options, variants=variants or (), metrics=metrics)
-        )
+        fields = _read(Experiment, options, variants=variants or (), metrics=metrics)
+        experiment = Experiment(key=key, **fields)
         with self._store.write(create=True) as commit:
             if definitions.find(commit.connection, "experiment", key):
                 raise ConflictError(

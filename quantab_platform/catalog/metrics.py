@@ -169,9 +169,7 @@ def _require_known(connection: Connection, name: str, *, or_measured: bool = Fal
 
 def _named_elsewhere(connection: Connection) -> list[str]:
     measures = [measure for each in definitions.experiments(connection) for measure in each.all_measures]
-    return [measure.metric for measure in measures] + [
-        each.stream for each in definitions.metrics(connection)
-    ]
+    return [each.metric for each in measures] + [each.stream for each in definitions.metrics(connection)]
 
 
 def _summary(connection: Connection, name: str) -> MetricSummary:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from quantab_platform.domain.codec import encode
 from quantab_platform.domain.secrets import scrub
 from quantab_platform.domain.text import printable
 from quantab_platform.reporting.terminal.layout import columns
@@ -38,12 +39,6 @@ class ExitCode(IntEnum):
     UNDECIDED = 4
 
 
-class Document(Protocol):
-    """Whatever `--json` can print."""
-
-    def to_dict(self) -> Mapping[str, Any]: ...
-
-
 def open_platform() -> "Platform":
     """The platform on the store that `--db` chose. Use it in a `with` block."""
     from quantab_platform.platform import Platform
@@ -55,9 +50,8 @@ def finish(code: int) -> NoReturn:
     raise typer.Exit(int(code))
 
 
-def print_json(document: Document | Mapping[str, Any]) -> None:
-    body = document if isinstance(document, Mapping) else document.to_dict()
-    typer.echo(json.dumps(body, indent=2, allow_nan=False))
+def print_json(document: object) -> None:
+    typer.echo(json.dumps(encode(document), indent=2, allow_nan=False))
 
 
 def say(text: str = "") -> None:

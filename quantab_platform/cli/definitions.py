@@ -82,7 +82,7 @@ def print_notes(notes: Iterable[str]) -> None:
 
 def print_history(revisions: Sequence["Revision"], as_json: bool) -> None:
     if as_json:
-        print_json({"versions": [revision.to_dict() for revision in revisions]})
+        print_json({"versions": revisions})
         return
     rows: list[Sequence[object]] = []
     for revision in revisions:

@@ -29,7 +29,7 @@ def reveal(text: str, environment: Mapping[str, str]) -> str:
 
 
 def conceal(text: str) -> str:
-    """What may be shown. Of a URL that is only the scheme: services put tokens in every other part."""
+    """The part that may be shown: of a URL only the scheme, since services put tokens everywhere else."""
     if is_reference(text):
         return text
     scheme = _SCHEME.match(text)

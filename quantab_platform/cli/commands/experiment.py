@@ -118,12 +118,8 @@ def ramp(
     if wanted is None or (share and coverage):
         raise typer.BadParameter(f"Give one coverage, as in `quantab experiment ramp {shell_word(key)} 20%`.")
     with open_platform() as platform:
-        ramped = platform.experiments.ramp(key, wanted)
-        _print(
-            platform.experiments.show(key),
-            as_json,
-            f"{key} now covers {format_share(ramped.coverage)} of users.",
-        )
+        covered = format_share(platform.experiments.ramp(key, wanted).coverage)
+        _print(platform.experiments.show(key), as_json, f"{key} now covers {covered} of users.")
 
 
 @app.command()
@@ -175,7 +171,7 @@ def list_all(as_json: JsonOption = False) -> None:
     with open_platform() as platform:
         summaries = platform.experiments.list()
     if as_json:
-        print_json({"experiments": [summary.to_dict() for summary in summaries]})
+        print_json({"experiments": summaries})
         return
     print_table(
         ("experiment", "state", "coverage", "exposures", "variants", "metrics"),
@@ -218,17 +214,8 @@ def _moment(text: str | None, now: datetime) -> datetime | None:
 
 def _row(summary: "ExperimentSummary") -> tuple[object, ...]:
     experiment = summary.experiment
-    variants, measures = (
-        ", ".join(map(str, each)) for each in (experiment.window().variants, experiment.measures)
-    )
-    return (
-        experiment.key,
-        summary.state,
-        format_share(experiment.coverage),
-        summary.exposures,
-        variants,
-        measures,
-    )
+    lists = [", ".join(map(str, each)) for each in (experiment.window().variants, experiment.measures)]
+    return experiment.key, summary.state, format_share(experiment.coverage), summary.exposures, *lists
 
 
 def _print(summary: "ExperimentSummary", as_json: bool, headline: str, *, in_full: bool = False) -> None:

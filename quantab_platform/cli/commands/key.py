@@ -50,7 +50,7 @@ def list_keys(as_json: JsonOption = False) -> None:
     with open_platform() as platform:
         keys = platform.keys.list()
     if as_json:
-        print_json({"keys": [key.to_dict() for key in keys]})
+        print_json({"keys": keys})
         return
     print_table(
         ["Name", "Scope", "Starts with", "Origins", "Metrics", "Rows/s", "Created", "Revoked"],

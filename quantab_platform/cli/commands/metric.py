@@ -65,7 +65,7 @@ def list_all(as_json: JsonOption = False) -> None:
     with open_platform() as platform:
         summaries = platform.metrics.list()
     if as_json:
-        print_json({"metrics": [summary.to_dict() for summary in summaries]})
+        print_json({"metrics": summaries})
         return
     rows = []
     for summary in summaries:
