@@ -5,7 +5,7 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,76 +19,9 @@ from quantab_platform.store import engines, migrate
 from quantab_platform.store.bulk import driver
 from quantab_platform.store.tables import counter
 
-_POLL_SECONDS = 0.001
-
-
-class Turns:
-    """A lock file beside the database, held from BEGIN until the commit's checkpoint has ended.
-
-    SQLite's own wait backs off to 100 ms, and misses the gaps in an import. And before 3.51.3 a checkpoint
-    that races with another connection's write can damage the file; under this lock they never overlap.
-    """
-
-    def __init__(self, database: Path) -> None:
-        self._database = database
-
-    @contextmanager
-    def take(self) -> Iterator[None]:
-        deadline = time.monotonic() + engines.LOCK_WAIT_SECONDS
-        with ExitStack() as turn:
-            # Whoever holds the second file is next, so an import cannot take turn after turn.
-            with self._locked("-next", deadline):
-                turn.enter_context(self._locked("-lock", deadline))
-            yield
-
-    @contextmanager
-    def _locked(self, suffix: str, deadline: float) -> Iterator[None]:
-        try:
-            descriptor = os.open(f"{self._database}{suffix}", os.O_RDONLY | os.O_CREAT, 0o644)
-        except OSError as error:
-            raise StoreUnavailableError(
-                f"Cannot write in {self._database.parent}: {error.strerror}. "
-                "Check that the store's folder exists, has space, and is writable by this user."
-            ) from error
-        try:
-            while not _try_lock(descriptor):
-                if time.monotonic() > deadline:
-                    raise StoreUnavailableError(
-                        f"The store is locked: another quantab process has been writing to {self._database} "
-                        f"for {engines.LOCK_WAIT_SECONDS} seconds. Try again when it has finished."
-                    )
-                time.sleep(_POLL_SECONDS)
-            yield
-        finally:
-            _release(descriptor)
-
-
-if sys.platform == "win32":
-
-    def _try_lock(descriptor: int) -> bool:
-        return True
-
-    def _release(descriptor: int) -> None:
-        os.close(descriptor)
-
-else:
-    import fcntl
-
-    def _try_lock(descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _release(descriptor: int) -> None:
-        # Closing is not enough if the host forked meanwhile: its child would keep the lock.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
 Clock = Callable[[], datetime]
 
+_POLL_SECONDS = 0.001
 _READER_WAIT_MS = 1_000
 _CHANGING = ("has_tombstones", "last_serial", "last_user_key")
 _NEXT_COMMIT = (
@@ -139,9 +72,6 @@ class Store:
         self.now = clock
         self.path = engines.sqlite_path(self.engine.url)
         self.where = engines.describe(self.engine.url)
-        self._turn: Callable[[], AbstractContextManager[None]] = (
-            Turns(self.path).take if self.path else nullcontext
-        )
         self._checked = False
 
     def _open(self, database: str | sa.URL) -> sa.Engine:
@@ -170,12 +100,12 @@ class Store:
     def write(self, *, create: bool = False) -> Iterator[Commit]:
         """The next commit: durable when the block ends, and rolled back whole if it raises."""
         self.require(create=create)
-        with self._turn(), self._transaction(writing=True) as connection:
+        with write_turn(self.path), self._transaction(writing=True) as connection:
             found = connection.execute(_NEXT_COMMIT).one()
             commit = Commit(connection, self.now(), *found)
             yield commit
             counts = {name: getattr(commit, name) for name in _CHANGING}
-            if tuple(counts.values()) != found[2:]:
+            if any(count != getattr(found, name) for name, count in counts.items()):
                 connection.execute(_SAVE_COUNTER, counts)
 
     def require(self, *, create: bool = False) -> None:
@@ -196,7 +126,7 @@ class Store:
 
     def upgrade(self, target: str = "head") -> str | None:
         """Create or migrate the schema in one transaction, and return the revision that was found."""
-        with self._turn():
+        with write_turn(self.path):
             if self.path and self._owned:
                 with self.outside_transaction() as sqlite:
                     # Halves the page reads of a scan. It only takes effect on a new file.
@@ -208,7 +138,7 @@ class Store:
     def empty_log(self) -> None:
         """Drop the old page images in SQLite's write-ahead log, unless a reader still needs them."""
         if self.path:
-            with self._turn(), self.outside_transaction() as sqlite:
+            with write_turn(self.path), self.outside_transaction() as sqlite:
                 (wait_ms,) = sqlite.execute("PRAGMA busy_timeout").fetchone()
                 sqlite.execute(f"PRAGMA busy_timeout = {_READER_WAIT_MS}")
                 sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -245,3 +175,55 @@ class Store:
             if (explained := engines.explain(error, self.engine.url)) is None:
                 raise
             raise explained from error
+
+
+@contextmanager
+def write_turn(database: Path | None) -> Iterator[None]:
+    """A SQLite writer's turn: a lock file, held from BEGIN until the commit's checkpoint has ended.
+
+    SQLite's own wait backs off to 100 ms, and misses the gaps in an import. And before 3.51.3 a checkpoint
+    that races with another connection's write can damage the file; under this lock they never overlap.
+    """
+    deadline = time.monotonic() + engines.LOCK_WAIT_SECONDS
+    with ExitStack() as turn:
+        if database:
+            # Whoever holds the second file is next, so an import cannot take turn after turn.
+            with _locked(database, "-next", deadline):
+                turn.enter_context(_locked(database, "-lock", deadline))
+        yield
+
+
+@contextmanager
+def _locked(database: Path, suffix: str, deadline: float) -> Iterator[None]:
+    try:
+        descriptor = os.open(f"{database}{suffix}", os.O_RDONLY | os.O_CREAT, 0o644)
+    except OSError as error:
+        raise StoreUnavailableError(
+            f"Cannot write in {database.parent}: {error.strerror}. "
+            "Check that the store's folder exists, has space, and is writable by this user."
+        ) from error
+    try:
+        while not _set_lock(descriptor, held=True):
+            if time.monotonic() > deadline:
+                raise StoreUnavailableError(
+                    f"The store is locked: another quantab process has been writing to {database} "
+                    f"for {engines.LOCK_WAIT_SECONDS} seconds. Try again when it has finished."
+                )
+            time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        # Closing is not enough if the host forked meanwhile: its child would keep the lock.
+        _set_lock(descriptor, held=False)
+        os.close(descriptor)
+
+
+def _set_lock(descriptor: int, *, held: bool) -> bool:
+    """Take or release a lock; False if another has it. On Windows, SQLite's own wait has to do."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+        except BlockingIOError:
+            return False
+    return True

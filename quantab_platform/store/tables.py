@@ -1,4 +1,4 @@
-"""Every table. Times are microseconds since the epoch, in UTC."""
+"""Every table, by subject. Times are microseconds since the epoch, in UTC."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ BODY_FORMAT = 1
 """Raised when a body changes in a way that an earlier release would misread."""
 
 
-class Body(sa.TypeDecorator[dict[str, Any]]):
+class VersionedJSON(sa.TypeDecorator[dict[str, Any]]):
     """A definition or a result as JSON, stored with its format version. One without a version is of 1."""
 
     impl = sa.JSON
@@ -41,9 +41,19 @@ class Body(sa.TypeDecorator[dict[str, Any]]):
         return value
 
 
-counter = sa.Table(
-    "quantab_counter",
-    metadata,
+def _table(name: str, *parts: sa.schema.SchemaItem, **options: Any) -> sa.Table:
+    return sa.Table(f"quantab_{name}", metadata, *parts, **options)
+
+
+def _numbered(name: str, *parts: sa.schema.SchemaItem, key: Any = BigKey) -> sa.Table:
+    """A table whose rows get a rising `id` that is never used again, even after a delete."""
+    return _table(name, sa.Column("id", key, primary_key=True), *parts, sqlite_autoincrement=True)
+
+
+# Commits and definitions
+
+counter = _table(
+    "counter",
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
     sa.Column("last_serial", sa.BigInteger, nullable=False),
@@ -52,43 +62,40 @@ counter = sa.Table(
     sa.Column("has_tombstones", sa.Boolean, nullable=False),
 )
 
-definitions = sa.Table(
-    "quantab_definitions",
-    metadata,
+definitions = _table(
+    "definitions",
     sa.Column("kind", sa.Text, primary_key=True),
     sa.Column("name", Id, primary_key=True),
     sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
     sa.Column("changed_us", sa.BigInteger, nullable=False),
-    sa.Column("body", Body(none_as_null=True)),
+    sa.Column("body", VersionedJSON(none_as_null=True)),
     sa.Column("note", sa.Text),
 )
 
-users = sa.Table(
-    "quantab_users",
-    metadata,
+# Users, and their events and exposures
+
+users = _table(
+    "users",
     sa.Column("user_key", BigKey, primary_key=True, autoincrement=False),
     sa.Column("external_id", Id, nullable=False, unique=True),
 )
 
-links = sa.Table(
-    "quantab_links",
-    metadata,
+links = _table(
+    "links",
     sa.Column("user_key", sa.BigInteger, primary_key=True),
     sa.Column("anonymous_key", sa.BigInteger, primary_key=True, index=True),
     sqlite_with_rowid=False,
 )
 
-tombstones = sa.Table(
-    "quantab_tombstones",
-    metadata,
+tombstones = _table(
+    "tombstones",
     sa.Column("digest", Id, primary_key=True),
     sa.Column("erased_us", sa.BigInteger, nullable=False),
 )
 
-streams = sa.Table(
-    "quantab_streams",
-    metadata,
+streams = _table(
+    "streams",
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("name", Id, nullable=False),
@@ -101,9 +108,8 @@ streams = sa.Table(
 )
 
 # For each hour, the last commit whose earliest row lay in it: how late data is noticed without a scan.
-changes = sa.Table(
-    "quantab_changes",
-    metadata,
+changes = _table(
+    "changes",
     sa.Column("stream_id", sa.Integer, primary_key=True),
     sa.Column("hour", sa.Integer, primary_key=True),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
@@ -128,27 +134,26 @@ def _record_columns(*, keyed: bool) -> list[sa.Column[Any]]:
     ]
 
 
-events = sa.Table(
-    "quantab_events",
-    metadata,
+events = _table(
+    "events",
     *_record_columns(keyed=True),
     sa.Column("value", sa.Double, nullable=False),
     sa.Column("dimensions", sa.Text, key="label"),
     sqlite_with_rowid=False,
 )
 
-exposures = sa.Table(
-    "quantab_exposures",
-    metadata,
+exposures = _table(
+    "exposures",
     *_record_columns(keyed=True),
     sa.Column("variant", sa.Text, key="label", nullable=False),
     sqlite_with_rowid=False,
 )
 
+RECORDS = {"events": events, "exposures": exposures}
+
 # A row stood from its commit_number until just before its retired_commit; equal numbers mean never.
-history = sa.Table(
-    "quantab_history",
-    metadata,
+history = _table(
+    "history",
     sa.Column("id", BigKey, primary_key=True),
     *_record_columns(keyed=False),
     sa.Column("value", sa.Double),
@@ -158,10 +163,8 @@ history = sa.Table(
 )
 
 # SQLite walks a long row from its start, so the columns that every analysis reads come first.
-blocks = sa.Table(
-    "quantab_blocks",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+blocks = _numbered(
+    "blocks",
     sa.Column("stream_id", sa.Integer, nullable=False),
     sa.Column("day", sa.Integer, nullable=False),
     sa.Column("retraction", sa.Boolean, nullable=False),
@@ -175,13 +178,12 @@ blocks = sa.Table(
     sa.Column("serials", sa.LargeBinary, nullable=False),
     sa.Column("labels", sa.LargeBinary, nullable=False),
     sa.Index("ix_quantab_blocks_day", "stream_id", "day", "retraction", "rows", "first_us", "last_us"),
-    sqlite_autoincrement=True,
 )
 
-imports = sa.Table(
-    "quantab_imports",
-    metadata,
-    sa.Column("id", sa.Integer, primary_key=True),
+# Files that were loaded, and rows that were not
+
+imports = _numbered(
+    "imports",
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("fingerprint", sa.Text, nullable=False, index=True),
@@ -190,31 +192,25 @@ imports = sa.Table(
     sa.Column("touched_us", sa.BigInteger, nullable=False),
     sa.Column("position", sa.BigInteger, nullable=False),
     sa.Column("counts", sa.JSON, nullable=False),
-    sqlite_autoincrement=True,
+    key=sa.Integer,
 )
 
-import_streams = sa.Table(
-    "quantab_import_streams",
-    metadata,
+import_streams = _table(
+    "import_streams",
     sa.Column("import_id", sa.Integer, primary_key=True),
     sa.Column("stream_id", sa.Integer, primary_key=True),
 )
 
 # The serials of rows that a second import, or a request (no import_id), brought again.
-claims = sa.Table(
-    "quantab_claims",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+claims = _numbered(
+    "claims",
     sa.Column("holder_id", sa.Integer, nullable=False, index=True),
     sa.Column("import_id", sa.Integer),
     sa.Column("serials", sa.LargeBinary, nullable=False),
-    sqlite_autoincrement=True,
 )
 
-rejects = sa.Table(
-    "quantab_rejects",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+rejects = _numbered(
+    "rejects",
     sa.Column("import_id", sa.Integer),
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("line", sa.BigInteger, nullable=False),
@@ -224,48 +220,42 @@ rejects = sa.Table(
     sa.Column("anonymous_id", sa.Text),
     sa.Column("received_us", sa.BigInteger, nullable=False),
     sa.Index("ix_quantab_rejects_import_id", "import_id", "line"),
-    sqlite_autoincrement=True,
 )
 
-analyses = sa.Table(
-    "quantab_analyses",
-    metadata,
-    sa.Column("id", sa.Integer, primary_key=True),
+# Results
+
+analyses = _numbered(
+    "analyses",
     sa.Column("experiment", Id, nullable=False, index=True),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
-    sa.Column("body", Body, nullable=False),
-    sqlite_autoincrement=True,
+    sa.Column("body", VersionedJSON, nullable=False),
+    key=sa.Integer,
 )
 
 # Each threshold that an analysis has tried, since every one counts in later corrections.
-tried_measures = sa.Table(
-    "quantab_tried_measures",
-    metadata,
+tried_measures = _table(
+    "tried_measures",
     sa.Column("experiment", Id, primary_key=True),
     sa.Column("measure", Id, primary_key=True),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
 )
 
-aa_checks = sa.Table(
-    "quantab_aa_checks",
-    metadata,
-    sa.Column("id", sa.Integer, primary_key=True),
+aa_checks = _numbered(
+    "aa_checks",
     sa.Column("experiment", Id, nullable=False, index=True),
     sa.Column("measure", Id, nullable=False),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
     sa.Column("checked_us", sa.BigInteger, nullable=False),
-    sa.Column("body", Body, nullable=False),
-    sqlite_autoincrement=True,
+    sa.Column("body", VersionedJSON, nullable=False),
+    key=sa.Integer,
 )
 
-RECORDS = {"events": events, "exposures": exposures}
+# Keys
 
-
-keys = sa.Table(
-    "quantab_keys",
-    metadata,
+keys = _table(
+    "keys",
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("name", sa.Text, nullable=False),
     sa.Column("digest", sa.Text, nullable=False, unique=True),
@@ -281,18 +271,17 @@ keys = sa.Table(
 
 # The distinct values that each key has sent in each field. Only digests are kept, since a page's path can
 # name a person.
-key_names = sa.Table(
-    "quantab_key_names",
-    metadata,
+key_names = _table(
+    "key_names",
     sa.Column("key_id", sa.Integer, sa.ForeignKey("quantab_keys.id"), primary_key=True),
     sa.Column("field", sa.Text, primary_key=True),
     sa.Column("digest", sa.BigInteger, primary_key=True),
 )
 
+# Monitoring
 
-jobs = sa.Table(
-    "quantab_jobs",
-    metadata,
+jobs = _table(
+    "jobs",
     # Empty for a job that serves the whole store.
     sa.Column("experiment", sa.Text, primary_key=True),
     sa.Column("kind", sa.Text, primary_key=True),
@@ -308,10 +297,8 @@ jobs = sa.Table(
     sa.Column("error", sa.Text),
 )
 
-job_runs = sa.Table(
-    "quantab_job_runs",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+job_runs = _numbered(
+    "job_runs",
     sa.Column("experiment", sa.Text, nullable=False),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("monitor", sa.Text, nullable=False),
@@ -320,35 +307,28 @@ job_runs = sa.Table(
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("detail", sa.Text, nullable=False),
     sa.Index("quantab_job_runs_by_job", "experiment", "kind", "status", "id"),
-    sqlite_autoincrement=True,
 )
 
-latest_looks = sa.Table(
-    "quantab_latest_looks",
-    metadata,
+latest_looks = _table(
+    "latest_looks",
     sa.Column("experiment", sa.Text, primary_key=True),
     sa.Column("commit_number", sa.BigInteger, nullable=False),
     sa.Column("at_us", sa.BigInteger, nullable=False),
-    sa.Column("body", Body, nullable=False),
+    sa.Column("body", VersionedJSON, nullable=False),
 )
 
-looks = sa.Table(
-    "quantab_looks",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+looks = _numbered(
+    "looks",
     sa.Column("experiment", sa.Text, nullable=False),
     sa.Column("at_us", sa.BigInteger, nullable=False),
     sa.Column("changed", sa.Boolean, nullable=False),
     sa.Column("results", sa.JSON, nullable=False),
     sa.Index("quantab_looks_by_experiment", "experiment", "id"),
-    sqlite_autoincrement=True,
 )
 
 # Only ever appended to. A guardrail's present state is its newest row.
-guardrail_states = sa.Table(
-    "quantab_guardrail_states",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+guardrail_states = _numbered(
+    "guardrail_states",
     sa.Column("experiment", sa.Text, nullable=False),
     sa.Column("measure", sa.Text, nullable=False),
     sa.Column("variant", sa.Text, nullable=False),
@@ -359,13 +339,10 @@ guardrail_states = sa.Table(
     sa.Column("at_us", sa.BigInteger, nullable=False),
     sa.Column("analysis_id", sa.BigInteger),
     sa.Index("quantab_guardrail_states_by_guardrail", "experiment", "measure", "variant", "id"),
-    sqlite_autoincrement=True,
 )
 
-alerts = sa.Table(
-    "quantab_alerts",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+alerts = _numbered(
+    "alerts",
     sa.Column("experiment", sa.Text, nullable=False),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("subject", sa.Text, nullable=False),
@@ -377,13 +354,10 @@ alerts = sa.Table(
     sa.Column("note", sa.Text),
     sa.Column("closed_us", sa.BigInteger),
     sa.Index("quantab_alerts_by_experiment", "experiment", "closed_us"),
-    sqlite_autoincrement=True,
 )
 
-deliveries = sa.Table(
-    "quantab_deliveries",
-    metadata,
-    sa.Column("id", BigKey, primary_key=True),
+deliveries = _numbered(
+    "deliveries",
     sa.Column("alert_id", BigKey, sa.ForeignKey("quantab_alerts.id"), nullable=False),
     sa.Column("destination", sa.Text, nullable=False),
     sa.Column("message_id", sa.Text, nullable=False),
@@ -395,5 +369,4 @@ deliveries = sa.Table(
     sa.Column("error", sa.Text),
     sa.Index("quantab_deliveries_by_alert", "alert_id"),
     sa.Index("quantab_deliveries_by_due", "due_us"),
-    sqlite_autoincrement=True,
 )

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from quantab_platform import Platform
 from quantab_platform.errors import StoreError, StoreUnavailableError
 from quantab_platform.store import engines
-from quantab_platform.store.database import Turns
+from quantab_platform.store.database import write_turn
 from tests.benchmarks.harness import QUANTAB
 from tests.support.data import add_events
 from tests.support.postgres import PASSWORD, free_port
@@ -85,7 +85,7 @@ def test_a_locked_store_can_be_read_and_says_why_it_cannot_be_written(sqlite_url
             with pytest.raises(StoreUnavailableError, match="locked by another program"):
                 add_events(platform.store, "load", [2], 2)
         with (
-            Turns(platform.store.path).take(),
+            write_turn(platform.store.path),
             pytest.raises(StoreUnavailableError, match="another quantab process"),
         ):
             add_events(platform.store, "load", [2], 2)
