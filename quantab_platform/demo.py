@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.analysis.aa import AAReport
 from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.domain.codec import Document, encode
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import ConflictError
 from quantab_platform.platform import Platform
@@ -42,8 +43,10 @@ Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demo:
+class Demo(Document):
     """What the demo found. `looks` has the rollout's guardrail as it stood at each look."""
+
+    json_names = dict.fromkeys(("looks", "stopped"))
 
     database_url: str
     report: Path
@@ -53,14 +56,8 @@ class Demo:
     stopped: bool
 
     def to_dict(self) -> dict[str, Any]:
-        looks = [look.to_dict() for look in self.looks]
-        return {
-            "database_url": self.database_url,
-            "report": str(self.report),
-            "analysis": self.analysis.to_dict(),
-            "aa": self.aa.to_dict(),
-            "rollout": {"experiment": ROLLOUT, "stopped": self.stopped, "looks": looks},
-        }
+        rollout = {"experiment": ROLLOUT, "stopped": self.stopped, "looks": encode(self.looks)}
+        return {**super().to_dict(), "rollout": rollout}
 
 
 @dataclass
@@ -108,7 +105,7 @@ def _create(platform: Platform, key: str, description: str, start: datetime, end
 
 
 def _load_finished(platform: Platform, folder: Path, rng: np.random.Generator) -> None:
-    """Users enter during the first of two weeks, and load pages from then to the end."""
+    """Load the finished test: users enter in the first of two weeks, and load pages until the end."""
     end = platform.store.now()
     start = end - 2 * _WEEK
     _create(platform, FINISHED, "Load images below the fold lazily", start, end)

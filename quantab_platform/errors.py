@@ -1,5 +1,8 @@
 """The failures that callers can expect. Each message says what failed and what to do next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class QuantabError(Exception):
     """The base of every expected failure."""
@@ -27,3 +30,15 @@ class StoreError(QuantabError):
 
 class StoreUnavailableError(StoreError):
     """The database is down, locked, full or read-only. The same call may work later."""
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turn a failure to write an operator's file into plain words."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}. Check the folder, "
+            "its permissions and its free space."
+        ) from error

@@ -1,10 +1,14 @@
 """Validated rows, column by column: what ingest hands to the store."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any, Literal
+
+from quantab_platform.domain.codec import Document
 
 Kind = Literal["events", "exposures"]
+_COLUMNS = ("names", "user_ids", "anonymous_ids", "identities", "times_us", "skews_us", "values")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +33,41 @@ class Batch:
     def __len__(self) -> int:
         return len(self.names)
 
+    def select(self, keep: Sequence[bool] | None) -> "Batch":
+        """The rows for which `keep` is true. None keeps them all."""
+        if keep is None:
+            return self
+        columns = select_rows({name: getattr(self, name) for name in _COLUMNS}, keep)
+        return replace(self, labels=select_rows(self.labels, keep), **columns)
+
+    def followed_by(self, *others: "Batch") -> "Batch":
+        """One batch of all the rows, with blanks where a batch lacks a column that another has."""
+        if not others:
+            return self
+        batches = (self, *others)
+
+        def chain(columns: list[Sequence[Any] | None], blank: int | None = None) -> Any:
+            pairs = zip(batches, columns, strict=True)
+            cells = (cell for batch, column in pairs for cell in column or [blank] * len(batch))
+            return list(cells) if any(columns) else None
+
+        blanks = dict.fromkeys(_COLUMNS) | {"skews_us": 0}
+        columns = {name: chain([getattr(batch, name) for batch in batches], blanks[name]) for name in blanks}
+        names = dict.fromkeys(name for batch in batches for name in batch.labels)
+        labels = {name: chain([batch.labels.get(name) for batch in batches]) for name in names}
+        return replace(self, labels=labels, **columns)
+
+
+def select_rows(columns: Mapping[str, Sequence[Any] | None], keep: Sequence[bool] | None) -> dict[str, Any]:
+    """Each column's cells for which `keep` is true. None keeps them all."""
+    return {name: list(compress(cells, keep)) if cells and keep else cells for name, cells in columns.items()}
+
 
 @dataclass(frozen=True)
-class Reject:
+class Reject(Document):
     """A row that could not be read. `user_id` and `anonymous_id` let erasure find it."""
+
+    json_names = dict.fromkeys(("source", "content", "user_id", "anonymous_id"))
 
     source: str
     line: int

@@ -24,8 +24,10 @@ MAX_VALUE = 1e100
 EARLIEST_US = to_us(datetime(1980, 1, 1, tzinfo=UTC))
 # A local time that lost its zone is up to 14 hours ahead.
 MAX_AHEAD_US = duration_us(timedelta(hours=24))
-# An epoch number below the bound has that many microseconds to its unit. The last unit is nanoseconds.
-EPOCH_UNITS = ((10**11, 10**6), (10**14, 10**3), (10**17, 1))
+# From here on, an epoch number is in nanoseconds.
+LARGEST_US = 10**17
+# An epoch number below the bound has that many microseconds to its unit.
+EPOCH_UNITS = ((10**11, 10**6), (10**14, 10**3), (LARGEST_US, 1))
 SPACES = " \t\r\n\u00a0"
 # How programs write a missing value. Taken as an event id, one would make a user's events revisions of each
 # other. A user, a variant or a country may well be called NA.
@@ -47,6 +49,8 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Rule:
+    """A field's rule: how to read one cell, and whether a whole column can be taken as it is."""
+
     read: Callable[[Any], Any]
     is_clean: Callable[[list[Any]], bool]
 
@@ -60,7 +64,7 @@ def quoted(cell: object) -> str:
 
 
 def id_text(cell: object) -> str | None:
-    """Ids are text, so the number 7 is the id `7`. A number that may have lost digits is no id."""
+    """A cell as an id: the number 7 is the id `7`. A number that may have lost digits is no id."""
     if cell is None or isinstance(cell, str):
         return cell
     if isinstance(cell, bool) or not isinstance(cell, int | float):
@@ -157,7 +161,7 @@ def _is_clean_values(cells: list[Any]) -> bool:
 
 
 def epoch_us(number: float) -> int:
-    """Seconds, milliseconds, microseconds and nanoseconds since 1970 are told apart by size."""
+    """An epoch number in microseconds. Its own unit, from seconds to nanoseconds, is told by its size."""
     for bound, unit_us in EPOCH_UNITS:
         if number < bound:
             return round(number * unit_us)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.times import iso, parse_time
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.files.options import ReadOptions
@@ -38,26 +39,16 @@ class FileOptions(TypedDict, total=False):
 class IngestReport(RowCounts):
     """The totals, and a report for each file."""
 
+    ignored_columns: list[str]
     files: Sequence["FileReport"]
-
-    @property
-    def ignored_columns(self) -> list[str]:
-        return list(dict.fromkeys(name for file in self.files for name in file.ignored_columns))
-
-    def to_dict(self) -> dict[str, Any]:
-        files = [file.to_dict() for file in self.files]
-        return {**super().to_dict(), "ignored_columns": self.ignored_columns, "files": files}
 
 
 @dataclass(frozen=True)
-class RejectsReport:
-    """`total` counts also those past the limit."""
+class RejectsReport(Document):
+    """A listing of rejected rows. `total` counts also those past the limit."""
 
     rejects: Sequence[rejects.StoredReject]
     total: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"rejects": [reject.to_dict() for reject in self.rejects], "total": self.total}
 
 
 class Ingest:
@@ -126,7 +117,8 @@ class Ingest:
                     "Loading them again with the same options adds nothing."
                 ) from error
         total = sum((report.counts for report in reports), RowCounts())
-        return IngestReport(**total.to_dict(), files=reports)
+        ignored = dict.fromkeys(name for report in reports for name in report.ignored_columns)
+        return IngestReport(**total.to_dict(), ignored_columns=[*ignored], files=reports)
 
 
 def _several(names: str | Iterable[str] | None) -> tuple[str, ...]:

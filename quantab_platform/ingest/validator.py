@@ -1,9 +1,9 @@
 """The one validator: columns of cells in, batches for the store and rejected rows out."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import compress
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, repeat
 from typing import Any
 
 from quantab_platform.domain.batch import Batch, Kind, Reject
@@ -128,90 +128,72 @@ class Validator:
         self._seen: dict[tuple[str, str, int, float], int] = {}
 
     def check(self, rows: Rows) -> Checked:
-        reading = RowChecker(rows)
-        user_ids, anonymous_ids, users = reading.users()
+        checker = RowChecker(rows)
+        user_ids, anonymous_ids, users = checker.users()
         shared = {
             "user_ids": user_ids,
             "anonymous_ids": anonymous_ids,
-            "times_us": reading.column("timestamp", self._time_rule),
-            "skews_us": [self._skew_us] * len(users) if self._skew_us else None,
+            "times_us": checker.column("timestamp", self._time_rule),
         }
         # Exposures come first: a user whose event has no value has still seen the variant.
-        exposures = self._exposures(reading, shared)
-        events = self._events(reading, shared, users) if self._kind == "events" else None
-        rejects = reading.rejects(user_ids, anonymous_ids) if reading.faults else []
+        exposures = self._exposures(checker, shared)
+        events = self._events(checker, shared, users) if self._kind == "events" else None
+        rejects = checker.rejects(user_ids, anonymous_ids) if checker.faults else []
         return Checked(self._kind, events, exposures, rejects)
 
-    def _exposures(self, reading: RowChecker, shared: dict[str, Any]) -> Batch | None:
-        columns = reading.rows.columns
+    def _exposures(self, checker: RowChecker, shared: dict[str, Any]) -> Batch | None:
+        columns = checker.rows.columns
         if self._kind == "events" and not ("experiment" in columns and "variant" in columns):
             return None
-        names, variants = reading.column("experiment", fields.NAME), reading.column("variant", fields.NAME)
+        names, variants = checker.column("experiment", fields.NAME), checker.column("variant", fields.NAME)
         if self._kind == "exposures":
-            reading.require("experiment", names)
-            reading.require("variant", variants)
-        keep = reading.sound()
+            checker.require("experiment", names)
+            checker.require("variant", variants)
+        keep = checker.sound()
         if not (all(names) and all(variants)):
             keep = [all(row) for row in zip(names, variants, keep or names, strict=True)]
-        kept = select({**shared, "names": names, "variants": variants}, keep)
-        variants = kept.pop("variants")
-        anonymous_ids = kept["anonymous_ids"] or [None] * len(variants)
-        identities = [
-            f"{time_us:x}:{len(variant)}:{variant}{anonymous_id or ''}"
-            for time_us, variant, anonymous_id in zip(kept["times_us"], variants, anonymous_ids, strict=True)
-        ]
-        return _batch("exposures", kept, identities, {"variant": variants})
+        batch = Batch(kind="exposures", names=names, identities=(), labels={"variant": variants}, **shared)
+        batch = batch.select(keep)
+        rows = zip(batch.times_us, batch.labels["variant"], batch.anonymous_ids or repeat(None), strict=False)
+        identities = [f"{us:x}:{len(variant or '')}:{variant}{device or ''}" for us, variant, device in rows]
+        return self._corrected(replace(batch, identities=identities))
 
-    def _events(self, reading: RowChecker, shared: dict[str, Any], users: Column) -> Batch | None:
-        columns = {
+    def _events(self, checker: RowChecker, shared: dict[str, Any], users: Column) -> Batch | None:
+        dimensions = [name for name in checker.rows.columns if name in self._dimensions]
+        batch = Batch(
+            kind="events",
+            names=checker.require("metric", checker.column("metric", fields.NAME)),
+            values=checker.column("value", fields.VALUE),
+            identities=checker.optional("event_id", fields.EVENT_ID) or (),
+            labels={name: checker.column(name, fields.dimension_rule(name)) for name in dimensions},
             **shared,
-            "users": users,
-            "names": reading.require("metric", reading.column("metric", fields.NAME)),
-            "values": reading.column("value", fields.VALUE),
-            "event_ids": reading.optional("event_id", fields.EVENT_ID),
-        }
-        labels = {
-            name: reading.column(name, fields.dimension_rule(name))
-            for name in reading.rows.columns
-            if name in self._dimensions
-        }
-        keep = reading.sound()
-        kept = select(columns, keep)
-        users, identities = kept.pop("users"), kept.pop("event_ids")
-        if identities is None or not all(identities):
-            contents = zip(kept["names"], users, kept["times_us"], kept["values"], strict=True)
-            identities = self._identify(list(contents), identities or [None] * len(users))
-        return _batch("events", kept, identities, select(labels, keep))
+        ).select(keep := checker.sound())
+        if not (batch.identities and all(batch.identities)):
+            batch = replace(batch, identities=self._identify(batch, compress(users, keep) if keep else users))
+        return self._corrected(batch)
 
-    def _identify(self, contents: list[tuple[str, str, int, float]], event_ids: Column) -> list[str]:
+    def _corrected(self, batch: Batch) -> Batch | None:
+        """The batch with its times on our clock, or None if it is empty."""
+        if skew_us := self._skew_us:
+            batch = replace(
+                batch, times_us=[us + skew_us for us in batch.times_us], skews_us=[skew_us] * len(batch)
+            )
+        return batch or None
+
+    def _identify(self, batch: Batch, users: Iterable[str]) -> list[str]:
         """Give each row without an id its time, its value and its number among equal rows."""
         seen, salt, identities, last = self._seen, self._salt, [], None
-        for content, event_id in zip(contents, event_ids, strict=True):
+        contents = zip(batch.names, users, batch.times_us, batch.values or (), strict=True)
+        for content, event_id in zip(contents, batch.identities or repeat(None), strict=False):
             if event_id is None:
-                last = content
+                _, _, time_us, value = last = content
                 number = seen[content] = seen.get(content, 0) + 1
                 # Adding zero turns -0.0 into 0.0.
-                event_id = f"~{content[2]:x}:{content[3] + 0.0!r}:{number}{salt}"
+                event_id = f"~{time_us:x}:{value + 0.0!r}:{number}{salt}"
             identities.append(event_id)
         if last is not None:
             self._seen = {last: seen[last]}
         return identities
-
-
-def select(columns: dict[str, Any], keep: list[bool] | None) -> dict[str, Any]:
-    if keep is None:
-        return columns
-    return {name: cells and list(compress(cells, keep)) for name, cells in columns.items()}
-
-
-def _batch(
-    kind: Kind, columns: dict[str, Any], identities: list[str], labels: dict[str, Any]
-) -> Batch | None:
-    if not identities:
-        return None
-    if columns["skews_us"]:
-        columns["times_us"] = list(map(sum, zip(columns["times_us"], columns["skews_us"], strict=True)))
-    return Batch(kind=kind, identities=identities, labels=labels, **columns)
 
 
 def _content(columns: Mapping[str, Column], position: int) -> str:
@@ -225,5 +207,5 @@ def _kept_cell(field: str, cell: object) -> object:
         return (fields.without_query(cell) if field == "page" else cell)[:_KEPT_CELL_LENGTH]
     if not isinstance(cell, int | float) or not abs(cell) <= fields.MAX_VALUE:
         return fields.quoted(cell).strip("'")
-    is_time = field == "timestamp" and fields.EARLIEST_US <= cell < fields.EPOCH_UNITS[-1][0]
+    is_time = field == "timestamp" and fields.EARLIEST_US <= cell < fields.LARGEST_US
     return iso(from_us(int(cell))) if is_time else cell

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from operator import add
 
 from quantab_platform.domain.batch import Batch
+from quantab_platform.domain.codec import Document
 from quantab_platform.ingest.validator import Checked
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import rejects, write
@@ -14,7 +15,7 @@ from quantab_platform.store.events.write import WriteOutcome
 
 
 @dataclass(frozen=True)
-class RowCounts:
+class RowCounts(Document):
     """What became of some rows. `exposures` are the new ones that event rows carried."""
 
     accepted: int = 0
@@ -24,13 +25,7 @@ class RowCounts:
     exposures: int = 0
 
     def __add__(self, other: "RowCounts") -> "RowCounts":
-        return RowCounts(*[getattr(self, name) + getattr(other, name) for name in _COUNTS])
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _COUNTS}
-
-
-_COUNTS = [field.name for field in fields(RowCounts)]
+        return RowCounts(*map(add, astuple(self), astuple(other)))
 
 
 def save(
@@ -60,30 +55,6 @@ def _write(
     commit: Commit, batches: Sequence[Batch | None], import_id: int | None
 ) -> list[list[WriteOutcome]]:
     present = [batch for batch in batches if batch]
-    outcomes = write.write(commit, _joined(present), import_id) if present else []
+    outcomes = write.write(commit, Batch.followed_by(*present), import_id) if present else []
     edges = accumulate((len(batch or ()) for batch in batches), initial=0)
     return [outcomes[start:end] for start, end in pairwise(edges)]
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-
-    def chain(columns: list[Sequence[Any] | None], blank: object = None) -> Any:
-        if not any(columns):
-            return None
-        pairs = zip(batches, columns, strict=True)
-        return [cell for batch, column in pairs for cell in column or [blank] * len(batch)]
-
-    labels = dict.fromkeys(name for batch in batches for name in batch.labels)
-    return Batch(
-        kind=batches[0].kind,
-        names=chain([batch.names for batch in batches]),
-        user_ids=chain([batch.user_ids for batch in batches]),
-        anonymous_ids=chain([batch.anonymous_ids for batch in batches]),
-        identities=chain([batch.identities for batch in batches]),
-        times_us=chain([batch.times_us for batch in batches]),
-        skews_us=chain([batch.skews_us for batch in batches], blank=0),
-        values=chain([batch.values for batch in batches]),
-        labels={name: chain([batch.labels.get(name) for batch in batches]) for name in labels},
-    )

@@ -3,17 +3,15 @@
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Kind
-from quantab_platform.domain.times import from_us, iso
-from quantab_platform.errors import ConflictError, UnsupportedError
-from quantab_platform.lifecycle.files import writing
+from quantab_platform.domain.codec import Document
+from quantab_platform.errors import ConflictError, UnsupportedError, writing
 from quantab_platform.lifecycle.retention import Expired, apply_retention
 from quantab_platform.store import migrate
 from quantab_platform.store.blocks import audit
@@ -24,39 +22,24 @@ from quantab_platform.store.upkeep import transfer
 
 
 @dataclass(frozen=True)
-class Upgrade:
-    """`previous` is None where the store was created."""
+class Upgrade(Document):
+    """The schema's revision before and after an upgrade. `previous` is None if the store was created."""
 
     previous: str | None
     revision: str
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True, kw_only=True)
-class Contents:
+class StoreStatus(Document):
     url: str
     revision: str
     commit: int
     streams: list[Stream]
 
-    def to_dict(self) -> dict[str, Any]:
-        listed = [
-            {
-                "kind": stream.kind,
-                "name": stream.name,
-                "rows": stream.rows,
-                "newest": None if stream.newest_us is None else iso(from_us(stream.newest_us)),
-            }
-            for stream in self.streams
-        ]
-        return {**vars(self), "streams": listed}
-
 
 @dataclass(frozen=True, kw_only=True)
 class StreamCheck:
-    """`problem` says how the blocks differed from the rows before any rebuild."""
+    """The check of one stream. `problem` says how its blocks differed from its rows before any rebuild."""
 
     kind: Kind
     name: str
@@ -66,16 +49,10 @@ class StreamCheck:
 
 
 @dataclass(frozen=True)
-class DatabaseCheck:
+class DatabaseCheck(Document):
+    ok: bool
     streams: list[StreamCheck]
     file_damage: list[str]
-
-    @property
-    def ok(self) -> bool:
-        return not self.file_damage and all(stream.rebuilt or not stream.problem for stream in self.streams)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
 
 
 class Database:
@@ -86,9 +63,9 @@ class Database:
         """Create the store, or bring it to this release's schema. Safe to run twice, and twice at once."""
         return Upgrade(self._store.upgrade(), migrate.revisions()[-1])
 
-    def status(self) -> Contents:
+    def status(self) -> StoreStatus:
         with self._store.read() as connection:
-            return Contents(
+            return StoreStatus(
                 url=self._store.where,
                 revision=migrate.revisions()[-1],
                 commit=commit_number(connection),
@@ -145,7 +122,8 @@ class Database:
             checks.append(
                 StreamCheck(kind=stream.kind, name=stream.name, rows=count, problem=problem, rebuilt=mend)
             )
-        return DatabaseCheck(checks, damage)
+        ok = not damage and all(check.rebuilt or not check.problem for check in checks)
+        return DatabaseCheck(ok, checks, damage)
 
     def prune(self) -> Expired:
         """Apply the retention setting now. The monitor does so daily."""

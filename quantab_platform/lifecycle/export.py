@@ -9,9 +9,9 @@ from typing import Any
 import orjson
 
 from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.text import check_choice
-from quantab_platform.errors import ConflictError
-from quantab_platform.lifecycle.files import writing
+from quantab_platform.errors import ConflictError, writing
 from quantab_platform.store.database import Store, commit_number
 from quantab_platform.store.events import streams
 from quantab_platform.store.upkeep import transfer
@@ -33,17 +33,11 @@ class ExportedFile:
 
 
 @dataclass(frozen=True)
-class Export:
-    """The files hold the store as it stood at `commit`. A kind without rows gets no file."""
+class Export(Document):
+    """The files that hold the store as it stood at `commit`. A kind without rows gets no file."""
 
     commit: int
     files: tuple[ExportedFile, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "commit": self.commit,
-            "files": [{**vars(file), "path": str(file.path)} for file in self.files],
-        }
 
 
 def export(
@@ -98,14 +92,10 @@ def _write_lines(
 
 
 def _to_parquet(scratch: Path, file: ExportedFile) -> None:
-    from quantab_platform.ingest.files.workspace import literal, open_workspace, path_literal
+    from quantab_platform.ingest.files.workspace import literal, open_workspace, read_json_sql
 
     typed = {"value": "DOUBLE", "timestamp": "TIMESTAMPTZ"}
-    names = (*_FIELDS[file.kind], *file.dimensions)
-    columns = ", ".join(f"{literal(name)}: '{typed.get(name, 'VARCHAR')}'" for name in names)
-    rows = (
-        f"SELECT * FROM read_json({path_literal(scratch / f'{file.kind}.jsonl')}, "
-        f"format = 'newline_delimited', columns = {{{columns}}}, hive_partitioning = false)"
-    )
+    types = {name: typed.get(name, "VARCHAR") for name in (*_FIELDS[file.kind], *file.dimensions)}
+    rows = f"SELECT * FROM {read_json_sql(scratch / f'{file.kind}.jsonl', types)}"
     with open_workspace(file.path.name) as space:
         space.run(f"COPY ({rows}) TO {literal((scratch / file.path.name).absolute())} (COMPRESSION zstd)")

@@ -1,12 +1,12 @@
 """Deleting old data. Off unless the settings name a retention."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 import sqlalchemy as sa
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.times import format_duration, from_us, to_us
@@ -19,8 +19,8 @@ from quantab_platform.store.upkeep import expiry
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expired:
-    """`retention` is None when it is off. `kept_for` names the experiments that hold older data back."""
+class Expired(Document):
+    """What retention deleted, and the experiments that hold older data back. `retention` is None if off."""
 
     retention: str | None = None
     events: int = 0
@@ -28,12 +28,9 @@ class Expired:
     rejects: int = 0
     kept_for: tuple[str, ...] = ()
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 def apply_retention(store: Store) -> Expired:
-    """An experiment's data stays whole until the experiment itself has been over for the retention period."""
+    """Delete old data. An experiment's stays whole until it has been over for the retention period."""
     with store.read() as connection:
         retention = definitions.settings(connection).retention
         everything = streams.listing(connection)
@@ -59,18 +56,13 @@ def apply_retention(store: Store) -> Expired:
 
 
 def _expire(store: Store, stream: Stream, oldest: datetime, cutoff_us: int) -> int:
-    removed, after = 0, None
-    while True:
-        with store.read() as connection:
-            page = expiry.expired_page(connection, stream, cutoff_us, after)
-        if not page:
-            break
+    removed = 0
+    for page in expiry.expired_pages(store, stream, cutoff_us):
         with store.write() as commit:
             # An experiment may have been registered or resumed since the cutoff was worked out.
             if any(need < cutoff_us for need in _needs(commit.connection, stream, oldest).values()):
                 return removed
             removed += expiry.delete_page(commit, stream, page)
-        after = page[-1]
     expiry.delete_traces(store, stream, cutoff_us)
     return removed
 

@@ -1,17 +1,18 @@
 """Exporting and erasing one person's data, by their user id or an anonymous id."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.codec import Document
 from quantab_platform.errors import InputError
 from quantab_platform.store.database import Store
 from quantab_platform.store.upkeep import erasure, transfer
 
 
 @dataclass(frozen=True, kw_only=True)
-class PersonalData:
-    """`history` holds replaced and undone rows."""
+class PersonalData(Document):
+    """All that the store holds about one person. `history` has their replaced and undone rows."""
 
     ids: list[str]
     events: list[dict[str, Any]]
@@ -19,12 +20,9 @@ class PersonalData:
     history: list[dict[str, Any]]
     rejects: list[dict[str, Any]]
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True, kw_only=True)
-class Erasure:
+class Erasure(Document):
     """What goes with a person. `shared_ids` also came with someone else's id, so they stay."""
 
     ids: list[str]
@@ -34,12 +32,9 @@ class Erasure:
     history: int
     rejects: int
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 class Users:
-    """A person is the id given and the ids that came on the same rows, unless others used those too."""
+    """`Platform.users`. A person is an id and those on the same rows, unless others used those too."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -7,9 +7,8 @@ from pathlib import Path
 from quantab_platform.analysis.model import Request
 from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.text import check_choice
-from quantab_platform.errors import InputError
+from quantab_platform.errors import InputError, writing
 from quantab_platform.guardrails.look import evaluate
-from quantab_platform.lifecycle.files import writing
 from quantab_platform.reporting import spreadsheet
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.timeline import read_timeline

@@ -12,7 +12,7 @@ from quantab_platform.store.tables import aa_checks
 
 @dataclass(frozen=True)
 class AAVerdict:
-    """`status` is pass, fail or insufficient-data, and `body` the check as `aa --json` prints it."""
+    """One A/A check's outcome: pass, fail or insufficient-data. `body` is what `aa --json` prints."""
 
     measure: str
     status: str

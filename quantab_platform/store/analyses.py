@@ -9,15 +9,13 @@ from quantab_platform.errors import NotFoundError
 from quantab_platform.store.database import Commit
 from quantab_platform.store.tables import analyses, tried_measures
 
-Body = dict[str, Any]
-
 
 def insert(commit: Commit, experiment: str, kind: str, body: Mapping[str, Any]) -> int:
     row = {"experiment": experiment, "kind": kind, "created_us": commit.at_us, "body": body}
     return int(commit.connection.execute(analyses.insert().returning(analyses.c.id), row).scalar_one())
 
 
-def get(connection: sa.Connection, analysis_id: int) -> Body:
+def get(connection: sa.Connection, analysis_id: int) -> dict[str, Any]:
     query = sa.select(analyses.c.body).where(analyses.c.id == analysis_id)
     body = connection.scalar(query) if 0 < analysis_id < 2**31 else None
     if body is None:
@@ -30,8 +28,8 @@ def listing(
     experiment: str | None = None,
     kind: str | None = None,
     limit: int | None = None,
-) -> list[Body]:
-    """Newest first."""
+) -> list[dict[str, Any]]:
+    """The stored analyses, newest first."""
     wanted = {"experiment": experiment, "kind": kind}
     query = sa.select(analyses.c.id, analyses.c.body).filter_by(
         **{name: value for name, value in wanted.items() if value}

@@ -116,7 +116,7 @@ def test_retention_waits_for_an_experiment_and_then_takes_the_ids_too(platform, 
         "events": 2,
         "exposures": 1,
         "rejects": 0,
-        "kept_for": (),
+        "kept_for": [],
     }
     assert ids(store) == set()
     assert platform.db.check().ok

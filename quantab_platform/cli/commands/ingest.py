@@ -1,6 +1,5 @@
 """`quantab ingest`: load files, list the loads, and undo one."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,12 +13,12 @@ from quantab_platform.cli.files import (
     SheetOption,
     reject_lines,
 )
+from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.text import parse_pairs
 from quantab_platform.domain.times import brief_time, from_us
 
 if TYPE_CHECKING:
     from quantab_platform.ingest.files.importing import FileReport
-    from quantab_platform.ingest.service import IngestReport
 
 app = typer.Typer(help="Load events and exposures from files, or undo a load.")
 
@@ -72,22 +71,20 @@ def events(
     A row that also has a variant and an experiment records that exposure. Loading a file again adds
     nothing, and completes a load that was interrupted. Exits 3 if any row was rejected.
     """
-    with open_platform() as platform:
-        _load(
-            platform.ingest.events,
-            "events",
-            files,
-            as_json,
-            metric=metric,
-            experiment=experiment,
-            timestamp=timestamp,
-            columns=parse_pairs("column", column or ()),
-            dimensions=dimension or (),
-            date_order=date_order,
-            decimal=decimal,
-            encoding=encoding,
-            sheet=sheet,
-        )
+    _load(
+        "events",
+        files,
+        as_json,
+        metric=metric,
+        experiment=experiment,
+        timestamp=timestamp,
+        column=column,
+        dimensions=dimension or (),
+        date_order=date_order,
+        decimal=decimal,
+        encoding=encoding,
+        sheet=sheet,
+    )
 
 
 @app.command()
@@ -106,19 +103,17 @@ def exposures(
     Loading a file again adds nothing, and completes a load that was interrupted. Exits 3 if any row was
     rejected.
     """
-    with open_platform() as platform:
-        _load(
-            platform.ingest.exposures,
-            "exposures",
-            files,
-            as_json,
-            experiment=experiment,
-            timestamp=timestamp,
-            columns=parse_pairs("column", column or ()),
-            date_order=date_order,
-            encoding=encoding,
-            sheet=sheet,
-        )
+    _load(
+        "exposures",
+        files,
+        as_json,
+        experiment=experiment,
+        timestamp=timestamp,
+        column=column,
+        date_order=date_order,
+        encoding=encoding,
+        sheet=sheet,
+    )
 
 
 @app.command("list")
@@ -169,11 +164,10 @@ def undo(
     )
 
 
-def _load(
-    load: Callable[..., "IngestReport"], kind: str, files: list[str], as_json: bool, **options: Any
-) -> None:
-    with common.progress(f"Loading {kind}") as update:
-        report = load(files, progress=update, **options)
+def _load(kind: Kind, files: list[str], as_json: bool, column: list[str] | None, **options: Any) -> None:
+    with open_platform() as platform, common.progress(f"Loading {kind}") as update:
+        load = platform.ingest.events if kind == "events" else platform.ingest.exposures
+        report = load(files, columns=parse_pairs("column", column or ()), progress=update, **options)
     if as_json:
         common.print_json(report)
     else:

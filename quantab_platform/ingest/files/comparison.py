@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.domain.batch import Reject
+from quantab_platform.domain.batch import Reject, select_rows
+from quantab_platform.domain.codec import encode
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import printable, shell_word, suggestion
 from quantab_platform.errors import InputError
@@ -20,7 +21,7 @@ from quantab_platform.ingest.files.layout import Layout, Wanted, listed
 from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.staging import OpenFile, Staged
 from quantab_platform.ingest.files.workspace import literal, open_workspace
-from quantab_platform.ingest.validator import FIELDS, RowChecker, select
+from quantab_platform.ingest.validator import FIELDS, RowChecker
 from quantab_platform.stats import registry
 from quantab_platform.stats.compare import compare_reduced
 from quantab_platform.stats.multiplicity import correct
@@ -39,9 +40,9 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Samples:
-    """`rejects` holds the first of the `rejected` rows."""
+    """A file's values by variant. `rejects` holds the first of the `rejected` rows."""
 
     source: str
     metric: str | None
@@ -66,19 +67,11 @@ def read_samples(path: str | Path, options: ReadOptions) -> Samples:
         # As in the store, the anonymous id stands in where there is no other.
         ids = [field for field in ("user_id", "anonymous_id") if field in layout]
         notes = [*file.notes(), *_drop_revised(file, layout, ids)]
-        by_variant, rejected, rejects = _collect(file.stage([*ids, "variant", "value"]))
-    return Samples(
-        source=header.source,
-        metric=metric,
-        by_variant=by_variant,
-        rejected=rejected,
-        rejects=rejects,
-        notes=notes,
-    )
+        return _collect(file.stage([*ids, "variant", "value"]), metric, notes)
 
 
 def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) -> str | None:
-    """Values of several metrics or experiments must never be pooled."""
+    """Keep the rows of one metric or experiment, and name it. Values of several must never be pooled."""
     if field not in layout:
         return None
     query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1"
@@ -104,7 +97,7 @@ def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) ->
 
 
 def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
-    """Of a user's readable rows with one event id, the latest stands, as it would in the store."""
+    """Drop all but the latest of a user's readable rows with one event id, as the store would."""
     key = f"coalesce({', '.join(ids)}), variant, event_id"
     repeats = f"SELECT 1 FROM cells WHERE event_id IS NOT NULL GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
     if "event_id" not in layout or not file.space.rows(repeats):
@@ -120,21 +113,22 @@ def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
     return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
 
 
-def _collect(staged: Staged) -> tuple[dict[str, Sample], int, list[Reject]]:
+def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
     user_codes: dict[str, int] = defaultdict(count().__next__)
     variant_codes: dict[str, int] = defaultdict(count().__next__)
     parts, rejected, rejects = [], 0, list[Reject]()
     for rows in staged:
-        reading = RowChecker(rows)
+        checker = RowChecker(rows)
+        _, _, owners = checker.users()
         columns = {
-            "users": reading.users()[2],
-            "variants": reading.require("variant", reading.column("variant", fields.NAME)),
-            "values": reading.column("value", fields.VALUE),
+            "users": owners,
+            "variants": checker.require("variant", checker.column("variant", fields.NAME)),
+            "values": checker.column("value", fields.VALUE),
         }
-        rejected += len(reading.faults)
-        if reading.faults and len(rejects) < LISTED_REJECTS:
-            rejects += reading.rejects(columns["users"], None)
-        kept = select(columns, reading.sound())
+        rejected += len(checker.faults)
+        if checker.faults and len(rejects) < LISTED_REJECTS:
+            rejects += checker.rejects(owners, None)
+        kept = select_rows(columns, checker.sound())
         users = np.fromiter(map(user_codes.__getitem__, kept["users"]), np.int64)
         variants = np.fromiter(map(variant_codes.__getitem__, kept["variants"]), np.int32)
         parts.append((users, variants, np.array(kept["values"], np.float64)))
@@ -149,11 +143,8 @@ def _collect(staged: Staged) -> tuple[dict[str, Sample], int, list[Reject]]:
     users, variants, values = (np.concatenate(column) for column in zip(*parts, strict=True))
     _require_one_variant_each(staged.source, users, variants, list(user_codes), list(variant_codes))
     arms = {name: variants == code for name, code in sorted(variant_codes.items())}
-    return (
-        {name: Sample(users[arm], values[arm]) for name, arm in arms.items()},
-        rejected,
-        rejects[:LISTED_REJECTS],
-    )
+    by_variant = {name: Sample(users[arm], values[arm]) for name, arm in arms.items()}
+    return Samples(staged.source, metric, by_variant, rejected, rejects[:LISTED_REJECTS], notes)
 
 
 def _require_one_variant_each(
@@ -180,7 +171,7 @@ _EXPLORATORY = Note(
 
 @dataclass(frozen=True)
 class Comparison:
-    """`references` has the default method's result for each of `results` that assumes independent events."""
+    """A file's results, with the default method's as `references` for any that assume independent events."""
 
     samples: Samples
     results: Sequence[Result]
@@ -188,10 +179,10 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "results": [result.to_dict() for result in (*self.results, *self.references)],
+            "results": encode([*self.results, *self.references]),
             "source": self.samples.source,
             "rejected": self.samples.rejected,
-            "rejects": [{"line": reject.line, "reason": reject.reason} for reject in self.samples.rejects],
+            "rejects": encode(self.samples.rejects),
             "notes": list(self.samples.notes),
         }
 

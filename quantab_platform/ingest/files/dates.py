@@ -34,10 +34,10 @@ _CLOCK = re.compile(
     re.IGNORECASE,
 )
 _TOKEN = re.compile(r"(\d+)(?:st|nd|rd|th)?|([^\W\d_]+)|[^\s,./-]", re.IGNORECASE)
-_COMPACT = re.compile(r"((?:19|20)\d{6})(\d{6})?")
+_COMPACT = re.compile(r"(?P<day>(?:19|20)\d{6})(?P<time>\d{6})?")
 _NUMBER = re.compile(r"\d+[.,]?\d*")
 # Spreadsheets count days from here. The range is 1982 to 2091.
-_SERIAL_EPOCH_US, _SERIAL_DAYS = to_us(datetime(1899, 12, 30, tzinfo=UTC)), (30_000, 70_000)
+_SERIAL_EPOCH_US, _SERIAL_DAYS = to_us(datetime(1899, 12, 30, tzinfo=UTC)), range(30_000, 70_000)
 _LONGEST = 100
 
 
@@ -59,11 +59,12 @@ def read_time_us(text: str, order: str) -> int | None:
 
 def _numeric(text: str) -> int | None:
     if compact := _COMPACT.fullmatch(text):
-        return standard_time_us(f"{compact[1]}T{compact[2] or '000000'}")
-    if not _SERIAL_DAYS[0] <= float(text) < _SERIAL_DAYS[1]:
+        return standard_time_us(f"{compact['day']}T{compact['time'] or '000000'}")
+    if not _SERIAL_DAYS.start <= float(text) < _SERIAL_DAYS.stop:
         return standard_time_us(text)
     # Nine decimals of a day are needed to tell milliseconds apart.
-    step_us = 1_000 if len(text.partition(".")[2]) >= 9 else 1_000_000
+    _, _, decimals = text.partition(".")
+    step_us = 1_000 if len(decimals) >= 9 else 1_000_000
     return _SERIAL_EPOCH_US + round(float(text) * 86_400e6 / step_us) * step_us
 
 

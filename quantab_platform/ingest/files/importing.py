@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantab_platform.domain.batch import Kind, Reject
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.settings import DEFAULT_DIMENSIONS, MAX_DIMENSIONS
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import InputError
@@ -35,8 +36,10 @@ _NO_VALUE = "value is missing"
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileReport:
-    """`counts` cover the whole file, with the `resumed` rows that an interrupted run had stored."""
+class FileReport(Document):
+    """What became of one file. `counts` include the `resumed` rows that an interrupted run had stored."""
+
+    json_names = dict.fromkeys(("import_id", "counts"))
 
     source: str
     import_id: int
@@ -47,17 +50,7 @@ class FileReport:
     notes: Sequence[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "source": self.source,
-            "import": self.import_id,
-            **self.counts.to_dict(),
-            "resumed": self.resumed,
-            "ignored_columns": list(self.ignored_columns),
-            "first_rejects": [
-                {"line": reject.line, "reason": reject.reason} for reject in self.first_rejects
-            ],
-            "notes": list(self.notes),
-        }
+        return {"source": self.source, "import": self.import_id, **self.counts.to_dict(), **super().to_dict()}
 
 
 def _earliest(rejects: Sequence[Reject]) -> list[Reject]:
@@ -65,7 +58,7 @@ def _earliest(rejects: Sequence[Reject]) -> list[Reject]:
 
 
 class FileImport:
-    """Constructing it reads and sorts the whole file, and does not change the store. `run` does."""
+    """One file's load. Constructing it reads and sorts the whole file; only `run` changes the store."""
 
     def __init__(
         self, store: Store, space: Workspace, kind: Kind, path: str | Path, options: ReadOptions
@@ -97,7 +90,7 @@ class FileImport:
         )
 
     def _stage(self) -> Staged:
-        """Sorted as the store's key is, which also puts equal rows side by side to be numbered."""
+        """Sort the rows as the store's key is, which also puts equal rows side by side to be numbered."""
         layout = self._layout
         self._file.load(layout)
         fields = [field for field in self._file.wanted.spellings if field in layout]
@@ -158,7 +151,7 @@ class FileImport:
             yield position, self._without_gaps(checked) if self._layout.metrics else checked
 
     def _without_gaps(self, checked: Checked) -> Checked:
-        """In a wide file an empty cell is no fault, and a faulty row is rejected once for all its values."""
+        """Thin out a wide file's rejects: an empty cell is no fault, and a faulty row is rejected once."""
         faults = [reject for reject in checked.rejects if reject.reason != _NO_VALUE]
         self._valueless += len(checked.rejects) - len(faults)
         return replace(

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import re
 import shutil
 import sys
 import zlib
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TextIO
 
-import charset_normalizer
+import chardet
 
 from quantab_platform.domain.text import printable
 from quantab_platform.errors import InputError
@@ -20,13 +21,18 @@ from quantab_platform.ingest.files.workspace import first_line
 
 MAX_LINE_LENGTH = 1_000_000
 _BLOCK_BYTES = 1 << 18
+_LEAD_IN_BYTES = 1_024
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
 # A few accented names cannot tell Windows code pages apart, so the others need --encoding.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 @dataclass(frozen=True)
 class InputFile:
-    """`lines` leaves out empty ones at the end. `sample` is the first block that is not plain ASCII."""
+    """A file's bytes on disk, and what one pass over them found.
+
+    `lines` leaves out empty ones at the end. `sample` is the part where plain ASCII ends, if it does.
+    """
 
     name: str
     path: Path
@@ -36,19 +42,23 @@ class InputFile:
     sample: bytes
 
     def encoding(self) -> str:
-        matches = charset_normalizer.from_bytes(self.sample, cp_isolation=_ENCODINGS, threshold=1)
-        names = [match.encoding for match in matches]
-        if not names:
+        found = chardet.detect(
+            self.sample,
+            max_bytes=_BLOCK_BYTES,
+            include_encodings=_ENCODINGS,
+            no_match_encoding=None,
+            compat_names=False,
+        )
+        if found["encoding"] is None:
             raise InputError(
                 f"{self.name} is not text in UTF-8, UTF-16 or Windows-1252. "
                 "Name its encoding, as in --encoding shift_jis, or save it as UTF-8."
             )
-        # Matches are ranked as prose, which can put "âˆ’2" above "−2". Valid UTF-8 is no accident.
-        return "utf_8" if names[0] == "cp1252" and "utf_8" in names else names[0]
+        return found["encoding"]
 
     @contextmanager
     def text(self, encoding: str) -> Iterator[TextIO]:
-        """Bytes that the encoding cannot read become lone surrogates, and so reject only their own row."""
+        """The file as text. Unreadable bytes become lone surrogates, and so reject only their own row."""
         try:
             with self.path.open(encoding=encoding, errors="surrogateescape", newline="") as stream:
                 if stream.read(1) != "\ufeff":
@@ -89,7 +99,7 @@ def require_file(path: str | Path) -> None:
         )
 
 
-def open_source(given: str | Path, folder: Path) -> InputFile:
+def open_input(given: str | Path, folder: Path) -> InputFile:
     """Copy a pipe and unpack gzip into the folder. A plain file is read where it is."""
     require_file(given)
     name, path = display_name(given), Path(given)
@@ -108,11 +118,15 @@ def open_source(given: str | Path, folder: Path) -> InputFile:
             with gzip.open(path) as unpacked:
                 path = _copy(unpacked, folder / "unpacked")
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(
-                f"{name} is a truncated or damaged gzip file ({first_line(error)}). "
-                "Nothing of it was stored. Copy or export it again."
-            ) from None
+            raise damaged(name, "gzip", error) from None
     return _scan(name, path)
+
+
+def damaged(name: str, format: str, error: Exception) -> InputError:
+    return InputError(
+        f"{name} is a truncated or damaged {format} file ({first_line(error)}). "
+        "Nothing of it was stored. Copy or export it again."
+    )
 
 
 def _copy(file: IO[bytes] | gzip.GzipFile, path: Path) -> Path:
@@ -122,25 +136,18 @@ def _copy(file: IO[bytes] | gzip.GzipFile, path: Path) -> Path:
 
 
 def _scan(name: str, path: Path) -> InputFile:
-    digest, newlines, head, sample, last = hashlib.sha256(), 0, b"", b"", b""
+    digest, newlines, head, last, start = hashlib.sha256(), 0, b"", b"", None
     with path.open("rb") as file:
-        while block := _whole_characters(file):
+        while block := file.read(_BLOCK_BYTES):
             digest.update(block)
             newlines += block.count(b"\n")
             head, last = head or block, block
-            if not sample and not block.isascii():
-                sample = block
+            if start is None and not block.isascii() and (odd := _NOT_ASCII.search(block)):
+                start = file.tell() - len(block) + odd.start()
+        # A lead-in of even length keeps the pairs of UTF-16 whole. That can also be all ASCII and NUL bytes.
+        file.seek(max((start or 0) // 2 * 2 - _LEAD_IN_BYTES, 0))
+        sample = file.read(_BLOCK_BYTES) if start is not None or b"\0" in head else b""
     if not head.strip(b" \t\r\n\xef\xbb\xbf") and head is last:
         raise InputError(f"{name} is empty. Check the step that was meant to write it.")
     trailing = last[len(last.rstrip(b"\r\n")) :].count(b"\n")
-    return InputFile(name, path, digest.hexdigest(), newlines - trailing + 1, head, sample or head)
-
-
-def _whole_characters(file: IO[bytes]) -> bytes:
-    """The next block, lengthened by a few bytes if it would end inside a character."""
-    block = file.read(_BLOCK_BYTES)
-    for _ in range(1_000):
-        if block[-2:].isascii() or not (more := file.read(2)):
-            break
-        block += more
-    return block
+    return InputFile(name, path, digest.hexdigest(), newlines - trailing + 1, head, sample)

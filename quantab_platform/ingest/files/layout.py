@@ -32,7 +32,7 @@ _LISTED_COLUMNS = 20
 
 
 def plain(name: str) -> str:
-    """`User ID`, `userId` and `user_id` are one name, as are `Value (ms)` and `value`."""
+    """A column's name without case, spacing or unit: `User ID` is `user_id`, and `Value (ms)` is `value`."""
     return "".join(filter(str.isalnum, _UNIT.sub("", name[:200].strip()).casefold())) or name
 
 
@@ -79,7 +79,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Layout:
-    """Positions in the header. A field has several when JSON rows spell its key in several ways.
+    """Where each field lies in a header. It has several positions when JSON rows spell its key differently.
 
     `metrics` is filled for a wide file, which has a column for each metric and none named `value`.
     `time_of_day` goes with a `timestamp` that holds only the date.

@@ -15,10 +15,10 @@ DECIMAL_MARKS = ("point", "comma")
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """`metrics`, `experiment` and `timestamp` stand in for missing columns.
+    """The options for reading one file.
 
-    In a file with a column for each metric, `metrics` names those columns. `columns` maps our name for a
-    field or a dimension to the file's.
+    `metrics`, `experiment` and `timestamp` stand in for missing columns, though in a wide file `metrics`
+    names the columns to read. `columns` maps our name for a field or a dimension to the file's.
     """
 
     metrics: tuple[str, ...] = ()

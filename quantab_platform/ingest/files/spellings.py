@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.fields import EARLIEST_US, EPOCH_UNITS, quoted
+from quantab_platform.ingest.fields import EARLIEST_US, EPOCH_UNITS, LARGEST_US, quoted
 from quantab_platform.ingest.files.dates import read_time_us
-from quantab_platform.ingest.files.readers.table import Table
-from quantab_platform.ingest.files.workspace import Columns, Workspace, literal
+from quantab_platform.ingest.files.readers.table import FileTable
+from quantab_platform.ingest.files.workspace import Chunk, Workspace, literal
 
 _SPACERS = " '’\u00a0\u202f\u2009"
 _GROUPED = rf"[-+]?[1-9]\d{{0,2}}((,\d\d)*,\d{{3}}|([,{_SPACERS}]\d{{3}})+)(\.\d*)?"
@@ -32,14 +32,14 @@ _POINT = f"""coalesce({_PLAIN}, {_with_point("replace(value, '−', '-')")})"""
 _COMMA = _with_point("translate(value, '.,−', ',.-')")
 
 
-def number_sql(space: Workspace, table: Table, decimal: str | None) -> str:
+def number_sql(space: Workspace, table: FileTable, decimal: str | None) -> str:
     if table.numeric:
         return _PLAIN
     is_point = (decimal or _decimal_mark(space, table)) == "point"
     return _POINT if is_point else f"coalesce({_COMMA}, {_PLAIN})"
 
 
-def _decimal_mark(space: Workspace, table: Table) -> str:
+def _decimal_mark(space: Workspace, table: FileTable) -> str:
     has_comma, has_point = space.row(
         "SELECT bool_or(contains(value, ',')), "
         "bool_or(contains(value, '.') AND value NOT LIKE '%.___') FROM cells"
@@ -103,11 +103,11 @@ def with_times(space: Workspace, source: str, order: str | None) -> str:
         time_us = f"coalesce(standard_us, {order or _date_order(space, source)})"
         rows = "cells LEFT JOIN times ON timestamp = text"
     # The rules tell units apart by size, so a time outside the range of microseconds goes to them as text.
-    in_range = f"{time_us} BETWEEN {EARLIEST_US} AND {EPOCH_UNITS[-1][0] - 1}"
+    in_range = f"{time_us} BETWEEN {EARLIEST_US} AND {LARGEST_US - 1}"
     return f"SELECT cells.*, CASE WHEN {in_range} THEN {time_us} END AS time_us FROM {rows}"
 
 
-def _readings(chunks: Iterator[dict[str, list[Any]]], orders: list[str]) -> Iterator[Columns]:
+def _readings(chunks: Iterator[dict[str, list[Any]]], orders: list[str]) -> Iterator[Chunk]:
     def read(text: str, order: str) -> int | None:
         time_us = read_time_us(text, order)
         return time_us if time_us is not None and abs(time_us) < 2**63 else None
@@ -127,7 +127,8 @@ def _date_order(space: Workspace, source: str) -> str:
         return "coalesce(dmy, mdy)"
     if bool(day_first) != bool(month_first):
         return "dmy" if day_first else "mdy"
+    line, text = example
     raise InputError(
-        f"{source}, line {example[0]:,}: the date {quoted(example[1])} could have the day or the month "
+        f"{source}, line {line:,}: the date {quoted(text)} could have the day or the month "
         "first, and the other rows do not settle it. Add --date-order dmy or --date-order mdy."
     )

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantab_platform.errors import InputError
 from quantab_platform.ingest.fields import NULL_WORDS, SPACES
 from quantab_platform.ingest.files import spellings
-from quantab_platform.ingest.files.input_file import InputFile, open_source
+from quantab_platform.ingest.files.input_file import InputFile, open_input
 from quantab_platform.ingest.files.layout import Layout, Wanted
-from quantab_platform.ingest.files.readers.formats import read_table
-from quantab_platform.ingest.files.readers.table import Table
+from quantab_platform.ingest.files.readers import delimited, documents, parquet, workbook
+from quantab_platform.ingest.files.readers.table import FileTable
 from quantab_platform.ingest.files.workspace import Workspace, literal
 from quantab_platform.ingest.validator import FIELDS, Rows
 
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ARCHIVES = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_START_LENGTH = 10_000
 _TYPED = {"value": "number", "timestamp": "time_us"}
 
 
@@ -23,13 +27,13 @@ class OpenFile:
 
     space: Workspace
     source: InputFile
-    table: Table
+    table: FileTable
     wanted: Wanted
 
     @classmethod
     def open(cls, space: Workspace, path: str | Path, wanted: Wanted) -> "OpenFile":
-        source = open_source(path, space.folder)
-        return cls(space, source, read_table(space, source, wanted), wanted)
+        source = open_input(path, space.folder)
+        return cls(space, source, _read_table(space, source, wanted), wanted)
 
     def is_empty_list(self) -> bool:
         return self.table.header.merges and not self.space.size("loaded")
@@ -85,12 +89,9 @@ class OpenFile:
         return Staged(self.space, self.source.name, self.space.size("staged"), shared)
 
     def _shared(self, names: list[str]) -> dict[str, str | None]:
-        shared = {}
-        for name in ("fault", *names):
-            found = self.space.rows(f"SELECT DISTINCT {name} FROM cells LIMIT 2")
-            if len(found) == 1:
-                shared[name] = found[0][0]
-        return shared
+        query = "SELECT DISTINCT {} FROM cells LIMIT 2"
+        found = {name: self.space.rows(query.format(name)) for name in ("fault", *names)}
+        return {name: cell for name, rows in found.items() if len(rows) == 1 for (cell,) in rows}
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,25 @@ class Staged:
             broken = {at: fault for at, fault in enumerate(faults) if fault} if any(faults) else {}
             columns = {name.removeprefix("_"): cells for name, cells in chunk.items()}
             yield Rows(self.source, lines, columns, broken)
+
+
+def _read_table(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
+    """Choose a reader by what the file holds, whatever it is called."""
+    if source.head.startswith(b"PAR1"):
+        return parquet.read(space, source, wanted)
+    if source.head.startswith(_WORKBOOKS):
+        return workbook.read(space, source, wanted)
+    for magic, tool in _ARCHIVES.items():
+        if source.head.startswith(magic):
+            raise InputError(
+                f"{source.name} is packed with {tool}. Pipe it in: {tool} -dc FILE | quantab ... -"
+            )
+    encoding = wanted.options.encoding or source.encoding()
+    with source.text(encoding) as stream:
+        start = stream.read(_START_LENGTH)
+    if documents.is_json(source, start):
+        return documents.read(space, source, wanted, encoding, start)
+    return delimited.read(space, source, wanted, encoding)
 
 
 def column(field: str) -> str:

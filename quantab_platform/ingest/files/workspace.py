@@ -66,7 +66,7 @@ _THREADS = 2
 # Half of what DuckDB accepts as one JSON value.
 _SPOOLED_BYTES = 8 << 20
 
-Columns = Mapping[str, Sequence[Any]]
+Chunk = Mapping[str, Sequence[Any]]
 
 
 def literal(text: object) -> str:
@@ -79,7 +79,15 @@ def path_literal(path: Path) -> str:
     return literal("".join(f"[{mark}]" if mark in "*?[" else mark for mark in str(path.absolute())))
 
 
+def read_json_sql(path: Path, types: Mapping[str, str]) -> str:
+    columns = ", ".join(f"{literal(name)}: '{kind}'" for name, kind in types.items())
+    options = f"format = 'newline_delimited', columns = {{{columns}}}, hive_partitioning = false"
+    return f"read_json({path_literal(path)}, {options})"
+
+
 class Workspace:
+    """A DuckDB database with a folder to spill to."""
+
     def __init__(self, folder: Path, database: duckdb.DuckDBPyConnection) -> None:
         self.folder = folder
         self._database = database
@@ -94,7 +102,8 @@ class Workspace:
         return self.rows(sql)[0]
 
     def size(self, table: str) -> int:
-        return int(self.row(f"SELECT count(*) FROM {table}")[0])
+        (count,) = self.row(f"SELECT count(*) FROM {table}")
+        return int(count)
 
     def chunks(self, table: str) -> Iterator[dict[str, list[Any]]]:
         """A table in the order in which it was made, as lists with None for NULL."""
@@ -104,19 +113,16 @@ class Workspace:
                 name: _as_list(array) for name, array in self._database.execute(query).fetchnumpy().items()
             }
 
-    def spool(self, table: str, chunks: Iterator[Columns], types: Mapping[str, str]) -> None:
+    def spool(self, table: str, chunks: Iterator[Chunk], types: Mapping[str, str]) -> None:
         """Make a table from Python's lists. A column that `types` does not name is text."""
         path, kinds = self.folder / f"{table}.jsonl", dict(types)
         with path.open("wb") as file:
             for chunk in chunks:
                 kinds |= {name: "VARCHAR" for name in chunk if name not in kinds}
                 file.writelines(_json_lines(chunk))
-        declared = ", ".join(f"{name}: '{kind}[]'" for name, kind in kinds.items())
+        lists = read_json_sql(path, {name: f"{kind}[]" for name, kind in kinds.items()})
         cells = ", ".join(f"unnest({name}) AS {name}" for name in kinds)
-        self.run(
-            f"CREATE OR REPLACE TABLE {table} AS SELECT {cells} FROM read_json({path_literal(path)}, "
-            f"format = 'newline_delimited', columns = {{{declared}}}, hive_partitioning = false)"
-        )
+        self.run(f"CREATE OR REPLACE TABLE {table} AS SELECT {cells} FROM {lists}")
         path.unlink()
 
 
@@ -154,7 +160,7 @@ def first_line(error: Exception) -> str:
     return printable(str(error).partition("\n")[0][:200])
 
 
-def _json_lines(chunk: Columns) -> Iterator[bytes]:
+def _json_lines(chunk: Chunk) -> Iterator[bytes]:
     try:
         line = orjson.dumps(chunk, option=orjson.OPT_APPEND_NEWLINE)
     except orjson.JSONEncodeError:
@@ -169,7 +175,7 @@ def _json_lines(chunk: Columns) -> Iterator[bytes]:
 
 
 def _encodable(cell: object) -> object:
-    """DuckDB cannot hold a lone surrogate. It becomes NUL, which the rules reject for the same reason."""
+    """The cell with NUL for each lone surrogate, which DuckDB cannot hold. The rules reject both alike."""
     if isinstance(cell, str) and not cell.isascii():
         return "".join("\0" if "\ud800" <= mark <= "\udfff" else mark for mark in cell)
     return cell

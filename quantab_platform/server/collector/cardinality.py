@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import compress
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
@@ -53,7 +52,7 @@ class Allowances:
             for batch in filter(None, (part.checked.exposures, part.checked.events)):
                 limited = batch
                 if refusal := self._refuse_names(connection, submission, batch):
-                    limited = _select(batch, [name not in refusal.names for name in batch.names])
+                    limited = batch.select([name not in refusal.names for name in batch.names])
                     if batch.kind == part.checked.kind:
                         part = _with_rejects(part, batch, refusal)
                     else:
@@ -119,13 +118,6 @@ class Allowances:
             name = submission.sender.key.name
             logger.warning("The key %r has reached its limit of %d new values of %s.", name, limit, field)
         return {text for text, digest in digests.items() if digest not in sent}
-
-
-def _select(batch: Batch, keep: list[bool]) -> Batch:
-    given = {name: cells for name, cells in vars(batch).items() if name not in ("kind", "labels") and cells}
-    columns: dict[str, Any] = {name: list(compress(cells, keep)) for name, cells in given.items()}
-    labels = {name: list(compress(cells, keep)) for name, cells in batch.labels.items()}
-    return replace(batch, labels=labels, **columns)
 
 
 def _with_rejects(part: Part, batch: Batch, refusal: _Refusal) -> Part:

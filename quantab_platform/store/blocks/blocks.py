@@ -28,6 +28,8 @@ _FETCH_BLOCKS = 200
 
 
 class Block(NamedTuple):
+    """A block's place and span, without its rows."""
+
     id: int
     day: int
     retraction: bool

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-FIELDS = ("users", "times", "amounts", "anonymous", "serials", "labels")
+_ARRAYS = ("users", "times", "amounts", "anonymous", "serials")
+FIELDS = (*_ARRAYS, "labels")
 DAY_US = 86_400_000_000
 
 # Base, scale, count and bytes an entry. A width of 0 means that every entry is the base.
@@ -50,7 +51,7 @@ class Columns:
         return len(self.times)
 
     def take(self, rows: NDArray[np.intp]) -> "Columns":
-        arrays = {name: getattr(self, name) for name in FIELDS[:-1]}
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
         return Columns(
             **{name: array.take(rows) for name, array in arrays.items() if len(array)},
             labels={
@@ -91,7 +92,7 @@ def concatenate(parts: Sequence[Columns]) -> Columns:
             for column in (part.label(name) for part in parts)
         ]
         labels[name] = Labels(list(places), np.concatenate(codes))
-    arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in FIELDS[:-1]}
+    arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS}
     return Columns(**arrays, labels=labels)
 
 
@@ -155,6 +156,7 @@ def _pack_labels(labels: Mapping[str, Labels]) -> bytes:
 
 
 def _unpack_labels(blob: bytes) -> dict[str, Labels]:
-    end = _LENGTH.size + _LENGTH.unpack_from(blob)[0]
+    (length,) = _LENGTH.unpack_from(blob)
+    end = _LENGTH.size + length
     index = orjson.loads(blob[_LENGTH.size : end])
     return {name: Labels(names, unpack_integers(blob, end + start)) for name, (start, names) in index.items()}

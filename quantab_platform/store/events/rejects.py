@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Reject
-from quantab_platform.domain.times import from_us, iso
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.times import from_us
 from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import users
@@ -20,7 +21,12 @@ _TEXTS = ("source", "reason", "content", "user_id", "anonymous_id")
 
 
 @dataclass(frozen=True)
-class StoredReject:
+class StoredReject(Document):
+    """A rejected row as the store keeps it."""
+
+    json_names = dict.fromkeys(("user_id", "anonymous_id", "received_us")) | {"import_id": "import"}
+    json_extras = ("received",)
+
     id: int
     import_id: int | None
     source: str
@@ -31,9 +37,9 @@ class StoredReject:
     anonymous_id: str | None
     received_us: int
 
-    def to_dict(self) -> dict[str, Any]:
-        found = {"source": self.source, "line": self.line, "reason": self.reason, "content": self.content}
-        return {"id": self.id, "import": self.import_id, **found, "received": iso(from_us(self.received_us))}
+    @property
+    def received(self) -> datetime:
+        return from_us(self.received_us)
 
 
 def storable(text: str) -> str:

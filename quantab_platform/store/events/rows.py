@@ -11,7 +11,7 @@ from quantab_platform.domain.batch import Kind
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns, Labels, groups
-from quantab_platform.store.database import Commit
+from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events.streams import Stream
 from quantab_platform.store.tables import RECORDS, history
 
@@ -20,7 +20,7 @@ PAGE_ROWS = 20_000
 
 
 class Record(NamedTuple):
-    """`label` is an event's dimensions as JSON, or an exposure's variant. Exposures have no value."""
+    """A stored event or exposure. `label` is an event's dimensions as JSON, or an exposure's variant."""
 
     stream_id: int
     owner_key: int
@@ -42,7 +42,7 @@ class Record(NamedTuple):
 
     @property
     def client_us(self) -> int:
-        """Revisions are ordered by the sender's clock, which correction cannot reorder."""
+        """The time on the sender's clock. It orders revisions, since correction cannot change it."""
         return self.time_us - self.skew_us
 
 
@@ -73,26 +73,28 @@ def pages(
     connection: sa.Connection, table: sa.Table, stream_id: int, *conditions: sa.ColumnElement[bool]
 ) -> Iterator[list[Record]]:
     """A stream's rows, a page at a time."""
-    query = sa.select(*(table.c[name] for name in fields(table))).where(
-        table.c.stream_id == stream_id, *conditions
-    )
+    query = _of_stream(table, stream_id).where(*conditions)
     with connection.execute(query, execution_options={"yield_per": PAGE_ROWS}) as result:
         for page in result.partitions():
             yield [Record(*row) for row in page]
 
 
-def page_after(
-    connection: sa.Connection, stream: Stream, after: Record | None, condition: sa.ColumnElement[bool]
-) -> list[Record]:
-    """The next page in key order, for work that takes a new snapshot for each page."""
+def snapshot_pages(store: Store, stream: Stream, condition: sa.ColumnElement[bool]) -> Iterator[list[Record]]:
+    """Pages in key order, each from a new snapshot, for work that commits between them."""
     table = RECORDS[stream.kind]
-    key = [table.c[name] for name in KEY]
-    query = sa.select(*(table.c[name] for name in fields(table))).where(
-        table.c.stream_id == stream.id, condition
-    )
-    if after is not None:
-        query = query.where(sa.tuple_(*key[1:]) > sa.tuple_(*map(sa.literal, after.key[1:])))
-    return [Record(*row) for row in connection.execute(query.order_by(*key).limit(PAGE_ROWS))]
+    place = sa.tuple_(table.c.owner_key, table.c.identity)
+    query = first = _of_stream(table, stream.id).where(condition).order_by(*table.c[KEY]).limit(PAGE_ROWS)
+    while True:
+        with store.read() as connection:
+            page = [Record(*row) for row in connection.execute(query)]
+        if not page:
+            return
+        yield page
+        query = first.where(place > sa.tuple_(sa.literal(page[-1].owner_key), sa.literal(page[-1].identity)))
+
+
+def _of_stream(table: sa.Table, stream_id: int) -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(*(table.c[name] for name in fields(table))).where(table.c.stream_id == stream_id)
 
 
 def scan_as_of(connection: sa.Connection, stream: Stream, commit_number: int) -> Iterator[Columns]:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.times import from_us
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.database import Commit
@@ -16,8 +19,11 @@ _EVERY_HOUR = -(2**31)
 
 
 @dataclass(frozen=True)
-class Stream:
-    """`last_commit` moves with every change to the rows; `received_us` is when rows last arrived."""
+class Stream(Document):
+    """One metric's events or one experiment's exposures. `last_commit` moves with every change to them."""
+
+    json_names = dict.fromkeys(("id", "first_commit", "last_commit", "newest_us", "received_us"))
+    json_extras = ("newest",)
 
     id: int
     kind: Kind
@@ -28,7 +34,12 @@ class Stream:
     newest_us: int | None
     received_us: int
 
+    @property
+    def newest(self) -> datetime | None:
+        return None if self.newest_us is None else from_us(self.newest_us)
 
+
+_NEWEST = sa.bindparam("newest", type_=sa.BigInteger)
 _GROW = (
     streams.update()
     .where(streams.c.id == sa.bindparam("stream"))
@@ -36,9 +47,7 @@ _GROW = (
         rows=streams.c.rows + sa.bindparam("added"),
         last_commit=sa.bindparam("commit"),
         received_us=sa.bindparam("now"),
-        newest_us=sa.case(
-            (streams.c.newest_us > sa.bindparam("newest"), streams.c.newest_us), else_=sa.bindparam("newest")
-        ),
+        newest_us=sa.case((streams.c.newest_us > _NEWEST, streams.c.newest_us), else_=_NEWEST),
     )
 )
 _NOTE_CHANGE = sa.text(
@@ -87,17 +96,9 @@ def ensure(commit: Commit, kind: Kind, names: Iterable[str]) -> dict[str, int]:
 
 
 def grew(commit: Commit, stream_id: int, added: int, oldest_us: int, newest_us: int) -> None:
-    commit.connection.execute(
-        _NOTE_CHANGE, {"stream": stream_id, "hour": oldest_us // _HOUR_US, "commit": commit.number}
-    )
-    change = {
-        "stream": stream_id,
-        "added": added,
-        "commit": commit.number,
-        "now": commit.at_us,
-        "newest": newest_us,
-    }
-    commit.connection.execute(_GROW, change)
+    change = {"stream": stream_id, "commit": commit.number}
+    commit.connection.execute(_NOTE_CHANGE, {**change, "hour": oldest_us // _HOUR_US})
+    commit.connection.execute(_GROW, {**change, "added": added, "now": commit.at_us, "newest": newest_us})
 
 
 def shrank(commit: Commit, stream_id: int, removed: int) -> None:

@@ -2,44 +2,41 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
+from quantab_platform.domain.batch import select_rows
 from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
 from quantab_platform.store.tables import links, tombstones, users
 
 
-class Known(NamedTuple):
+class KnownIds(NamedTuple):
     keys: dict[str, int]
     erased: set[str]
 
 
 def keys_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, int]:
-    return {
-        ids[position]: key
-        for position, key in bulk.lookup(connection, users, {"external_id": ids}, ["user_key"])
-    }
+    found = bulk.lookup(connection, users, {"external_id": ids}, ["user_key"])
+    return {ids[position]: key for position, key in found}
 
 
 def ids_of(connection: sa.Connection, keys: Sequence[int]) -> dict[int, str]:
-    return {
-        keys[position]: text
-        for position, text in bulk.lookup(connection, users, {"user_key": keys}, ["external_id"])
-    }
+    found = bulk.lookup(connection, users, {"user_key": keys}, ["external_id"])
+    return {keys[position]: text for position, text in found}
 
 
-def known(commit: Commit, ids: Sequence[str]) -> Known:
+def known(commit: Commit, ids: Sequence[str]) -> KnownIds:
     """The keys of the ids that are stored, and which of the others were erased."""
     keys = keys_of(commit.connection, ids)
     unknown = [text for text in ids if text not in keys] if commit.has_tombstones else []
     digests = [_digest(commit.salt, text) for text in unknown]
     found = bulk.lookup(commit.connection, tombstones, {"digest": digests}, ["erased_us"])
-    return Known(keys, {unknown[position] for position, _ in found})
+    return KnownIds(keys, {unknown[position] for position, _ in found})
 
 
-def register(commit: Commit, ids: Sequence[str], stored: Known) -> dict[str, int]:
+def register(commit: Commit, ids: Sequence[str], stored: KnownIds) -> dict[str, int]:
     """The key of every id, with the next keys going to those that are new."""
     new = [text for text in ids if text not in stored.keys]
     keys = range(commit.last_user_key + 1, commit.last_user_key + 1 + len(new))
@@ -53,18 +50,13 @@ def link(connection: sa.Connection, pairs: Iterable[tuple[int | None, int | None
     both = [pair for pair in set(pairs) if all(pair)]
     columns = {"user_key": [user for user, _ in both], "anonymous_key": [anonymous for _, anonymous in both]}
     stored = {position for position, _ in bulk.lookup(connection, links, columns, ["user_key"])}
-    new = {
-        name: [key for position, key in enumerate(keys) if position not in stored]
-        for name, keys in columns.items()
-    }
-    bulk.insert(connection, links, new)
+    bulk.insert(connection, links, select_rows(columns, [row not in stored for row in range(len(both))]))
 
 
-def linked(connection: sa.Connection, key: int) -> tuple[list[int], list[int]]:
-    """The user keys seen with this key as their anonymous id, and the anonymous keys seen with this user."""
-    as_anonymous = bulk.lookup(connection, links, {"anonymous_key": [key]}, ["user_key"])
-    as_user = bulk.lookup(connection, links, {"user_key": [key]}, ["anonymous_key"])
-    return [user for _, user in as_anonymous], [anonymous for _, anonymous in as_user]
+def linked(connection: sa.Connection, key: int, *, to: Literal["user_key", "anonymous_key"]) -> list[int]:
+    """The user keys that came with this anonymous key, or the anonymous keys that came with this user's."""
+    own = "anonymous_key" if to == "user_key" else "user_key"
+    return [other for _, other in bulk.lookup(connection, links, {own: [key]}, [to])]
 
 
 def forget(commit: Commit, ids: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from quantab_platform.domain.batch import Batch
+from quantab_platform.domain.batch import Batch, select_rows
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns, Integers, Labels, groups
@@ -90,9 +90,8 @@ class _Incoming:
             return
         for row in unwanted:
             outcomes[self.columns["position"][row]] = outcome
-        kept = [row for row in range(len(self)) if row not in unwanted]
-        self.columns = {name: [column[row] for row in kept] for name, column in self.columns.items()}
-        self.labels = {name: [texts[row] for row in kept] for name, texts in self.labels.items()}
+        keep = [row not in unwanted for row in range(len(self))]
+        self.columns, self.labels = select_rows(self.columns, keep), select_rows(self.labels, keep)
 
     def resolve(self, commit: Commit, keys: Mapping[str, int]) -> None:
         """Add the keys of streams and users, and a serial for each row."""

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from quantab_platform.store.blocks.encoding import pack_integers, unpack_integers
 from quantab_platform.store.events.rows import Record
-from quantab_platform.store.tables import claims, imports
+from quantab_platform.store.imports import imports
+from quantab_platform.store.tables import claims
 
 
 def add(connection: sa.Connection, import_id: int | None, repeated: Iterable[tuple[int | None, int]]) -> None:
@@ -34,9 +35,7 @@ class Claims:
     def claimants(self, connection: sa.Connection, records: Sequence[Record]) -> list[list[int | None]]:
         """For each row, who else brought it. A request comes first, since it is there for good."""
         self._load_new(connection)
-        undone = set(
-            connection.scalars(sa.select(imports.c.id).where(imports.c.state.in_(["undoing", "undone"])))
-        )
+        undone = imports.undone_ids(connection)
         serials = np.array([record.serial for record in records], np.int64)
         found: list[list[int | None]] = [[] for _ in records]
         for import_id in sorted(self._serials.keys() - undone, key=lambda import_id: import_id or 0):

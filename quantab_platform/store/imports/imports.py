@@ -7,6 +7,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.times import from_us, iso
 from quantab_platform.errors import ConflictError, NotFoundError
 from quantab_platform.store import bulk
@@ -14,33 +15,27 @@ from quantab_platform.store.database import Commit
 from quantab_platform.store.events.rejects import storable
 from quantab_platform.store.tables import import_streams, imports
 
-State = Literal["running", "finished", "undoing", "undone"]
+ImportState = Literal["running", "finished", "undoing", "undone"]
 
 
 @dataclass(frozen=True)
-class Import:
-    """`position` is how many of the file's staged rows are committed, and `counts` what became of them."""
+class Import(Document):
+    """One file's load. `position` of its staged rows are committed, and `counts` is what became of them."""
+
+    json_names = dict.fromkeys(("fingerprint", "started_us", "touched_us", "position", "counts"))
 
     id: int
     kind: Kind
     source: str
     fingerprint: str
-    state: State
+    state: ImportState
     started_us: int
     touched_us: int
     position: int
     counts: dict[str, int]
 
     def to_dict(self) -> dict[str, Any]:
-        started = iso(from_us(self.started_us))
-        return {
-            "id": self.id,
-            "kind": self.kind,
-            "source": self.source,
-            "state": self.state,
-            "started": started,
-            **self.counts,
-        }
+        return {**super().to_dict(), "started": iso(from_us(self.started_us)), **self.counts}
 
 
 def begin(commit: Commit, kind: Kind, source: str, fingerprint: str) -> Import:
@@ -78,40 +73,35 @@ def finish(commit: Commit, import_id: int) -> None:
     set_state(commit, import_id, "finished")
 
 
-def set_state(commit: Commit, import_id: int, state: State) -> None:
+def set_state(commit: Commit, import_id: int, state: ImportState) -> None:
     _update(commit, import_id, state=state)
 
 
 def get(connection: sa.Connection, import_id: int) -> Import:
-    row = (
-        connection.execute(imports.select().where(imports.c.id == import_id)).first()
-        if 0 < import_id < 2**31
-        else None
-    )
+    query = imports.select().where(imports.c.id == import_id)
+    row = connection.execute(query).first() if 0 < import_id < 2**31 else None
     if row is None:
         raise NotFoundError(f"There is no import {import_id}. See `quantab ingest list`.")
     return Import(*row)
 
 
-def listing(connection: sa.Connection, *states: State) -> list[Import]:
-    query = imports.select().order_by(imports.c.id)
-    return [
-        Import(*row)
-        for row in connection.execute(query.where(imports.c.state.in_(states)) if states else query)
-    ]
+def listing(connection: sa.Connection, *states: ImportState) -> list[Import]:
+    query = imports.select().where(imports.c.state.in_(states)) if states else imports.select()
+    return [Import(*row) for row in connection.execute(query.order_by(imports.c.id))]
 
 
 def unfinished(connection: sa.Connection) -> list[Import]:
     return listing(connection, "running", "undoing")
 
 
+def undone_ids(connection: sa.Connection) -> set[int]:
+    return {record.id for record in listing(connection, "undoing", "undone")}
+
+
 def stream_ids(connection: sa.Connection, import_id: int) -> set[int]:
     """The streams that the import has had rows for."""
-    return set(
-        connection.scalars(
-            sa.select(import_streams.c.stream_id).where(import_streams.c.import_id == import_id)
-        )
-    )
+    query = sa.select(import_streams.c.stream_id).where(import_streams.c.import_id == import_id)
+    return set(connection.scalars(query))
 
 
 def add_streams(connection: sa.Connection, import_id: int, ids: Iterable[int]) -> None:

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from quantab_platform.domain.codec import Document
 from quantab_platform.errors import ConflictError
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
@@ -19,16 +19,13 @@ from quantab_platform.store.tables import RECORDS, history
 
 
 @dataclass(frozen=True)
-class Undone:
-    """`restored` rows had been replaced by the import; `kept` rows were also brought by another source."""
+class Undone(Document):
+    """The rows that an undo removed, `restored` to an earlier revision, or `kept` for another source."""
 
     import_id: int
     removed: int
     restored: int
     kept: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda rows: None) -> Undone:
@@ -45,18 +42,11 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
     others = claims.Claims(import_id)
     totals: Counter[str] = Counter()
     for stream in touched:
-        ours = RECORDS[stream.kind].c.import_id == import_id
-        after = None
-        while True:
-            with store.read() as connection:
-                page = rows.page_after(connection, stream, after, ours)
-            if not page:
-                break
+        for page in rows.snapshot_pages(store, stream, RECORDS[stream.kind].c.import_id == import_id):
             with store.write() as commit:
                 totals.update(_undo_page(commit, stream, page, others))
                 imports.set_state(commit, import_id, "undoing")
             advance(totals["removed"] + totals["kept"])
-            after = page[-1]
     with store.write() as commit:
         for stream in touched:
             _hand_over_history(commit, stream, import_id, others)
@@ -99,14 +89,14 @@ def _handed_over(connection: sa.Connection, records: Sequence[Record], others: c
 
 def _runners_up(connection: sa.Connection, removed: Sequence[Record]) -> list[Record]:
     """For each identity, the latest revision in the history whose source still stands."""
-    undone = {record.id for record in imports.listing(connection, "undoing", "undone")}
+    undone = imports.undone_ids(connection)
     earlier = [record for _, record in rows.matching(connection, history, rows.by_column(removed, KEY))]
     ranked = sorted(earlier, key=lambda record: (record.client_us, record.serial))
     return list({record.key: record for record in ranked if record.import_id not in undone}.values())
 
 
 def _hand_over_history(commit: Commit, stream: Stream, import_id: int, others: claims.Claims) -> None:
-    """Replaced rows that someone else also brought must stay able to come back."""
+    """Give the replaced rows that someone else also brought to them, so that they can still come back."""
     pages = list(rows.pages(commit.connection, history, stream.id, history.c.import_id == import_id))
     for page in pages:
         kept = _handed_over(commit.connection, page, others)

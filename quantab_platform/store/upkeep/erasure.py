@@ -20,7 +20,7 @@ from quantab_platform.store.tables import rejects as rejects_table
 
 @dataclass(frozen=True)
 class Holdings:
-    """`ids` are the person's own. `shared_ids` came with theirs, but with someone else's too."""
+    """One person's ids and rows. `shared_ids` came with theirs, but with someone else's too."""
 
     ids: list[str]
     shared_ids: list[str]
@@ -32,7 +32,7 @@ class Holdings:
 def holdings(connection: sa.Connection, external_id: str) -> Holdings:
     external_id = rejects.storable(external_id)
     key = users.keys_of(connection, [external_id]).get(external_id)
-    own, shared = (set(), set()) if key is None else _circle(connection, key)
+    own, shared = (set(), set()) if key is None else _own_and_shared(connection, key)
     names = users.ids_of(connection, list(own | shared))
     ids = sorted({external_id, *(names[key] for key in own)})
     standing, earlier = {}, {}
@@ -57,14 +57,14 @@ def erase(commit: Commit, held: Holdings) -> None:
     users.forget(commit, held.ids)
 
 
-def _circle(connection: sa.Connection, key: int) -> tuple[set[int], set[int]]:
+def _own_and_shared(connection: sa.Connection, key: int) -> tuple[set[int], set[int]]:
     """One person's keys, and those shared with others. A device of several users is no one's own."""
     own, shared = {key}, set[int]()
-    owners, _ = users.linked(connection, key)
+    owners = users.linked(connection, key, to="user_key")
     (own if len(owners) == 1 else shared).update(owners)
     for user in list(own):
-        for anonymous in users.linked(connection, user)[1]:
-            (own if len(users.linked(connection, anonymous)[0]) == 1 else shared).add(anonymous)
+        for anonymous in users.linked(connection, user, to="anonymous_key"):
+            (own if len(users.linked(connection, anonymous, to="user_key")) == 1 else shared).add(anonymous)
     return own, shared - own
 
 

@@ -1,6 +1,6 @@
 """Deleting what is older than a cutoff, in short commits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
@@ -14,13 +14,12 @@ from quantab_platform.store.tables import RECORDS, history, links, rejects, user
 from quantab_platform.store.tables import streams as streams_table
 
 
-def expired_page(
-    connection: sa.Connection, stream: Stream, cutoff_us: int, after: Record | None
-) -> list[Record]:
-    # The blocks tell at once whether the rows are worth a scan.
-    if not blocks.overlapping(connection, stream.id, None, cutoff_us):
-        return []
-    return rows.page_after(connection, stream, after, RECORDS[stream.kind].c.time_us < cutoff_us)
+def expired_pages(store: Store, stream: Stream, cutoff_us: int) -> Iterable[list[Record]]:
+    with store.read() as connection:
+        # The blocks tell at once whether the rows are worth a scan.
+        if not blocks.overlapping(connection, stream.id, None, cutoff_us):
+            return []
+    return rows.snapshot_pages(store, stream, RECORDS[stream.kind].c.time_us < cutoff_us)
 
 
 def delete_page(commit: Commit, stream: Stream, page: Sequence[Record]) -> int:
@@ -35,15 +34,10 @@ def delete_traces(store: Store, stream: Stream, cutoff_us: int) -> None:
     """Delete the old history, and the old rows that only retractions hide."""
     with store.write() as commit:
         old = history.delete().where(history.c.stream_id == stream.id, history.c.time_us < cutoff_us)
-        _drop_unused_ids(
-            commit.connection, set(commit.connection.scalars(old.returning(history.c.owner_key)))
-        )
-        days = {
-            block.day
-            for block in blocks.overlapping(commit.connection, stream.id, None, cutoff_us)
-            if block.retraction
-        }
-    for day in days:
+        owners = commit.connection.scalars(old.returning(history.c.owner_key))
+        _drop_unused_ids(commit.connection, set(owners))
+        listed = blocks.overlapping(commit.connection, stream.id, None, cutoff_us)
+    for day in {block.day for block in listed if block.retraction}:
         with store.write() as commit:
             blocks.purge(commit.connection, stream.id, [day])
 
@@ -53,7 +47,7 @@ def delete_rejects(commit: Commit, cutoff_us: int) -> int:
 
 
 def _drop_unused_ids(connection: sa.Connection, keys: set[int]) -> None:
-    """An id is personal data too, so it goes with its last row."""
+    """Delete the ids that no row uses any more, since an id is personal data too."""
     any_stream = sa.select(streams_table.c.id)
     in_use = [
         sa.exists().where(table.c.stream_id.in_(any_stream), table.c.owner_key == users.c.user_key)

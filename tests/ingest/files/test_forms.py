@@ -232,6 +232,29 @@ def test_an_accent_far_down_a_file_decides_its_encoding(load):
     assert load(content.encode("cp1252"), metric="lcp").column("user_id") == ["a", "é"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_one_odd_character_in_a_small_file_is_read_as_written(load, encoding):
+    for user in ["€", "José", "£5", *([] if encoding == "cp1252" else ["−2", "Ж"])]:
+        content = f"user_id,value,timestamp\n{user},1,2026-03-04\n".encode(encoding)
+
+        assert load(content, metric="lcp").column("user_id") == [user]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+def test_an_accent_at_the_end_of_a_block_is_read_as_written(load, encoding):
+    content = "user_id,value,timestamp".ljust(2**18 - 1, "\n") + "é,1,2026-03-04\n"
+
+    assert load(content.encode(encoding), metric="lcp").column("user_id") == ["é"]
+
+
+def test_text_in_no_known_encoding_asks_for_its_name(load):
+    content = "user_id,value,timestamp\n東京、港区,1,2026-03-04\n".encode("shift_jis")
+
+    with pytest.raises(InputError, match="--encoding"):
+        load(content, metric="lcp")
+    assert load(content, metric="lcp", encoding="shift_jis").column("user_id") == ["東京、港区"]
+
+
 def test_rows_in_several_sheets_ask_for_one(load):
     book = workbook({"March": [HEADER, *ROWS], "April": [HEADER, ROWS[0]]})
 

@@ -17,9 +17,10 @@ from quantab_platform.ingest.files.input_file import InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted
 from quantab_platform.ingest.files.readers.table import (
     HEADER_ROWS,
-    Record,
-    Table,
-    header_position,
+    FileTable,
+    HeaderRow,
+    NumberedRow,
+    find_header,
     load_records,
     number_rows,
 )
@@ -30,28 +31,27 @@ _STRICTLY = """quote = '"', escape = '"', header = false, auto_detect = false, s
     compression = 'none', hive_partitioning = false, buffer_size = 4194304"""
 
 
-def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str) -> Table:
+def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str) -> FileTable:
     with source.text(encoding) as stream:
         top = list(islice(source.read_lines(stream), HEADER_ROWS))
-    candidates = []
-    for delimiter in _DELIMITERS:
-        found = [(line, row) for line, row in _records(top, delimiter) if not isinstance(row, str)] or [
-            (0, [])
-        ]
-        rank, position = header_position([row for _, row in found], wanted)
-        candidates.append((rank, delimiter, *found[position]))
-    _, delimiter, header_line, names = max(candidates, key=lambda candidate: candidate[0])
+    candidates = {delimiter: _find_header(top, delimiter, wanted) for delimiter in _DELIMITERS}
+    delimiter = max(candidates, key=lambda delimiter: candidates[delimiter].rank)
+    header_line, names = candidates[delimiter].line, candidates[delimiter].names
     header = Header(source.name, names)
 
     def load(positions: Sequence[int]) -> None:
-        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        is_utf8 = codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig")
         if is_utf8 and _load_regular(space, source, delimiter, header_line, header, positions):
             return
         with source.text(encoding) as stream:
             records = _records(source.read_lines(stream), delimiter, len(names), header_line)
             load_records(space, _data(records, header), positions, header, wanted)
 
-    return Table(header, load, delimiter=delimiter, encoding=encoding)
+    return FileTable(header, load, delimiter=delimiter, encoding=encoding)
+
+
+def _find_header(top: list[str], delimiter: str, wanted: Wanted) -> HeaderRow:
+    return find_header([(at, row) for at, row in _records(top, delimiter) if isinstance(row, list)], wanted)
 
 
 def _load_regular(
@@ -85,7 +85,7 @@ def _load_regular(
 
 def _records(
     lines: Iterable[str], delimiter: str, width: int | None = None, skip: int = 0
-) -> Iterator[Record]:
+) -> Iterator[NumberedRow]:
     """Each row with the line on which it starts. A stray quote spoils that line alone."""
     fresh, again, taken = islice(lines, skip, None), deque[str](), list[str]()
 
@@ -122,7 +122,7 @@ def _lone_line(line: str, delimiter: str) -> list[str] | str:
         return f"a field is longer than {csv.field_size_limit():,} characters"
 
 
-def _data(records: Iterator[Record], header: Header) -> Iterator[Record]:
+def _data(records: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRow]:
     """Leave out empty rows, comments and repeats of the header, and give the rest the header's width."""
     names, width = header.names, len(header.names)
     for line, row in records:

@@ -11,14 +11,14 @@ from quantab_platform.errors import InputError
 from quantab_platform.ingest.files.input_file import MAX_LINE_LENGTH, InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted
 from quantab_platform.ingest.files.readers.table import (
-    Record,
-    Table,
+    FileTable,
+    NumberedRow,
     as_text,
     bookkeeping,
     in_groups,
     spool_raw,
 )
-from quantab_platform.ingest.files.workspace import Columns, Workspace
+from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
 MAX_KEYS = 2_000
 _START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
@@ -33,11 +33,11 @@ def is_json(source: InputFile, start: str) -> bool:
     )
 
 
-def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, start: str) -> Table:
-    """The keys are only known at the end, so this loads every one that might be wanted."""
+def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, start: str) -> FileTable:
+    """Load every key that might be wanted, since the keys are only known at the end."""
     positions: dict[str, int] = {}
 
-    def chunk(group: list[Record]) -> Columns:
+    def chunk(group: list[NumberedRow]) -> Chunk:
         columns = bookkeeping(group)
         rows: list[dict[str, Any]] = [{} if isinstance(row, str) else row for _, row in group]
         for key in dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape):
@@ -54,19 +54,22 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         opening = _ARRAY.match(start) or _SPREAD_OBJECT.match(start)
         records = _sequence(source, stream, opening) if opening else _lines(source.read_lines(stream))
         spool_raw(space, map(chunk, in_groups(records)))
-    if not positions and (faults := space.rows("SELECT line, fault FROM raw ORDER BY position LIMIT 1")):
+    if not positions and space.size("loaded"):
+        line, fault = space.row("SELECT line, fault FROM raw ORDER BY position LIMIT 1")
         raise InputError(
-            f"{source.name}, line {faults[0][0]:,}: {faults[0][1] or 'the row is empty'}, and no other "
+            f"{source.name}, line {line:,}: {fault or 'the row is empty'}, and no other "
             "row can be read. Give one JSON object on each line, or one list with nothing before it."
         )
-    return Table(Header(source.name, list(positions), merges=True), lambda positions: None, encoding=encoding)
+    return FileTable(
+        Header(source.name, list(positions), merges=True), lambda positions: None, encoding=encoding
+    )
 
 
-def _record(line: int, value: object) -> Record:
+def _record(line: int, value: object) -> NumberedRow:
     return line, value if isinstance(value, dict) else "the row is not an object"
 
 
-def _lines(lines: Iterable[str]) -> Iterator[Record]:
+def _lines(lines: Iterable[str]) -> Iterator[NumberedRow]:
     for number, line in enumerate(lines, 1):
         try:
             yield _record(number, orjson.loads(line))
@@ -75,15 +78,15 @@ def _lines(lines: Iterable[str]) -> Iterator[Record]:
                 yield _lenient(number, text)
 
 
-def _lenient(number: int, text: str) -> Record:
-    """The standard library also reads NaN, which Python programs write, maybe in an ignored key."""
+def _lenient(number: int, text: str) -> NumberedRow:
+    """Read a line with the standard library, which accepts the NaN that Python programs write."""
     try:
         return _record(number, json.loads(text))
     except (ValueError, RecursionError):
         return number, "the line is not valid JSON"
 
 
-def _sequence(source: InputFile, stream: TextIO, opening: re.Match[str]) -> Iterator[Record]:
+def _sequence(source: InputFile, stream: TextIO, opening: re.Match[str]) -> Iterator[NumberedRow]:
     """The values after an opening bracket. In a file of one line, they are numbered instead."""
     closing = "" if opening.re is _SPREAD_OBJECT else "]}" if opening["wrapper"] else "]"
     decode = json.JSONDecoder().raw_decode

@@ -5,33 +5,32 @@ from contextlib import contextmanager
 
 import duckdb
 
-from quantab_platform.errors import InputError
-from quantab_platform.ingest.files.input_file import InputFile
+from quantab_platform.ingest.files.input_file import InputFile, damaged
 from quantab_platform.ingest.files.layout import Header, Role, Wanted
-from quantab_platform.ingest.files.readers.table import NOT_TEXT, Table, number_rows
-from quantab_platform.ingest.files.workspace import Workspace, first_line, literal, path_literal
+from quantab_platform.ingest.files.readers.table import NOT_TEXT, FileTable, number_rows
+from quantab_platform.ingest.files.workspace import Workspace, literal, path_literal
 
 # Past these, a float no longer holds every whole number.
 _EXACT_BELOW = {"DOUBLE": 2**53, "FLOAT": 2**24}
 
 
-def read(space: Workspace, source: InputFile, wanted: Wanted) -> Table:
+def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     file = f"read_parquet({path_literal(source.path)}, hive_partitioning = false, binary_as_string = true)"
     with _explained(source):
-        described = space.rows(f"DESCRIBE SELECT * FROM {file}")
-    header = Header(source.name, [name for name, *_ in described])
+        kinds = {name: kind for name, kind, *_ in space.rows(f"DESCRIBE SELECT * FROM {file}")}
+    header = Header(source.name, list(kinds))
 
     def load(positions: Sequence[int]) -> None:
-        cells = [
-            f"{_as_text(f'#{at + 1}', described[at][1], wanted.role(header.names[at]))} AS c{at}"
-            for at in positions
+        texts = [
+            _as_text(f"#{at}", kind, wanted.role(name)) for at, (name, kind) in enumerate(kinds.items(), 1)
         ]
+        cells = [f"{texts[at]} AS c{at}" for at in positions]
         with _explained(source):
             space.run(f"CREATE TABLE loaded AS SELECT {', '.join(cells)} FROM {file}")
         number_rows(space, 1)
 
-    numeric = all(kind != "VARCHAR" for name, kind, *_ in described if wanted.role(name) == "value")
-    return Table(header, load, numeric=numeric)
+    numeric = all(kind != "VARCHAR" for name, kind in kinds.items() if wanted.role(name) == "value")
+    return FileTable(header, load, numeric=numeric)
 
 
 def _as_text(column: str, kind: str, role: Role) -> str:
@@ -59,7 +58,4 @@ def _explained(source: InputFile) -> Iterator[None]:
     except duckdb.OutOfMemoryException:
         raise
     except (duckdb.Error, UnicodeError) as error:
-        raise InputError(
-            f"{source.name} is a truncated or damaged Parquet file ({first_line(error)}). "
-            "Nothing of it was stored. Copy or export it again."
-        ) from None
+        raise damaged(source.name, "Parquet", error) from None

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, time
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantab_platform.ingest import fields
 from quantab_platform.ingest.files.layout import Header, Role, Wanted
-from quantab_platform.ingest.files.workspace import Columns, Workspace
+from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
 # How far down a header may lie, under titles and notes.
 HEADER_ROWS = 50
@@ -17,15 +17,15 @@ NOT_TEXT = "\0"
 _SPOOLED_ROWS = 5_000
 
 # A line number, and the row's cells or why it has none.
-Record = tuple[int, Any]
+NumberedRow = tuple[int, Any]
 
 
 @dataclass(frozen=True)
-class Table:
-    """`load(positions)` makes the table `loaded`, and on it the view `raw`.
+class FileTable:
+    """A file's header, and the means to load its rows.
 
-    That has `position`, `line`, `fault`, and the text of the header's n-th column as `c<n>`.
-    A `numeric` table stored its values as numbers, so their spelling is not in doubt.
+    `load(positions)` makes the table `loaded`, and on it the view `raw`. That has `position`, `line`, `fault`
+    and the text of the header's n-th column as `c<n>`. A `numeric` table stored its values as numbers.
     """
 
     header: Header
@@ -35,15 +35,28 @@ class Table:
     encoding: str | None = None
 
 
-def header_position(rows: Sequence[Sequence[str]], wanted: Wanted) -> tuple[tuple[int, int], int]:
-    """The rank and position of the row with the most known names; failing that, of the fullest row."""
-    ranks = [(wanted.score(row), sum(map(bool, row))) for row in rows] or [(0, 0)]
-    best = max(ranks)
+class HeaderRow(NamedTuple):
+    """A row that may be the header, with how many of its names are known and how many are not empty."""
+
+    line: int
+    names: Sequence[str]
+    known: int = 0
+    filled: int = 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.known, self.filled
+
+
+def find_header(top: Iterable[NumberedRow], wanted: Wanted) -> HeaderRow:
+    """The row with the most known names; failing that, the fullest row."""
+    rows = [HeaderRow(line, row, wanted.score(row), sum(map(bool, row))) for line, row in top]
+    best = max(rows, key=lambda row: row.rank, default=HeaderRow(0, []))
     # A header need not be the fullest of the rows that have its names.
-    return best, next(at for at, rank in enumerate(ranks) if rank == best or rank[0] == best[0] > 1)
+    return next((row._replace(filled=best.filled) for row in rows if row.known == best.known > 1), best)
 
 
-def in_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+def in_groups(records: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
     remaining = iter(records)
     while group := list(islice(remaining, _SPOOLED_ROWS)):
         yield group
@@ -70,12 +83,12 @@ def _cell_text(cell: object, role: Role) -> str | None:
 
 
 def load_records(
-    space: Workspace, records: Iterable[Record], positions: Sequence[int], header: Header, wanted: Wanted
+    space: Workspace, records: Iterable[NumberedRow], positions: Sequence[int], header: Header, wanted: Wanted
 ) -> None:
     """Fill `raw` from rows that are lists at least as long as the header."""
     blank = [None] * len(header.names)
 
-    def chunk(group: list[Record]) -> Columns:
+    def chunk(group: list[NumberedRow]) -> Chunk:
         columns = bookkeeping(group)
         rows = [blank if isinstance(row, str) else row for _, row in group]
         for at in positions:
@@ -85,14 +98,14 @@ def load_records(
     spool_raw(space, map(chunk, in_groups(records)), positions)
 
 
-def bookkeeping(group: list[Record]) -> dict[str, Sequence[Any]]:
+def bookkeeping(group: list[NumberedRow]) -> dict[str, Sequence[Any]]:
     return {
         "line": [line for line, _ in group],
         "fault": [row if isinstance(row, str) else None for _, row in group],
     }
 
 
-def spool_raw(space: Workspace, chunks: Iterator[Columns], positions: Sequence[int] = ()) -> None:
+def spool_raw(space: Workspace, chunks: Iterator[Chunk], positions: Sequence[int] = ()) -> None:
     space.spool(
         "loaded", chunks, {"line": "BIGINT", "fault": "VARCHAR"} | {f"c{at}": "VARCHAR" for at in positions}
     )

@@ -15,20 +15,21 @@ from quantab_platform.ingest.files.input_file import InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted, listed
 from quantab_platform.ingest.files.readers.table import (
     HEADER_ROWS,
-    Record,
-    Table,
-    header_position,
+    FileTable,
+    HeaderRow,
+    NumberedRow,
+    find_header,
     load_records,
 )
 from quantab_platform.ingest.files.workspace import Workspace, first_line
 
 MAX_UNPACKED_BYTES = 500_000_000
 MAX_CELLS = 30_000_000
-_LAST_CELL = re.compile(r'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"')
+_LAST_CELL = re.compile(r'<dimension ref="\w+:(?P<column>[A-Z]{1,3})(?P<row>\d{1,7})"')
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError)
 
 
-def read(space: Workspace, source: InputFile, wanted: Wanted) -> Table:
+def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     try:
         _check_size(source)
         with source.path.open("rb") as file:
@@ -38,14 +39,13 @@ def read(space: Workspace, source: InputFile, wanted: Wanted) -> Table:
             f"{source.name} is not a readable workbook ({first_line(error)}). "
             "If it is a zip archive, unpack it; otherwise save it again as xlsx or CSV, without a password."
         ) from None
-    top = _top(sheet)
-    _, position = header_position(top, wanted)
-    header = Header(source.name, top[position] if top else [])
+    found = _find_header(sheet, wanted)
+    header = Header(source.name, found.names)
 
     def load(positions: Sequence[int]) -> None:
-        load_records(space, _data(sheet, position + 1), positions, header, wanted)
+        load_records(space, _data(sheet, found.line), positions, header, wanted)
 
-    return Table(header, load)
+    return FileTable(header, load)
 
 
 def _check_size(source: InputFile) -> None:
@@ -60,10 +60,10 @@ def _check_size(source: InputFile) -> None:
             with archive.open(name) as sheet:
                 corner = _LAST_CELL.search(sheet.read(4096).decode("latin-1"))
             # The reader sets aside memory for every cell up to that one, empty or not.
-            if corner and _column_number(corner[1]) * int(corner[2]) > MAX_CELLS:
+            if corner and _column_number(corner["column"]) * int(corner["row"]) > MAX_CELLS:
                 raise InputError(
-                    f"{source.name} has a sheet that reaches cell {corner[1]}{corner[2]}, and the limit is "
-                    f"{MAX_CELLS:,} cells. Delete the stray rows and columns, or save it as CSV."
+                    f"{source.name} has a sheet that reaches cell {corner['column']}{corner['row']}, and the "
+                    f"limit is {MAX_CELLS:,} cells. Delete the stray rows and columns, or save it as CSV."
                 )
 
 
@@ -79,7 +79,7 @@ def _choose(source: InputFile, workbook: CalamineWorkbook, wanted: Wanted) -> Ca
             f"{source.name} has no sheet {shell_word(named)}. Give --sheet one of: {listed(names)}."
         )
     if named is None and len(names) > 1:
-        scores = {name: header_position(_top(_sheet(workbook, name)), wanted)[0][0] for name in names}
+        scores = {name: _find_header(_sheet(workbook, name), wanted).known for name in names}
         names = [name for name, score in scores.items() if score == max(scores.values())]
         if len(names) > 1 and scores[names[0]]:
             raise InputError(
@@ -95,15 +95,17 @@ def _sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
     return workbook.get_sheet_by_name(name, load_merged_cells=False)
 
 
-def _top(sheet: CalamineSheet) -> list[list[str]]:
-    return [list(map(str, row)) for row in sheet.to_python(skip_empty_area=False, nrows=HEADER_ROWS)]
+def _find_header(sheet: CalamineSheet, wanted: Wanted) -> HeaderRow:
+    top = sheet.to_python(skip_empty_area=False, nrows=HEADER_ROWS)
+    return find_header(enumerate((list(map(str, row)) for row in top), 1), wanted)
 
 
-def _data(sheet: CalamineSheet, header_line: int) -> Iterator[Record]:
+def _data(sheet: CalamineSheet, header_line: int) -> Iterator[NumberedRow]:
     if sheet.start is None:
         return
     # The iterator starts at the first row, but at the first column that holds anything.
-    margin: list[Any] = [""] * sheet.start[1]
+    _, first_column = sheet.start
+    margin: list[Any] = [""] * first_column
     names = None
     for line, row in enumerate(sheet.iter_rows(), 1):
         if line == header_line:
