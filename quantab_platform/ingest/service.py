@@ -52,6 +52,8 @@ class RejectsReport(Document):
 
 
 class Ingest:
+    """The store's file loads and rejected rows."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

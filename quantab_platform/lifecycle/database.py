@@ -56,6 +56,8 @@ class DatabaseCheck(Document):
 
 
 class Database:
+    """The store's upkeep, as `Platform.db`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

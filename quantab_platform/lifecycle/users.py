@@ -34,7 +34,7 @@ class Erasure(Document):
 
 
 class Users:
-    """`Platform.users`. A person is an id and those on the same rows, unless others used those too."""
+    """The store's people. Each is an id and those on the same rows, unless others used those too."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -24,7 +24,7 @@ def add(connection: sa.Connection, import_id: int | None, repeated: Iterable[tup
         connection.execute(claims.insert().values(holder_id=holder_id, import_id=import_id, serials=packed))
 
 
-class Claims:
+class RowClaims:
     """The live claims on one import's rows, oldest first."""
 
     def __init__(self, holder_id: int) -> None:

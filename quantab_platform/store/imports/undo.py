@@ -39,7 +39,7 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
         imports.set_state(commit, import_id, "undoing")
         ids = imports.stream_ids(commit.connection, import_id)
         touched = [stream for stream in streams.listing(commit.connection) if stream.id in ids]
-    others = claims.Claims(import_id)
+    others = claims.RowClaims(import_id)
     totals: Counter[str] = Counter()
     for stream in touched:
         for page in rows.snapshot_pages(store, stream, RECORDS[stream.kind].c.import_id == import_id):
@@ -56,7 +56,9 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
     return Undone(import_id, totals["removed"], totals["restored"], totals["kept"])
 
 
-def _undo_page(commit: Commit, stream: Stream, page: list[Record], others: claims.Claims) -> dict[str, int]:
+def _undo_page(
+    commit: Commit, stream: Stream, page: list[Record], others: claims.RowClaims
+) -> dict[str, int]:
     connection, table = commit.connection, RECORDS[stream.kind]
     standing = rows.still_standing(connection, stream.kind, page)
     kept = _handed_over(connection, standing, others)
@@ -74,7 +76,9 @@ def _undo_page(commit: Commit, stream: Stream, page: list[Record], others: claim
     return {"removed": len(removed), "restored": len(restored), "kept": len(kept)}
 
 
-def _handed_over(connection: sa.Connection, records: Sequence[Record], others: claims.Claims) -> list[Record]:
+def _handed_over(
+    connection: sa.Connection, records: Sequence[Record], others: claims.RowClaims
+) -> list[Record]:
     """The rows that others also brought, now held by the first of them and claimed by the rest."""
     kept, still_claimed = [], defaultdict(list)
     for record, claimants in zip(records, others.claimants(connection, records), strict=True):
@@ -95,7 +99,7 @@ def _runners_up(connection: sa.Connection, removed: Sequence[Record]) -> list[Re
     return list({record.key: record for record in ranked if record.import_id not in undone}.values())
 
 
-def _hand_over_history(commit: Commit, stream: Stream, import_id: int, others: claims.Claims) -> None:
+def _hand_over_history(commit: Commit, stream: Stream, import_id: int, others: claims.RowClaims) -> None:
     """Give the replaced rows that someone else also brought to them, so that they can still come back."""
     pages = list(rows.pages(commit.connection, history, stream.id, history.c.import_id == import_id))
     for page in pages:
