@@ -1,8 +1,10 @@
 """Which variant a user gets. The rule is GrowthBook's hash version 2, so its SDKs agree with ours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Literal
+
+from quantab_platform.domain.codec import Document, about
 
 DEFAULT_CONTROL = "control"
 
@@ -25,15 +27,15 @@ def bucket(seed: str, unit: str) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Split:
-    """One running experiment. `weights` sum to 1, and `id` names the field that it randomizes."""
+class Split(Document):
+    """A running experiment."""
 
-    key: str
-    variants: tuple[str, ...]
-    weights: tuple[float, ...]
-    coverage: float
-    id: str
-    phase: int
+    key: str = about("Its key, and the seed of the hash.")
+    variants: tuple[str, ...] = about("Names, with the control first.")
+    weights: tuple[float, ...] = about("Shares that sum to 1.")
+    coverage: float = about("The share of users who enter.")
+    id: Literal["user_id", "anonymous_id"] = about("The field to hash.")
+    phase: int = about("Exposures must be logged again when it changes.")
 
     def choose(self, unit: str) -> str | None:
         """The unit's variant, or None if coverage leaves it out."""
@@ -48,23 +50,9 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Config:
-    """The answer of `GET /v1/config`. `controls` is for experiments that are not running."""
+class Config(Document):
+    """What clients need to assign users."""
 
-    splits: Mapping[str, Split] = field(default_factory=dict)
-    controls: Mapping[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def from_dict(cls, document: Mapping[str, Any]) -> Self:
-        splits = {
-            entry["key"]: Split(
-                key=entry["key"],
-                variants=tuple(entry["variants"]),
-                weights=tuple(entry["weights"]),
-                coverage=entry["coverage"],
-                id=entry["id"],
-                phase=entry["phase"],
-            )
-            for entry in document["experiments"]
-        }
-        return cls(splits, dict(document["controls"]))
+    hash_version: int = about("The version of GrowthBook's hash.")
+    experiments: tuple[Split, ...] = about("A Split for each running experiment.")
+    controls: Mapping[str, str] = about('For experiments not running, the control if it is not "control".')

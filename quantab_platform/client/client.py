@@ -1,4 +1,4 @@
-"""Assign users and send their events from a Python service."""
+"""The client with which a Python service assigns users and sends their events."""
 
 import atexit
 import multiprocessing.util
@@ -6,11 +6,11 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Self, SupportsFloat
 
-from quantab_platform.client.assignment import DEFAULT_CONTROL, Config
+from quantab_platform.client.assignment import DEFAULT_CONTROL, Config, Split
 from quantab_platform.client.outbox import OnDrop, Outbox, OutboxState
 from quantab_platform.client.transport import Transport, TransportError
 from quantab_platform.errors import InputError
@@ -44,7 +44,8 @@ class Client:
         self._transport = Transport(url, key)
         self._outbox_options = (max_queue, flush_interval, on_drop)
         self._refresh_interval = refresh_interval
-        self._config = Config()
+        # The running experiments and the controls of the others, which are replaced together.
+        self._config: tuple[Mapping[str, Split], Mapping[str, str]] = {}, {}
         self._start()
         _open_clients.add(self)
         self._asked.wait(startup_timeout)
@@ -62,10 +63,10 @@ class Client:
         A user outside the coverage, or of an experiment that is not running, gets its control and no
         exposure. An unknown experiment gives `default`.
         """
-        config, key = self._config, str(experiment)
-        split = config.splits.get(key)
+        (splits, controls), key = self._config, str(experiment)
+        split = splits.get(key)
         if split is None:
-            return config.controls.get(key, default)
+            return controls.get(key, default)
         ids = {"user_id": _text(user), "anonymous_id": _text(anonymous_id)}
         unit = ids[split.id]
         if unit is None:
@@ -154,8 +155,9 @@ class Client:
         while not self._closing.is_set():
             previous, pause = self._config, self._refresh_interval
             try:
-                self._config = Config.from_dict(self._transport.exchange("/v1/config"))
-            except (TransportError, KeyError, TypeError) as error:
+                config = Config.from_dict(self._transport.exchange("/v1/config"))
+                self._config = {split.key: split for split in config.experiments}, config.controls
+            except (TransportError, AttributeError, TypeError) as error:
                 self._outbox.warn("config", f"Cannot read the experiments, so the last list stands: {error}.")
                 pause = min(pause, 2.0)
             # A new phase counts only the exposures that are logged in it.
@@ -180,12 +182,12 @@ def _close_all() -> None:
 
 
 def _close_in_worker(close: Callable[[], None]) -> None:
-    """A worker of `multiprocessing` ends without running `atexit`, and inherits no finalizer."""
+    """Close as a `multiprocessing` worker ends: it runs no `atexit` and inherits no finalizer."""
     multiprocessing.util.Finalize(None, close, exitpriority=0)
 
 
 def _restart_all() -> None:
-    """A forked worker inherits no threads. What was queued is the parent's to send."""
+    """Restart in a forked worker, which inherits no threads. What was queued is the parent's to send."""
     for client in _open_clients:
         client._start()
 

@@ -36,7 +36,7 @@ class OutboxState:
 
 
 class Outbox:
-    """Rows stay queued, as the very same text, until the collector has answered for them."""
+    """The queue, where rows stay as the very same text until the collector has answered for them."""
 
     def __init__(self, transport: Transport, capacity: int, interval: float, on_drop: OnDrop | None) -> None:
         self._transport = transport
@@ -134,7 +134,7 @@ class Outbox:
                 backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 
     def _pause(self, required: float, backoff: float) -> None:
-        """A flush ends the backoff, which could otherwise outlast the flush at exit."""
+        """Wait before a retry. A flush ends the backoff, which could otherwise outlast the flush at exit."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed, required)
             self._changed.wait_for(lambda: self._closed or self._flushing, backoff)

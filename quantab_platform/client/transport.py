@@ -14,7 +14,7 @@ _LONGEST_RETRY_AFTER_SECONDS = 60
 
 
 class TransportError(QuantabError):
-    """The exchange failed. `final` says that sending the same again cannot help."""
+    """A failed exchange. `final` says that sending the same again cannot help."""
 
     def __init__(self, message: str, *, final: bool = False, retry_after: float = 0.0) -> None:
         super().__init__(message)
@@ -23,7 +23,7 @@ class TransportError(QuantabError):
 
 
 class Transport:
-    """Follows no redirect: that would hand the key to another host, and turn a POST into a GET."""
+    """The way to one collector. It follows no redirect, which would hand the key to another host."""
 
     def __init__(self, url: str, key: str) -> None:
         try:

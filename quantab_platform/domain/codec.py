@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import field, fields, is_dataclass
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Self, Union, get_args, get_origin, get_type_hints
@@ -30,6 +30,14 @@ class Document:
     def from_dict(cls, body: Mapping[str, Any]) -> Self:
         readers = _readers(cls)  # type: ignore[arg-type]
         return cls(**{name: read(body[key]) for name, key, read in readers if key in body})
+
+
+def about(description: str, max_length: int | None = None, **options: Any) -> Any:
+    """A dataclass field, with what a generated JSON Schema says about it."""
+    return field(metadata={"description": description, "max_length": max_length}, **options)
+
+
+optional = partial(about, default_factory=NoneType)
 
 
 def encode(value: Any) -> Any:
@@ -60,7 +68,7 @@ def _encode_fields(value: Any) -> dict[str, Any]:
 
 @cache
 def _keys(cls: Any) -> dict[str, str]:
-    names = (*(field.name for field in fields(cls)), *getattr(cls, "json_extras", ()))
+    names = (*(each.name for each in fields(cls)), *getattr(cls, "json_extras", ()))
     return {name: key for name in names if (key := getattr(cls, "json_names", {}).get(name, name))}
 
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
-from quantab_platform.domain.key import Key, Scope, digest
-from quantab_platform.server.directory import DirectoryState
-from quantab_platform.server.replies import RefusedError
+from quantab_platform.domain.key import Scope, digest
+from quantab_platform.server.refusals import RefusedError
+from quantab_platform.server.store_cache import CachedState
 from quantab_platform.store.keys import StoredKey
 
 # A key may send this many seconds of its rate at once.
@@ -22,6 +22,8 @@ _KEY_IN_URL = re.compile(r"([?&]key=)[^&\s]*")
 
 
 class Credential(NamedTuple):
+    """The digest of the key that a request offered."""
+
     digest: str
     in_url: bool = False
 
@@ -44,13 +46,13 @@ def find_credential(headers: Mapping[bytes, bytes], query: bytes) -> Credential 
 
 
 def authorize(
-    snapshot: DirectoryState,
+    state: CachedState,
     credential: Credential | None,
     scope: Scope | None,
     headers: Mapping[bytes, bytes],
 ) -> StoredKey:
     """The key behind a credential, if it has the scope (None for either) and may be used from here."""
-    stored = snapshot.keys.get(credential.digest) if credential else None
+    stored = state.keys.get(credential.digest) if credential else None
     if credential is None or stored is None:
         command = "quantab key create NAME" + (" --scope read" if scope == "read" else "")
         raise _unauthorized(f"The key is missing, unknown or revoked. Make one with `{command}`.", scope)
@@ -90,16 +92,15 @@ class Rates:
     def check(self, stored: StoredKey) -> None:
         wait = self._full_at.get(stored.id, -math.inf) - BURST_SECONDS - time.monotonic()
         if wait > 0:
-            raise _too_fast(stored.key, wait)
+            message = f"This key may send {stored.key.rate:,} rows a second."
+            advice = "Slow down, or use a key with a higher --rate."
+            raise RefusedError(
+                429, "rate-limited", f"{message} {advice}", {"Retry-After": str(math.ceil(wait))}
+            )
 
     def charge(self, stored: StoredKey, rows: int) -> None:
         start = max(self._full_at.get(stored.id, -math.inf), time.monotonic())
         self._full_at[stored.id] = start + rows / stored.key.rate
-
-
-def _too_fast(key: Key, wait: float) -> RefusedError:
-    message = f"This key may send {key.rate:,} rows a second. Slow down, or use a key with a higher --rate."
-    return RefusedError(429, "rate-limited", message, {"Retry-After": str(math.ceil(wait))})
 
 
 def hide_keys(record: logging.LogRecord) -> bool:

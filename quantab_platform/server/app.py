@@ -13,8 +13,7 @@ from quantab_platform.platform import Platform
 from quantab_platform.server import openapi, pages
 from quantab_platform.server.access import authorize, find_credential, hide_keys
 from quantab_platform.server.collector.routes import Collector
-from quantab_platform.server.limits import Limits
-from quantab_platform.server.replies import RefusedError, unavailable
+from quantab_platform.server.refusals import Limits, RefusedError, unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +28,12 @@ def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
         credential = find_credential(headers, request.scope["query_string"])
         if credential is not None:
             try:
-                await collector.directory.refresh()
+                await collector.cache.refresh()
             except RefusedError:
                 # `/metrics` matters most while the store is down, and no key can be revoked until it is back.
-                if credential.digest not in collector.directory.snapshot.keys:
+                if credential.digest not in collector.cache.state.keys:
                     raise
-        authorize(collector.directory.snapshot, credential, "read", headers)
+        authorize(collector.cache.state, credential, "read", headers)
 
     app = FastAPI(openapi_url=None, exception_handlers={QuantabError: _explain})
     app.include_router(_public_routes(collector))
@@ -42,7 +41,7 @@ def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
 
     @app.get("/metrics", dependencies=[Depends(require_read_key)])
     def metrics() -> Response:
-        return Response(generate_latest(collector.telemetry.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(collector.registry), media_type=CONTENT_TYPE_LATEST)
 
     return collector.wrap(app)
 
@@ -57,7 +56,7 @@ def _public_routes(collector: Collector) -> APIRouter:
 
     @router.api_route("/readyz", methods=["GET", "HEAD"])
     async def readyz() -> dict[str, str]:
-        await collector.directory.refresh()
+        await collector.cache.refresh()
         return {"status": "ok"}
 
     @router.get("/quantab.js")
@@ -71,7 +70,9 @@ def _public_routes(collector: Collector) -> APIRouter:
 
     @router.get("/openapi.json")
     async def specification(request: Request) -> JSONResponse:
-        return JSONResponse(openapi.specification(request.scope.get("root_path", "")))
+        return JSONResponse(
+            openapi.specification() | {"servers": [{"url": request.scope.get("root_path") or "/"}]}
+        )
 
     @router.get("/docs")
     def docs() -> HTMLResponse:

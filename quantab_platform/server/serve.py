@@ -14,6 +14,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from quantab_platform.errors import InputError
 
 HEAD_BYTES = 65_536
+_BACKLOG = 4_096
+_GC_THRESHOLD = 20_000
+# Longer than a request waits for the store, and shorter than a service manager waits before it kills.
+_SHUTDOWN_SECONDS = 20
+# Longer than the 60 seconds for which load balancers keep a connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
 
 
 class _JoinedWrites:
@@ -46,7 +52,12 @@ class _JoinedWrites:
         self._pending.clear()
 
 
-class Protocol(HttpToolsProtocol):
+class _Connection(HttpToolsProtocol):
+    """uvicorn's HTTP connection, with joined writes and a limit on the head.
+
+    These methods are not uvicorn's public API, so pyproject.toml bounds its version.
+    """
+
     # The bytes of an unfinished URL and headers, which the parser would buffer without end.
     _head_bytes: int | None = None
 
@@ -70,16 +81,8 @@ class Protocol(HttpToolsProtocol):
         super().data_received(data)
 
 
-_BACKLOG = 4_096
-_GC_THRESHOLD = 20_000
-# Longer than a request waits for the store, and shorter than a service manager waits before it kills.
-_SHUTDOWN_SECONDS = 20
-# Longer than the 60 seconds for which load balancers keep a connection, so that they close it first.
-_KEEP_ALIVE_SECONDS = 75
-
-
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any free one."""
+    """A listening socket. Port 0 takes any free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -100,7 +103,7 @@ def address(listener: socket.socket) -> str:
 def create_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=Protocol,
+        http=_Connection,
         interface="asgi3",
         lifespan="off",
         ws="none",

@@ -1,4 +1,4 @@
-"""`quantab serve`"""
+"""`quantab serve`: the collector, the pages and a monitor in one process."""
 
 from contextlib import ExitStack
 from typing import Annotated

@@ -1,28 +1,26 @@
-"""From a request's bytes to a JSON object, within the limits."""
+"""A request's body: received and decompressed within the limits."""
 
 import asyncio
-import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from starlette.types import Receive
 
-from quantab_platform.server.limits import Limits
-from quantab_platform.server.replies import RefusedError
+from quantab_platform.server.refusals import Limits, RefusedError
 
 _GZIP = 16 + zlib.MAX_WBITS
 # About the most that a browser sends at once. Large uploads cannot crowd out requests of this size.
 _SMALL_BYTES = 65_536
 
 
+@dataclass
 class Capacity:
-    """Counts the requests in progress and the bytes that they hold, so that memory stays bounded."""
+    """The count of requests in progress and of the bytes that they hold, which bounds the memory."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.requests = 0
-        self.bytes = 0
+    limits: Limits
+    requests: int = 0
+    bytes: int = 0
 
 
 class Body:
@@ -34,7 +32,7 @@ class Body:
         self._most_bytes = self._limits.body_bytes
         if keyless:
             self._most_bytes = min(self._most_bytes, self._limits.keyless_body_bytes)
-        self._content = bytearray()
+        self.content = bytearray()
         self._received = 0
         self._gzip: zlib._Decompress | None = None
 
@@ -46,11 +44,11 @@ class Body:
 
     def __exit__(self, *exception: object) -> None:
         self._capacity.requests -= 1
-        self._capacity.bytes -= len(self._content)
+        self._capacity.bytes -= len(self.content)
 
     @property
     def is_small(self) -> bool:
-        return len(self._content) <= _SMALL_BYTES
+        return len(self.content) <= _SMALL_BYTES
 
     async def read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> None:
         encoding = headers.get(b"content-encoding", b"").strip().lower()
@@ -75,34 +73,18 @@ class Body:
         if self._gzip is not None and not self._gzip.eof:
             raise _bad_gzip()
 
-    def parse(self) -> dict[str, Any]:
-        """The content type is not looked at, since a beacon calls its JSON `text/plain`."""
-        content, limit = self._content, self._limits.nesting
-        try:
-            # This parser reads NaN and lone surrogates, which then cost one row and not the request.
-            document = json.loads(content)
-        except RecursionError:
-            raise _too_deep(limit) from None
-        except ValueError as error:
-            raise RefusedError(400, "invalid-json", f"The body is not JSON in UTF-8: {error}.") from None
-        if content.count(b"{") + content.count(b"[") > limit and _is_deeper(document, limit):
-            raise _too_deep(limit)
-        if not isinstance(document, dict):
-            raise RefusedError(400, "invalid-body", 'The body must be an object, such as {"events": [...]}.')
-        return document
-
     def _take(self, chunk: bytes) -> None:
         self._received += len(chunk)
         if self._gzip is not None:
             try:
-                chunk = self._gzip.decompress(chunk, self._most_bytes - len(self._content) + 1)
+                chunk = self._gzip.decompress(chunk, self._most_bytes - len(self.content) + 1)
             except zlib.error:
                 raise _bad_gzip() from None
             if self._gzip.unused_data:
                 raise _bad_gzip()
-        self._content += chunk
+        self.content += chunk
         self._capacity.bytes += len(chunk)
-        if max(self._received, len(self._content)) > self._most_bytes:
+        if max(self._received, len(self.content)) > self._most_bytes:
             raise self._too_large()
         if self._capacity.bytes > self._limits.open_bytes and not self.is_small:
             raise _overloaded()
@@ -113,23 +95,6 @@ class Body:
             "Send the rows in several requests."
         )
         return RefusedError(413, "body-too-large", message)
-
-
-def _is_deeper(document: object, limit: int) -> bool:
-    level: list[Any] = [document]
-    for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
-
-
-def _too_deep(limit: int) -> RefusedError:
-    return RefusedError(400, "too-deep", f"The JSON is nested more than {limit} levels deep. Flatten it.")
 
 
 def _bad_gzip() -> RefusedError:

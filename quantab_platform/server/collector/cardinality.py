@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 
 from quantab_platform.domain.batch import Batch, Reject
 from quantab_platform.server.collector.uploads import Part, Submission
-from quantab_platform.server.limits import Limits
+from quantab_platform.server.refusals import Limits
 from quantab_platform.store import keys
 
 OTHER = "(other)"
@@ -33,7 +33,7 @@ class _Refusal(NamedTuple):
 
 
 class Allowances:
-    """Caches the store's record of what each key has sent. Use it only inside a commit."""
+    """A cache of the store's record of what each key has sent. Use it only inside a commit."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -41,7 +41,7 @@ class Allowances:
         self._warned: set[tuple[int, str]] = set()
 
     def forget(self) -> None:
-        """Call this after a rollback, when the cache may hold names that the store does not."""
+        """Empty the cache, which after a rollback may hold names that the store does not."""
         self._sent.clear()
 
     def apply(self, connection: Connection, submission: Submission) -> Submission:
@@ -62,7 +62,7 @@ class Allowances:
                     changes: dict[str, Any] = {batch.kind: limited}
                     part = part._replace(checked=replace(part.checked, **changes))
             parts.append(part)
-        return Submission(submission.sender, submission.snapshot, parts, submission.ignored, notes)
+        return submission._replace(parts=parts, notes=notes)
 
     def _refuse_names(self, connection: Connection, submission: Submission, batch: Batch) -> _Refusal | None:
         field, limit, tied = _NAME_FIELDS[batch.kind], self._limits.new_names, submission.sender.key.metrics
@@ -96,7 +96,7 @@ class Allowances:
         limit: int,
     ) -> set[str]:
         """Record the new values that there is room for, and return the others."""
-        registered = submission.snapshot.registered.get(field, ())
+        registered = submission.state.registered.get(field, ())
         slot = (submission.sender.id, field)
         sent = self._sent[slot]
         for text in texts:

@@ -3,26 +3,33 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import compress, islice
-from operator import add
+from operator import add, attrgetter
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from quantab_platform.errors import StoreError
 from quantab_platform.ingest.writing import RowCounts, save
 from quantab_platform.server.collector.cardinality import Allowances
-from quantab_platform.server.collector.telemetry import Telemetry
-from quantab_platform.server.collector.uploads import Receipt, Submission
-from quantab_platform.server.limits import Limits
+from quantab_platform.server.collector.uploads import Receipt, Submission, receipt
+from quantab_platform.server.refusals import Limits
 from quantab_platform.store import keys
-from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.database import Store
 
 # Keeps one commit, and so every waiting request, to a fraction of a second.
 GROUP_ROWS = 10_000
 
 
 class Writer:
-    def __init__(self, store: Store, limits: Limits, telemetry: Telemetry) -> None:
+    """The collector's one way into the store."""
+
+    def __init__(self, store: Store, limits: Limits, registry: CollectorRegistry) -> None:
         self._store = store
         self._allowances = Allowances(limits)
-        self._telemetry = telemetry
+        rows = Counter("quantab_rows", "Rows in committed requests.", ["outcome"], registry=registry)
+        self._rows = {name: rows.labels(name) for name in ("accepted", "duplicates", "rejected", "erased")}
+        self._commit_seconds = Histogram(
+            "quantab_commit_seconds", "Time for one commit, with the wait for the lock.", registry=registry
+        )
 
     def write(self, group: list[Submission]) -> Sequence[Receipt | Exception | None]:
         """Commit, and answer each submission. None says that its keys or definitions were out of date."""
@@ -37,25 +44,20 @@ class Writer:
 
     def _commit(self, group: list[Submission]) -> list[Receipt | None]:
         try:
-            with self._telemetry.commit_seconds.time(), self._store.write() as commit:
+            with self._commit_seconds.time(), self._store.write() as commit:
                 # Read under the write lock, so nothing is stored with a key after its revocation.
                 edition = keys.edition(commit.connection)
-                current = [submission.snapshot.edition == edition for submission in group]
-                receipts = self._save(commit, list(compress(group, current)))
+                current = [submission.state.edition == edition for submission in group]
+                group = [self._allowances.apply(commit.connection, each) for each in compress(group, current)]
+                counts = save(commit, [part.checked for submission in group for part in submission.parts])
         except Exception:
             self._allowances.forget()
             raise
-        self._telemetry.count_rows([receipt.counts for receipt in receipts])
-        answers = iter(receipts)
-        return [next(answers) if is_current else None for is_current in current]
-
-    def _save(self, commit: Commit, group: list[Submission]) -> list[Receipt]:
-        allowed = [self._allowances.apply(commit.connection, submission) for submission in group]
-        counts = iter(save(commit, [part.checked for submission in allowed for part in submission.parts]))
-        return [
-            Receipt(
-                submission,
-                reduce(add, islice(counts, len(submission.parts))) if submission.parts else RowCounts(),
-            )
-            for submission in allowed
-        ]
+        for outcome, counter in self._rows.items():
+            counter.inc(sum(map(attrgetter(outcome), counts)))
+        of_parts = iter(counts)
+        receipts = (
+            receipt(each, reduce(add, islice(of_parts, len(each.parts))) if each.parts else RowCounts())
+            for each in group
+        )
+        return [next(receipts) if is_current else None for is_current in current]

@@ -1,18 +1,18 @@
-"""The rows of one request, on their way from JSON to the store."""
+"""The rows of one request, on their way from its protocol to the store."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest.requests import clock_skew_us, parse_rows
 from quantab_platform.ingest.validator import Checked
 from quantab_platform.ingest.writing import RowCounts
-from quantab_platform.server.directory import DirectoryState
-from quantab_platform.server.replies import RefusedError
+from quantab_platform.server.refusals import Limits, RefusedError
+from quantab_platform.server.store_cache import CachedState
 from quantab_platform.store.keys import StoredKey
 
-_KINDS: tuple[Kind, ...] = ("exposures", "events")
 # An answer repeats only this much of what was wrong.
 _LISTED = 20
 _LISTED_NAME_LENGTH = 64
@@ -25,10 +25,6 @@ class Upload(NamedTuple):
     sent_at: object
     skipped: int = 0
 
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.rows.values())) + self.skipped
-
 
 class Part(NamedTuple):
     """The checked rows of one kind. `lines` are the indexes in the request of all of them, rejects too."""
@@ -39,52 +35,56 @@ class Part(NamedTuple):
 
 
 class Submission(NamedTuple):
-    """What one request asks to store, checked under `snapshot`."""
+    """What one request asks to store, checked under `state`. `size` counts the `skipped` messages too."""
 
     sender: StoredKey
-    snapshot: DirectoryState
+    state: CachedState
     parts: Sequence[Part]
     ignored: Sequence[str]
+    size: int
+    skipped: int
     notes: Sequence[str] = ()
 
 
-class Receipt(NamedTuple):
-    """What became of a submission."""
+@dataclass
+class Receipt:
+    """What was committed."""
 
-    submission: Submission
-    counts: RowCounts
-
-    def to_dict(self) -> dict[str, Any]:
-        submission = self.submission
-        return {
-            **vars(self.counts),
-            "errors": [
-                {"kind": part.checked.kind, "index": reject.line, "reason": reject.reason}
-                for part in submission.parts
-                for reject in part.checked.rejects[:_LISTED]
-            ],
-            "ignored_columns": [name[:_LISTED_NAME_LENGTH] for name in submission.ignored[:_LISTED]],
-            "notes": submission.notes,
-        }
+    accepted: int = about("New rows, and revisions that now stand.")
+    duplicates: int = about("Rows that were already stored, or already revised.")
+    rejected: int = about("Rows that cannot be used. Sending them again will not help.")
+    erased: int = about("Rows of erased users, which are not kept.")
+    exposures: int = about("New exposures that event rows carried.")
+    errors: list[dict[str, Any]] = about("The kind, index and reason of the first rejected rows.")
+    ignored_columns: list[str] = about("Fields that are not kept.")
+    notes: Sequence[str] = about("Limits that the key has reached.")
+    skipped: int = optional("Segment's routes only: messages that are neither event nor exposure.")
 
 
-def check_count(count: int, limit: int) -> None:
-    if count > limit:
+def receipt(submission: Submission, counts: RowCounts) -> Receipt:
+    errors = [
+        {"kind": part.checked.kind, "index": reject.line, "reason": reject.reason}
+        for part in submission.parts
+        for reject in part.checked.rejects[:_LISTED]
+    ]
+    ignored = [name[:_LISTED_NAME_LENGTH] for name in submission.ignored[:_LISTED]]
+    return Receipt(
+        **vars(counts),
+        errors=errors,
+        ignored_columns=ignored,
+        notes=submission.notes,
+        skipped=submission.skipped,
+    )
+
+
+def check_count(count: int, limits: Limits) -> None:
+    """Refuse too many rows. A protocol calls this before it reads any, so that the refusal is quick."""
+    if count > (limit := limits.rows):
         message = f"A request may hold {limit:,} rows, and this has {count:,}. Send them in several requests."
         raise RefusedError(413, "too-many-rows", message)
 
 
-def read_native(document: Mapping[str, Any], limit: int) -> Upload:
-    """The body of `POST /v1/events`."""
-    given = {kind: document[kind] for kind in _KINDS if document.get(kind) is not None}
-    if not given or not all(isinstance(rows, list) for rows in given.values()):
-        message = 'The body needs a list of "events", of "exposures", or both: {"events": [{...}]}.'
-        raise RefusedError(400, "invalid-body", message)
-    check_count(sum(map(len, given.values())), limit)
-    return Upload({kind: dict(enumerate(rows)) for kind, rows in given.items()}, document.get("sent_at"))
-
-
-def validate(upload: Upload, sender: StoredKey, snapshot: DirectoryState, received_us: int) -> Submission:
+def validate(upload: Upload, sender: StoredKey, state: CachedState, received_us: int) -> Submission:
     parts, all_ignored = [], []
     skew_us = 0 if upload.sent_at is None else clock_skew_us(upload.sent_at, received_us)
     for kind, rows in upload.rows.items():
@@ -97,7 +97,7 @@ def validate(upload: Upload, sender: StoredKey, snapshot: DirectoryState, receiv
             source=source,
             received_us=received_us,
             skew_us=skew_us,
-            dimensions=snapshot.dimensions,
+            dimensions=state.dimensions,
         )
         lines = list(rows)
         if checked.rejects:
@@ -105,4 +105,5 @@ def validate(upload: Upload, sender: StoredKey, snapshot: DirectoryState, receiv
             checked = replace(checked, rejects=rejects)
         parts.append(Part(checked, source, lines))
         all_ignored += ignored
-    return Submission(sender, snapshot, parts, all_ignored)
+    size = sum(map(len, upload.rows.values())) + upload.skipped
+    return Submission(sender, state, parts, all_ignored, size, upload.skipped)

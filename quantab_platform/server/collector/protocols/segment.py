@@ -1,14 +1,16 @@
 """Segment's tracking API, turned into our rows."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest import fields
-from quantab_platform.server.collector.uploads import Upload, check_count
-from quantab_platform.server.directory import DirectoryState
-from quantab_platform.server.replies import RefusedError
-
-CALLS = ("track", "batch", "identify", "page", "screen", "group", "alias")
+from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
+from quantab_platform.server.collector.uploads import Receipt, Upload, check_count
+from quantab_platform.server.refusals import RefusedError
+from quantab_platform.server.store_cache import CachedState
 
 _EXPOSURE_EVENT = "Experiment Viewed"
 _EXPERIMENT_FIELDS = ("experiment_id", "experimentId", "experiment_name", "experimentName")
@@ -24,12 +26,34 @@ _CONTEXT = {
 }
 
 
-def read_segment(call: str, document: Mapping[str, Any], snapshot: DirectoryState, limit: int) -> Upload:
-    """The body of `POST /v1/<call>`. Messages that are neither a measurement nor an exposure are skipped."""
-    messages = document.get("batch") if call == "batch" else [{"type": call, **document}]
+@dataclass
+class MessageSchema:
+    """A message of Segment's tracking API."""
+
+    type: str = optional("Any type but track is skipped.")
+    event: str = optional('The metric, or "Experiment Viewed" for an exposure.')
+    properties: dict[str, Any] = optional("value and dimensions; or experiment_id and variation_id.")
+    userId: str = optional("The user. A message needs this, anonymousId, or both.", fields.MAX_ID_LENGTH)
+    anonymousId: str = optional("The visitor or device.", fields.MAX_ID_LENGTH)
+    messageId: str = optional("The event_id, unless the properties have one.")
+    timestamp: str = optional("As in an Event.")
+
+
+@dataclass
+class BatchSchema:
+    """Several of Segment's messages."""
+
+    batch: list[MessageSchema] = about("A list of Message.")
+    writeKey: str = optional("The write key, if it is not in a header.")
+    sentAt: str = optional("As sent_at in an Upload.")
+
+
+def _read(name: str, document: Mapping[str, Any], call: Call) -> Upload:
+    """The rows of `POST /v1/<name>`. Messages that are neither a measurement nor an exposure are skipped."""
+    messages = document.get("batch") if name == "batch" else [{"type": name, **document}]
     if not isinstance(messages, list):
         raise RefusedError(400, "invalid-body", 'The body needs a list of messages: {"batch": [{...}]}.')
-    check_count(len(messages), limit)
+    check_count(len(messages), call.limits)
     events: dict[int, object] = {}
     exposures: dict[int, object] = {}
     for index, message in enumerate(messages):
@@ -38,9 +62,9 @@ def read_segment(call: str, document: Mapping[str, Any], snapshot: DirectoryStat
         elif message.get("type", "track") == "track":
             properties = _object(message.get("properties"))
             if message.get("event") == _EXPOSURE_EVENT:
-                exposures[index] = _exposure(message, properties, snapshot)
+                exposures[index] = _exposure(message, properties, call.state)
             elif _is_numeric(properties.get("value")):
-                events[index] = _event(message, properties, snapshot.dimensions)
+                events[index] = _event(message, properties, call.state.dimensions)
     skipped = len(messages) - len(events) - len(exposures)
     return Upload({"exposures": exposures, "events": events}, document.get("sentAt"), skipped)
 
@@ -53,16 +77,16 @@ def _who_and_when(message: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
-def _exposure(message: Mapping[str, Any], properties: Mapping[str, Any], snapshot: DirectoryState) -> object:
-    keys = snapshot.registered.get("experiment", ())
+def _exposure(message: Mapping[str, Any], properties: Mapping[str, Any], state: CachedState) -> object:
+    keys = state.registered.get("experiment", ())
     key = _first([properties.get(name) for name in _EXPERIMENT_FIELDS], keys)
-    declared = next((each.variant_names for each in snapshot.experiments if each.key == key), ())
+    declared = next((each.variant_names for each in state.experiments if each.key == key), ())
     variant = _first([properties.get(name) for name in _VARIANT_FIELDS], declared)
     return {**_who_and_when(message), "experiment": key, "variant": variant}
 
 
 def _first(candidates: list[object], known: Collection[str]) -> object:
-    """An id comes before its name, unless only the name is one of ours."""
+    """The candidate to use: an id before its name, unless only the name is one of ours."""
     given = [each for each in candidates if each not in (None, "")]
     ours = [each for each in given if isinstance(each, str | int) and str(each) in known]
     return next(iter(ours + given), None)
@@ -102,3 +126,19 @@ def _is_numeric(value: object) -> bool:
 
 def _object(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
+
+
+def _reply(receipt: Receipt, _call: Call) -> Reply:
+    return json_reply({"success": True, **vars(receipt)})
+
+
+def _route(name: str, summary: str = "", takes: type | None = None) -> Route:
+    read = partial(_read, name)
+    return Route(f"/v1/{name}", summary, _reply, read=read, key_field="writeKey", takes=takes, gives=Receipt)
+
+
+ROUTES = [
+    _route("track", "Store one of Segment's messages.", MessageSchema),
+    _route("batch", "Store a batch of Segment's messages.", BatchSchema),
+    *map(_route, ("identify", "page", "screen", "group", "alias")),
+]

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
@@ -19,8 +20,11 @@ class _Waiter(NamedTuple):
     future: asyncio.Future[Any]
 
 
-class Grouper(Generic[Item, Answer]):
-    """`handle` gives an answer or an exception for each item. What it raises goes to the whole group."""
+class GroupWorker(Generic[Item, Answer]):
+    """A queue whose items are handled in groups, by a thread that async callers wait for.
+
+    `handle` gives an answer or an exception for each item. What it raises goes to the whole group.
+    """
 
     def __init__(
         self, name: str, handle: Callable[[list[Item]], Sequence[Answer | Exception]], group_size: int
@@ -33,7 +37,7 @@ class Grouper(Generic[Item, Answer]):
         self._running = False
 
     def submit(self, item: Item, size: int = 1) -> asyncio.Future[Answer]:
-        """The item is handled after this call, never before. Cancelling withdraws it if it still waits."""
+        """Queue an item, to be handled after this call. Cancelling withdraws it if it still waits."""
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         with self._arrived:
             # While the store hangs, those who gave up must not pile up.
@@ -56,10 +60,8 @@ class Grouper(Generic[Item, Answer]):
             for waiter, answer in zip(group, answers, strict=True):
                 by_loop[waiter.future.get_loop()].append((waiter.future, answer))
             for loop, results in by_loop.items():
-                try:
+                with suppress(RuntimeError):  # That loop has closed, so nobody is waiting.
                     loop.call_soon_threadsafe(_resolve, results)
-                except RuntimeError:
-                    continue  # That loop has closed, so nobody is waiting.
 
     def _next_group(self) -> list[_Waiter]:
         group: list[_Waiter] = []

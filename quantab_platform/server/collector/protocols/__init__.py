@@ -1,0 +1,5 @@
+"""The protocols that the collector speaks, by path. To add one, write its module and name it here."""
+
+from quantab_platform.server.collector.protocols import native, segment
+
+ROUTES = {route.path: route for protocol in (native, segment) for route in protocol.ROUTES}

@@ -1,0 +1,98 @@
+"""What a protocol says about each of its paths: how to decode a body, read its rows, and reply.
+
+Keys, limits, the commit and deduplication are the collector's, so they are the same for every protocol.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from quantab_platform.server.access import Credential, find_credential
+from quantab_platform.server.collector.uploads import Upload
+from quantab_platform.server.refusals import Limits, RefusedError
+from quantab_platform.server.store_cache import CachedState
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@dataclass(slots=True)
+class Call:
+    """One request, as a protocol sees it. `name` is what stood for `{name}` in the route's path."""
+
+    headers: Mapping[bytes, bytes]
+    query: bytes
+    name: str
+    limits: Limits
+    state: CachedState
+    now: Callable[[], datetime]
+
+
+class Reply(NamedTuple):
+    """An answer, to which the collector adds the length and the headers of CORS."""
+
+    status: int
+    body: bytes
+    headers: Headers
+
+
+def json_reply(document: object, status: int = 200, headers: Headers = ()) -> Reply:
+    return Reply(status, _encode(document).encode(), [(b"content-type", b"application/json"), *headers])
+
+
+def decode_json(content: bytearray, call: Call) -> dict[str, Any]:
+    """The body's JSON object. The content type is ignored, since a beacon calls its JSON `text/plain`."""
+    limit = call.limits.nesting
+    try:
+        # This parser reads NaN and lone surrogates, which then cost one row and not the request.
+        document = json.loads(content)
+        too_deep = content.count(b"{") + content.count(b"[") > limit and _is_deeper(document, limit)
+    except RecursionError:
+        too_deep = True
+    except ValueError as error:
+        raise RefusedError(400, "invalid-json", f"The body is not JSON in UTF-8: {error}.") from None
+    if too_deep:
+        raise RefusedError(400, "too-deep", f"The JSON is nested more than {limit} levels deep. Flatten it.")
+    if not isinstance(document, dict):
+        raise RefusedError(400, "invalid-body", 'The body must be an object, such as {"events": [...]}.')
+    return document
+
+
+def _is_deeper(document: object, limit: int) -> bool:
+    level: list[Any] = [document]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(level)
+
+
+@dataclass(frozen=True)
+class Route:
+    """One path of a protocol. It may end in `/{name}`.
+
+    With `read`, it takes a write key and stores rows, and `reply` is given their Receipt after the commit.
+    Without, it takes any key and stores nothing, and `reply` is given the decoded body, or None for a GET.
+    """
+
+    path: str
+    summary: str
+    reply: Callable[[Any, Call], Reply]
+    _: KW_ONLY
+    method: str = "POST"
+    decode: Callable[[bytearray, Call], Any] = decode_json
+    read: Callable[[Any, Call], Upload] | None = None
+    refuse: Callable[[RefusedError, Call], Reply] = lambda error, _: json_reply(error.to_dict(), error.status)
+    find_key: Callable[[Call], Credential | None] = lambda call: find_credential(call.headers, call.query)
+    # The field of the body that may hold the key, when `find_key` finds none.
+    key_field: str | None = None
+    # The dataclasses of the body and the answer, for the API's reference. It lists routes with a summary.
+    takes: type | None = None
+    gives: type | None = None

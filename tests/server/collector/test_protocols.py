@@ -1,0 +1,44 @@
+"""A protocol is only a decoder, a reader and a reply: all else comes from the collector."""
+
+import pytest
+
+from quantab_platform.server.collector.protocols import ROUTES
+from quantab_platform.server.collector.protocols.route import Reply, Route, json_reply
+from quantab_platform.server.collector.uploads import Upload
+from tests.support.collector import call
+
+
+def read_lines(lines, request):
+    shared = {"metric": request.name, "user_id": "u", "timestamp": "2024-01-01T00:00:00Z"}
+    rows = [{**shared, "event_id": line, "value": line} for line in lines]
+    return Upload({"events": dict(enumerate(rows))}, None)
+
+
+@pytest.fixture(autouse=True)
+def _new_routes(monkeypatch):
+    lines = Route(
+        "/lines/{name}",
+        "",
+        lambda receipt, _: Reply(
+            202, b"%d %d %d" % (receipt.accepted, receipt.duplicates, receipt.rejected), []
+        ),
+        decode=lambda content, _: content.decode().split(),
+        read=read_lines,
+        refuse=lambda error, _: Reply(error.status, error.code.encode(), []),
+    )
+    echo = Route("/echo", "", lambda document, _: json_reply(document))
+    for route in (lines, echo):
+        monkeypatch.setitem(ROUTES, route.path, route)
+
+
+def test_a_new_protocol_gets_keys_checks_and_deduplication(site):
+    assert call(site.url, "/lines/load", b"1").content == b"unauthorized"
+    answer = site.post(b"1 2 many", "/lines/load")
+    assert (answer.status, answer.content) == (202, b"2 0 1")
+    assert site.post(b"2 3", "/lines/load").content == b"1 1 0"
+
+
+def test_a_route_that_stores_nothing_gets_keys_and_limits(site):
+    assert call(site.url, "/echo", {"a": 1}).status == 401
+    assert site.post({"a": 1}, "/echo").json() == {"a": 1}
+    assert site.post(b"[" * 40 + b"]" * 40, "/echo").json()["code"] == "too-deep"
