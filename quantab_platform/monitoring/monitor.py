@@ -142,7 +142,7 @@ def _hosted(
             return f"every {POLL_SECONDS}s"
 
     def follow_clock() -> None:
-        """APScheduler waits for the wall clock, so after a jump back it would sleep through the gap."""
+        """Wake the job after the wall clock jumps back, as APScheduler would sleep through the gap."""
         upcoming = getattr(job, "next_run_time", None)
         if upcoming and upcoming.timestamp() > time.time() + 2 * POLL_SECONDS:
             with suppress(JobLookupError):

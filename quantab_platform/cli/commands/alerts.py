@@ -35,7 +35,7 @@ def list_alerts(
     with open_platform() as platform:
         found = platform.alerts.list(key, only_open=only_open, limit=limit)
     if as_json:
-        print_json({"alerts": [alert.to_dict() for alert in found]})
+        print_json({"alerts": found})
     else:
         print_alerts(found)
 
@@ -85,7 +85,7 @@ def send_test(
     with open_platform() as platform:
         trials = platform.alerts.test(destination)
     if as_json:
-        print_json({"destinations": [trial.to_dict() for trial in trials]})
+        print_json({"destinations": trials})
     else:
         print_table(
             ("destination", "outcome"), [(each.destination, each.error or "Delivered.") for each in trials]

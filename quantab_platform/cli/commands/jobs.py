@@ -26,7 +26,7 @@ def jobs(
         scheduled = platform.jobs.list(key)
         runs = platform.jobs.history(key, failed=failed, limit=limit)
     if as_json:
-        print_json({"jobs": [job.to_dict() for job in scheduled], "runs": [run.to_dict() for run in runs]})
+        print_json({"jobs": scheduled, "runs": runs})
         return
     if not failed:
         print_schedule(scheduled)

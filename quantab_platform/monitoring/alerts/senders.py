@@ -31,7 +31,7 @@ _held_back: ContextVar[list[str] | None] = ContextVar("quantab_held_back_logs", 
 
 
 class DeliveryError(QuantabError):
-    """A message did not arrive. The text holds no part of the URL."""
+    """A message that did not arrive. The text holds no part of the URL."""
 
 
 class Heartbeat:

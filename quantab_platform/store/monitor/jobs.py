@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, update
 
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.times import from_us, to_us
@@ -103,17 +103,12 @@ def runs(connection: Connection, *, experiment: str | None, failed: bool, limit:
         query = query.where(job_runs.c.experiment == experiment)
     if failed:
         query = query.where(job_runs.c.status == "failed")
-    return [
-        Run(
-            job=JobId(row.experiment, row.kind),
-            monitor=row.monitor,
-            started_at=from_us(row.started_us),
-            finished_at=from_us(row.finished_us),
-            status=row.status,
-            detail=row.detail,
-        )
-        for row in connection.execute(query)
-    ]
+    return [_run(row) for row in connection.execute(query)]
+
+
+def _run(row: Row[Any]) -> Run:
+    times = from_us(row.started_us), from_us(row.finished_us)
+    return Run(JobId(row.experiment, row.kind), row.monitor, *times, row.status, row.detail)
 
 
 def _is(job: JobId) -> ColumnElement[bool]:

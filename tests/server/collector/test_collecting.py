@@ -193,6 +193,9 @@ def test_the_api_docs_are_true_and_need_nothing_from_outside(site):
     assert site.post({"batch": []}, "/v1/batch").json().keys() == {*documented, "success"}
     page = call(site.url, "/docs").content.decode()
     assert "POST /v1/events" in page
+    assert (
+        page.index("<code>metric</code>") < page.index("<code>user_id</code>") < page.index("<code>os</code>")
+    )
     assert "//" not in page
     assert "<script" not in page
 

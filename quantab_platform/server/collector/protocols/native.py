@@ -28,9 +28,8 @@ class _WhoAndWhen:
     timestamp: str = optional("ISO 8601, or epoch seconds or milliseconds. The default is now.")
 
 
-_Dimensions: Any = make_dataclass(
-    "_Dimensions", [(name, str, optional("A dimension.", MAX_LABEL_LENGTH)) for name in DEFAULT_DIMENSIONS]
-)
+_LABELS = [(name, str, optional("A dimension.", MAX_LABEL_LENGTH)) for name in DEFAULT_DIMENSIONS]
+_Dimensions: Any = make_dataclass("_Dimensions", _LABELS, kw_only=True)
 
 
 @dataclass(kw_only=True)
