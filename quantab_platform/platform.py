@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from quantab_platform.catalog.keys import Keys
     from quantab_platform.catalog.metrics import Metrics
     from quantab_platform.domain.experiment import IdColumn
+    from quantab_platform.guardrails.gate import Gate
     from quantab_platform.ingest.service import Ingest
     from quantab_platform.lifecycle.database import Database
     from quantab_platform.lifecycle.export import Export
     from quantab_platform.lifecycle.users import Users
     from quantab_platform.monitoring.alerts.service import Alerts
-    from quantab_platform.monitoring.check import Gate
     from quantab_platform.monitoring.jobs.service import Jobs
     from quantab_platform.monitoring.monitor import Monitor
     from quantab_platform.monitoring.status import Status

@@ -1,12 +1,13 @@
 """Stored analyses: saving, finding, and checking that they can be computed again."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import isclose
 from typing import Any
 
 from quantab_platform.analysis import run
 from quantab_platform.analysis.model import Analysis, Kind
+from quantab_platform.domain.codec import encode
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.guardrails import look
@@ -31,7 +32,7 @@ class Discrepancy:
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """`causes` names what has happened since that can account for the `differences`."""
+    """An analysis computed again. `causes` names what can account for any `differences`."""
 
     analysis: Analysis
     differences: tuple[Discrepancy, ...]
@@ -47,7 +48,7 @@ class Verification:
             "commit": self.analysis.commit,
             "confirmed": self.confirmed,
             "methods": sorted({result.method.name for result in self.analysis.results}),
-            "differences": [asdict(difference) for difference in self.differences],
+            "differences": encode(self.differences),
             "causes": list(self.causes),
         }
 

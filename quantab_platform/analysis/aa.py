@@ -34,7 +34,7 @@ _Checker = Callable[..., AACheck]
 
 @dataclass(frozen=True, kw_only=True)
 class AAReport:
-    """`experiment` and `variant` name the arm that was split, or are None for all users.
+    """The A/A checks of one arm or, where `experiment` and `variant` are None, of all users.
 
     `binding` are the checks that decide whether the experiment is trusted: those of its own measures and
     methods, at no fewer than the usual number of splits. Trying anything else can neither fail nor clear it.

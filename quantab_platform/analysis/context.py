@@ -24,8 +24,9 @@ from quantab_platform.version import __version__
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """`as_of` is the earlier commit that is being looked at again, or None for the present.
+    """All that one look reads: the experiment, its window and its evidence, in one snapshot of the store.
 
+    `as_of` is the earlier commit that is being looked at again, or None for the present.
     `metrics` and `notes` fill up as the work goes on, and end in the analysis.
     """
 

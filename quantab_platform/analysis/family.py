@@ -14,7 +14,7 @@ from quantab_platform.store.events import streams
 
 @dataclass(frozen=True)
 class Family:
-    """`size` counts the measures in the correction. `exploratory` gives the reason for each that is so."""
+    """The `size` measures that share an error rate, and why each of the `exploratory` ones is so."""
 
     size: int
     exploratory: dict[Measure, str]

@@ -5,19 +5,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, Literal, Self
 
+from quantab_platform.analysis.problems import effect
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.stats.results import Interval, Note, Result
 
 Kind = Literal["analysis", "exploratory", "guardrails"]
-GuardrailState = Literal["breached", "safe", "watching", "insufficient-data"]
-
-# With one of these, the arms may differ for reasons other than the variant, so no verdict is given.
-WITHHOLDING = frozenset(
-    {"sample-ratio", "split-drift", "measured-share", "aa-failed", "live-aa-difference", "import-unfinished"}
-)
-BLOCKING_SAFE = WITHHOLDING | {"multiple-exposures"}
+State = Literal["breached", "safe", "watching", "insufficient-data"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class HealthCheck(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class MetricHealth(Document):
-    """By variant: the users exposed, those with an event, their events, and the events above the cap.
+    """One metric's counts by variant: users exposed, those with an event, events, and events above the cap.
 
     `measured_share` tests whether the variants have the same share of exposed users with an event.
     """
@@ -44,7 +39,7 @@ class MetricHealth(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Health(Document):
-    """`problems` has a note for each thing that is wrong; those outside BLOCKING_SAFE only warn.
+    """The state of an experiment's data, with a note in `problems` for each thing that is wrong.
 
     `importing` says that a file with this experiment's data was being loaded, so guardrails should wait.
     """
@@ -71,15 +66,11 @@ class Health(Document):
 
     @property
     def withholding(self) -> tuple[Note, ...]:
-        return tuple(problem for problem in self.problems if problem.code in WITHHOLDING)
+        return tuple(problem for problem in self.problems if effect(problem.code).withholds)
 
     @property
     def trustworthy(self) -> bool:
         return not self.withholding
-
-    @property
-    def blocks_safe(self) -> bool:
-        return bool(self.codes & BLOCKING_SAFE)
 
     @property
     def events_before_exposure(self) -> int:
@@ -96,13 +87,26 @@ class Standing(Document):
 
     guardrail: Guardrail
     result: Result
-    state: GuardrailState
+    state: State
     harm: Interval | None
     detectable: float | None
     relative: bool = False
     why: str | None = None
 
     json_names: ClassVar = {"relative": "harm_is_relative"}
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        """The measure and the treatment."""
+        return str(self.guardrail.measure), self.result.treatment.variant
+
+    def allowed_harm(self, metric: Metric) -> float:
+        """The tolerance, on the scale of `harm`."""
+        tolerance = self.guardrail.tolerance
+        margin = tolerance.margin(metric, self.guardrail.measure.statistic)
+        # No ratio can be taken to a control of zero or less, so there the harm is a plain difference.
+        rescaled = tolerance.relative and not self.relative
+        return margin * abs(self.result.control.estimate or 0) if rescaled else margin
 
     def to_dict(self) -> dict[str, Any]:
         body = super().to_dict()
@@ -147,8 +151,9 @@ class Request(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Analysis(Document):
-    """`id` is None until it is stored. A look at the guardrails has `standings`, one for each of its results.
+    """What one look at an experiment found. A look at the guardrails has a standing for each result.
 
+    `id` is None until it is stored.
     `commit` is the last commit that it saw, and `definition` the experiment's version at that commit.
     `metrics` are the definitions that it used, by name. The window's `end` is None while it is open.
     """

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from quantab_platform.analysis.model import State
+from quantab_platform.domain.metric import Better
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
 from quantab_platform.stats.compare import VARIANTS, compare_reduced
@@ -15,9 +17,6 @@ from quantab_platform.stats.reduce.protocol import Activity, Pair, Reducer
 from quantab_platform.stats.results import Interval, MassPoint, Note, Result
 from quantab_platform.stats.sequential import critical_value
 from quantab_platform.stats.ties import FEWEST_USERS, compare_shares, describe_shares, find_ties
-
-State = Literal["breached", "safe", "watching", "insufficient-data"]
-Better = Literal["lower", "higher"]
 
 _ORDINARY_ACTIVITY = 0.999
 

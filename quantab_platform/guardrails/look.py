@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import sqlalchemy as sa
+
 from quantab_platform.analysis import health as health_checks
 from quantab_platform.analysis.comparing import corrected, with_history_window
 from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.family import Family, family
-from quantab_platform.analysis.model import BLOCKING_SAFE, Analysis, Health, Request, Standing
+from quantab_platform.analysis.model import Analysis, Request, Standing
 from quantab_platform.analysis.run import own_results
 from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.guardrails import policy
 from quantab_platform.guardrails.bounds import judge
-from quantab_platform.stats import health as tests
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.protocol import Reducer
 from quantab_platform.store.database import Store
+from quantab_platform.store.monitor import alerts, guardrail_states
 
-# Below this fraction of control's share of measured users, a variant has broken the page or its measuring.
-_SILENT_SHARE = 0.5
+BREACH = "guardrail-breached"
 
 
 def evaluate(store: Store, key: str, earlier: Analysis | None = None) -> Analysis:
@@ -40,7 +42,14 @@ def evaluate(store: Store, key: str, earlier: Analysis | None = None) -> Analysi
             del events
         health = health_checks.assess(context, counts, own_results(context))
         standings.sort(key=lambda standing: measures.index(standing.guardrail.measure))
-        final = tuple(_with_health(standing, health) for standing in standings)
+        final = tuple(
+            policy.decide(
+                replace(each, result=health_checks.marked(each.result, health)),
+                context.metrics[each.guardrail.measure.metric],
+                health,
+            )
+            for each in standings
+        )
         return context.analysis(
             "guardrails", health, results=tuple(standing.result for standing in final), standings=final
         )
@@ -84,34 +93,22 @@ def _judge(
     return standings
 
 
-def _with_health(standing: Standing, health: Health) -> Standing:
-    """Bad health blocks `safe`, and never hides a breach."""
-    standing = replace(standing, result=health_checks.marked(standing.result, health))
-    if standing.state != "breached" and (why := _silence(standing, health)):
-        return replace(standing, state="breached", why=why)
-    if standing.state == "safe" and health.blocks_safe:
-        failed = ", ".join(sorted(health.codes & BLOCKING_SAFE))
-        return replace(
-            standing, state="watching", why=f"Within tolerance, but the data failed a check ({failed})."
-        )
-    return standing
+def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:
+    """The look with the earlier breaches that still hold."""
+    known = {state.subject: state for state in guardrail_states.current(connection, look.experiment)}
+    waiting = alerts.find(connection, experiment=look.experiment, only_open=True)
+    unseen = {alert.subject: alert.id for alert in waiting if alert.kind == BREACH}
+
+    def settled(standing: Standing) -> Standing:
+        state = known.get(standing.subject)
+        if not (state and state.is_breach_of(look.phase, standing.guardrail)):
+            return standing
+        earlier = policy.Breach(state.at, unseen.get(alert_subject(standing)))
+        return policy.decide(standing, look.metrics[standing.guardrail.measure.metric], look.health, earlier)
+
+    return replace(look, standings=tuple(map(settled, look.standings)))
 
 
-def _silence(standing: Standing, health: Health) -> str | None:
-    # Files are loaded in the order of their user ids, so half of one may lack a whole variant.
-    if "import-unfinished" in health.codes:
-        return None
-    arms = (standing.result.control, standing.result.treatment)
-    metric = health.metrics[standing.guardrail.measure.metric]
-    exposed = [metric.exposed_users[arm.variant] for arm in arms]
-    measured = [metric.measured_users[arm.variant] for arm in arms]
-    if not all(exposed) or measured[1] / exposed[1] >= _SILENT_SHARE * measured[0] / exposed[0]:
-        return None
-    p_value = tests.event_coverage(exposed, measured)
-    if p_value is None or p_value >= tests.ALPHA:
-        return None
-    return (
-        f"Only {measured[1]:,} of the {exposed[1]:,} users in {arms[1].variant} sent any "
-        f"{standing.result.metric}, "
-        f"against {measured[0]:,} of {exposed[0]:,} in {arms[0].variant} (sequential test on users)."
-    )
+def alert_subject(standing: Standing) -> str:
+    # No name holds a line break, so no two pairs give the same text.
+    return "\n".join(standing.subject)

@@ -6,7 +6,7 @@ from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.run import save
 from quantab_platform.catalog import experiments
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.domain.times import brief_time
+from quantab_platform.guardrails.look import BREACH, alert_subject, with_holds
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit
@@ -23,10 +23,10 @@ def record(commit: Commit, look: Analysis, *, repeated: bool = False) -> Analysi
     """
     connection, key = commit.connection, look.experiment
     experiment = definitions.experiment(connection, key)
-    known = {(state.measure, state.variant): state for state in guardrail_states.current(connection, key)}
-    before = [known.pop(_identity(standing), None) for standing in look.standings]
-    standings = [_held(commit, look, *pair) for pair in zip(look.standings, before, strict=True)]
-    held = replace(look, standings=tuple(standings))
+    known = {state.subject: state for state in guardrail_states.current(connection, key)}
+    before = [known.pop(standing.subject, None) for standing in look.standings]
+    held = with_holds(connection, look)
+    standings = held.standings
     if _is_outdated(commit, look):
         return held
     changes = [pair for pair in zip(standings, before, strict=True) if _differs(look, *pair)]
@@ -64,46 +64,14 @@ def _is_outdated(commit: Commit, look: Analysis) -> bool:
     return version != look.definition or looks.latest_commit(commit.connection, look.experiment) > look.commit
 
 
-def _identity(standing: Standing) -> tuple[str, str]:
-    return str(standing.guardrail.measure), standing.result.treatment.variant
-
-
-def _same_question(look: Analysis, standing: Standing, previous: GuardrailState) -> bool:
-    return (previous.phase, previous.tolerance) == (look.phase, str(standing.guardrail.tolerance))
-
-
 def _differs(look: Analysis, standing: Standing, previous: GuardrailState | None) -> bool:
-    if previous is None or not _same_question(look, standing, previous):
+    if previous is None or not previous.judges(look.phase, standing.guardrail):
         return True
     return (previous.state, previous.on_breach) != (standing.state, standing.guardrail.on_breach)
 
 
-def _held(commit: Commit, look: Analysis, standing: Standing, previous: GuardrailState | None) -> Standing:
-    """A breach lasts until it is acknowledged, and then until the estimate itself is within tolerance.
-
-    A bound that hovers at the tolerance would otherwise page again after every acknowledgement.
-    """
-    if previous is None or previous.state != "breached" or standing.state == "breached":
-        return standing
-    if not _same_question(look, standing, previous):
-        return standing
-    if alert := outbox.find_open(commit, look.experiment, kinds.BREACH, kinds.breach_subject(standing)):
-        until = f"it is acknowledged with `quantab alerts ack {alert.id}`"
-    elif _estimate_is_beyond(look, standing):
-        until = "the estimate is back within the tolerance"
-    else:
-        return standing
-    why = f"It was breached at {brief_time(previous.at)}, and stays so until {until}."
-    return replace(standing, state="breached", why=why)
-
-
-def _estimate_is_beyond(look: Analysis, standing: Standing) -> bool:
-    allowed = sentences.allowed_harm(standing, look.metrics[standing.guardrail.measure.metric])
-    return standing.harm is not None and standing.harm.estimate > allowed
-
-
 def _state(commit: Commit, look: Analysis, standing: Standing) -> GuardrailState:
-    measure, variant = _identity(standing)
+    measure, variant = standing.subject
     return GuardrailState(
         measure=measure,
         variant=variant,
@@ -132,8 +100,8 @@ def _on_breach(
         )
         reason = f"{finding} Method: {standing.result.method.name}, analysis {look.id}."
         experiment = experiments.stop(commit, experiment.key, reason)
-    known = previous is not None and previous.state == "breached" and _same_question(look, standing, previous)
-    still_open = outbox.find_open(commit, experiment.key, kinds.BREACH, kinds.breach_subject(standing))
+    known = previous is not None and previous.is_breach_of(look.phase, guardrail)
+    still_open = outbox.find_open(commit, experiment.key, BREACH, alert_subject(standing))
     if stops or not (known or still_open):
         cause = kinds.breach(look, standing, experiment, stopped=stops)
         outbox.open_alert(commit, cause, experiment, guardrail.notify)

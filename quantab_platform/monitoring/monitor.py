@@ -44,9 +44,7 @@ class Pass(Document):
 
     @property
     def found_problem(self) -> bool:
-        return any(
-            alert.kind in (kinds.BREACH, kinds.AA_FAILED, kinds.HEALTH_FAILED) for alert in self.alerts
-        )
+        return any(alert.kind in kinds.SERIOUS for alert in self.alerts)
 
 
 class Monitor:

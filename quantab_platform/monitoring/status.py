@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 from sqlalchemy import Connection
 
 from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, State
 from quantab_platform.domain.guardrail import Guardrail
-from quantab_platform.domain.times import from_us, iso, optional_iso
+from quantab_platform.domain.times import from_us
+from quantab_platform.guardrails.look import with_holds
 from quantab_platform.monitoring.jobs.service import JobStatus, statuses
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
@@ -24,8 +25,8 @@ from quantab_platform.words.numbers import counted
 
 
 @dataclass(frozen=True, kw_only=True)
-class GuardrailStatus:
-    """The state is `not-checked` until a look has judged the guardrail as it is now defined."""
+class GuardrailStatus(Document):
+    """One guardrail for one treatment, `not-checked` until a look has judged it as it is now defined."""
 
     measure: str
     variant: str
@@ -34,13 +35,10 @@ class GuardrailStatus:
     since: datetime | None = None
     summary: str | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"since": optional_iso(self.since)}
-
 
 @dataclass(frozen=True, kw_only=True)
-class ExperimentStatus:
-    """`trustworthy` and `problems` are those of the latest look, taken at `looked_at`."""
+class ExperimentStatus(Document):
+    """One experiment, with what its latest look found at `looked_at`."""
 
     key: str
     state: State
@@ -51,13 +49,9 @@ class ExperimentStatus:
     guardrails: list[GuardrailStatus]
     problems: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
-        guardrails = [guardrail.to_dict() for guardrail in self.guardrails]
-        return vars(self) | {"looked_at": optional_iso(self.looked_at), "guardrails": guardrails}
-
 
 @dataclass(frozen=True, kw_only=True)
-class Feed:
+class Feed(Document):
     """One metric's events or one experiment's exposures. It is `quiet` if a running experiment misses it."""
 
     kind: str
@@ -66,13 +60,10 @@ class Feed:
     newest: datetime | None
     quiet: bool
 
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"newest": optional_iso(self.newest)}
-
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
-    """`problems` are what needs someone's attention, and `alerts` are the open ones."""
+class Status(Document):
+    """The whole store: `problems` need someone's attention, and `alerts` are the open ones."""
 
     at: datetime
     problems: list[str]
@@ -81,14 +72,11 @@ class Status:
     jobs: list[JobStatus]
     alerts: list[Alert]
 
+    json_extras = ("ok",)
+
     @property
     def ok(self) -> bool:
         return not self.problems
-
-    def to_dict(self) -> dict[str, Any]:
-        parts = ("experiments", "feeds", "jobs", "alerts")
-        listed = {name: [each.to_dict() for each in getattr(self, name)] for name in parts}
-        return {"at": iso(self.at), "ok": self.ok, "problems": self.problems, **listed}
 
 
 def status(store: Store) -> Status:
@@ -128,7 +116,7 @@ def _problems(
 
 def _experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
     latest = looks.latest(connection, experiment.key)
-    look = Analysis.from_dict(latest.analysis) if latest else None
+    look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
     states = guardrail_states.current(connection, experiment.key)
     in_phase = [state for state in states if state.phase == experiment.phase_count]
     return ExperimentStatus(
@@ -168,11 +156,10 @@ def _guardrail(
 def _summary(look: Analysis, state: GuardrailState) -> str | None:
     for standing in look.standings:
         result = standing.result
-        if (str(standing.guardrail.measure), result.treatment.variant) == (state.measure, state.variant):
+        if standing.subject == state.subject:
             metric = sentences.metric_of(look, result)
             sentence = sentences.describe_standing(standing, metric, withheld=not look.trustworthy)
-            held = " An earlier breach still holds." if standing.state != state.state else ""
-            return f"{sentence} Method: {result.method.name}.{held}"
+            return f"{sentence} Method: {result.method.name}."
     return None
 
 

@@ -14,8 +14,9 @@ _MOST_HIGHLIGHTS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class ReportContent:
-    """`look` has the guardrails as they are now, and is the analysis itself where none apply.
+    """An experiment's results, guardrails and past.
 
+    `look` has the guardrails as they are now, and is the analysis itself where none apply.
     `record` is what earlier looks and checks found.
     """
 
@@ -32,7 +33,7 @@ class ReportContent:
     def summary(self) -> str:
         """The verdict, with the method behind its numbers."""
         verdict = self.verdict
-        return verdict.sentence + (f" Method: {verdict.result.method.name}." if verdict.result else "")
+        return verdict.sentence + (f" Method: {verdict.method}." if verdict.method else "")
 
     @property
     def highlights(self) -> list[tuple[str, Method]]:

@@ -1,14 +1,13 @@
 """Building a report, and the files that it can be written as."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from quantab_platform.analysis.model import Request
 from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError, writing
-from quantab_platform.guardrails.look import evaluate
+from quantab_platform.guardrails.look import evaluate, with_holds
 from quantab_platform.reporting import spreadsheet
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.timeline import read_timeline
@@ -61,7 +60,8 @@ def build_report(
     look = analysis
     if experiment.guardrails and analysis.phase == experiment.phase_count:
         look = evaluate(store, key)
-        look = replace(look, standings=tuple(map(record.latched, look.standings)))
+        with store.read() as connection:
+            look = with_holds(connection, look)
     if keep:
         with store.write() as commit:
             analysis = save(commit, analysis)

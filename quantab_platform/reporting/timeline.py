@@ -1,6 +1,6 @@
 """What the store remembers of an experiment: earlier looks, changes of guardrail state, and A/A checks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.domain.times import brief_time, from_us, iso, parse_time
+from quantab_platform.domain.times import from_us, iso, parse_time
 from quantab_platform.stats.aa.result import AACheck
 from quantab_platform.stats.results import Interval, Result
 from quantab_platform.store import aa_checks, analyses
@@ -48,19 +48,6 @@ class Timeline:
             if comparison(earlier.result) == comparison(standing.result)
             and earlier.relative == standing.relative
         ]
-
-    def latched(self, standing: Standing) -> Standing:
-        """A breach holds until the monitor lifts it, whatever the latest bounds say."""
-        own = [
-            change
-            for change in self.changes
-            if (change.measure, change.variant) == comparison(standing.result)
-        ]
-        held = own and (own[-1].state, own[-1].tolerance) == ("breached", str(standing.guardrail.tolerance))
-        if standing.state == "breached" or not held:
-            return standing
-        why = f"It was breached at {brief_time(own[-1].at)}, and that still holds."
-        return replace(standing, state="breached", why=why)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal
+from typing import ClassVar, Literal
 
 from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.domain.codec import Document
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.units import convert, plain_number
@@ -29,16 +30,19 @@ CLEAR = ("worse", "changed", "better")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verdict(Document):
     """The one thing to say about an analysis, and the result that it rests on, if any."""
 
     tone: Tone
     sentence: str
     result: Result | None = None
 
-    def to_dict(self) -> dict[str, str | None]:
-        method = self.result.method.name if self.result else None
-        return {"tone": self.tone, "sentence": self.sentence, "method": method}
+    json_names: ClassVar = {"result": None}
+    json_extras = ("method",)
+
+    @property
+    def method(self) -> str | None:
+        return self.result.method.name if self.result else None
 
 
 def tone(result: Result, metric: Metric | None = None, *, withheld: bool = False) -> Tone:
@@ -89,15 +93,6 @@ def describe_reach(standing: Standing, metric: Metric | None = None) -> str | No
         return None
     size = harm_scale(standing, metric).change(standing.detectable, signed=False)
     return f"With the data so far, a harm of about {size} or more would breach."
-
-
-def allowed_harm(standing: Standing, metric: Metric) -> float:
-    """The tolerance, on the scale of `standing.harm`."""
-    tolerance = standing.guardrail.tolerance
-    margin = tolerance.margin(metric, standing.guardrail.measure.statistic)
-    # No ratio can be taken to a control of zero or less, so there the harm is a plain difference.
-    rescaled = tolerance.relative and not standing.relative
-    return margin * abs(standing.result.control.estimate or 0) if rescaled else margin
 
 
 def harm_scale(standing: Standing, metric: Metric | None = None) -> Scale:
@@ -282,7 +277,7 @@ def _against_tolerance(standing: Standing, metric: Metric | None) -> str:
         return f"; safely within the {tolerance} tolerance"
     if standing.state != "watching":
         return ""
-    if standing.harm and metric and standing.harm.estimate <= allowed_harm(standing, metric):
+    if standing.harm and metric and standing.harm.estimate <= standing.allowed_harm(metric):
         return f"; within the {tolerance} tolerance so far"
     return f"; it may be beyond the {tolerance} tolerance, but that is not yet certain"
 

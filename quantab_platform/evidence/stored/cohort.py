@@ -45,7 +45,7 @@ def id_field(experiment: Experiment) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Cohort:
-    """Lookup tables by `key - base`. Their first and last places stand for every key outside their range.
+    """Who is in the experiment, as tables by `key - base`, whose ends stand for every key beyond them.
 
     Attributes:
         arms: The variant's position; one past the last if excluded, and two past if never exposed.

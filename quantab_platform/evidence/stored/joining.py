@@ -39,7 +39,7 @@ class Joined:
 
 @dataclass(frozen=True, kw_only=True)
 class Join:
-    """Events from `start` on are read, which is a fortnight before the first that can count."""
+    """The rules for one metric's events. They are read from `start`, a fortnight before any can count."""
 
     cohort: Cohort
     span: Span

@@ -20,7 +20,7 @@ from quantab_platform.store.events import streams
 
 @dataclass(frozen=True)
 class Population:
-    """`users` are codes from 0 to `size` − 1, and `values` are lowered to the metric's cap."""
+    """A metric's events, with user codes from 0 to `size` − 1 and values lowered to its cap."""
 
     users: Codes
     times_us: Integers

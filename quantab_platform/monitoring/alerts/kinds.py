@@ -8,10 +8,12 @@ from sqlalchemy import Connection
 
 from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.analysis.problems import AA_FAILED, EFFECTS, HEALTH_FAILED
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time, format_duration, from_us, optional_iso
+from quantab_platform.guardrails.look import BREACH, alert_subject
 from quantab_platform.stats.aa.result import AACheck
 from quantab_platform.stats.results import Result
 from quantab_platform.store import aa_checks
@@ -22,27 +24,18 @@ from quantab_platform.words import sentences
 from quantab_platform.words.aa import describe_aa
 from quantab_platform.words.numbers import changes, counted
 
-BREACH = "guardrail-breached"
-AA_FAILED = "aa-failed"
-HEALTH_FAILED = "health-failed"
-MULTIPLE_EXPOSURES = "multiple-exposures"
 FEED_QUIET = "feed-quiet"
 AFTER_STOP = "exposures-after-stop"
 JOB_FAILING = "job-failing"
 
+_PROBLEMS = {code: effect.alert for code, effect in EFFECTS.items() if effect.alert}
 # The kinds that `of_look` decides.
-OF_LOOK = frozenset({AA_FAILED, HEALTH_FAILED, MULTIPLE_EXPOSURES, FEED_QUIET, AFTER_STOP})
+OF_LOOK = frozenset({FEED_QUIET, AFTER_STOP, *(kind for kind, _ in _PROBLEMS.values())})
 # Clients take up to 30 seconds to hear of a stop.
 STOP_GRACE = timedelta(minutes=1)
 
-_PROBLEMS = {
-    "sample-ratio": (HEALTH_FAILED, "the sample ratio is off"),
-    "split-drift": (HEALTH_FAILED, "the split changed over time"),
-    "measured-share": (HEALTH_FAILED, "the variants are not measured alike"),
-    "import-unfinished": (HEALTH_FAILED, "an import was interrupted"),
-    "multiple-exposures": (MULTIPLE_EXPOSURES, "too many users saw several variants"),
-    "live-aa-difference": (AA_FAILED, "the live A/A test found a difference"),
-}
+# The kinds that put an experiment's results or its users at risk.
+SERIOUS = (BREACH, AA_FAILED, HEALTH_FAILED)
 _AA_SPLITS = "random-splits"
 
 
@@ -64,16 +57,11 @@ def breach(look: Analysis, standing: Standing, experiment: Experiment, *, stoppe
     return Cause(
         experiment=key,
         kind=BREACH,
-        subject=breach_subject(standing),
+        subject=alert_subject(standing),
         title=f"{key}: {result.treatment.variant} breached the guardrail on {standing.guardrail.measure}",
         message="\n".join(lines),
         details=details | {"stopped": stopped},
     )
-
-
-def breach_subject(standing: Standing) -> str:
-    # No name holds a line break, so no two pairs give the same text.
-    return f"{standing.guardrail.measure}\n{standing.result.treatment.variant}"
 
 
 def job_failing(job: JobId, failures: int, error: str) -> Cause:

@@ -8,8 +8,9 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.text import check_text
 from quantab_platform.errors import NotFoundError
+from quantab_platform.guardrails.look import BREACH
 from quantab_platform.monitoring import breaches
-from quantab_platform.monitoring.alerts import kinds, outbox, senders
+from quantab_platform.monitoring.alerts import outbox, senders
 from quantab_platform.monitoring.jobs.service import check_listing
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
@@ -50,7 +51,7 @@ class Alerts:
             alert = _get(commit.connection, alert_id)
             if alert.state == "open":
                 alerts.acknowledge(commit.connection, alert_id, commit.at, note)
-                if alert.kind == kinds.BREACH:
+                if alert.kind == BREACH:
                     _close_breach(commit, alert)
             return _get(commit.connection, alert_id)
 

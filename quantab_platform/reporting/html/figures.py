@@ -42,7 +42,7 @@ def difference_strips(results: Sequence[Result], metric: Metric | None) -> list[
 def harm_strip(standing: Standing, metric: Metric) -> Strip | None:
     if standing.harm is None:
         return None
-    scale, limit = sentences.harm_scale(standing, metric), sentences.allowed_harm(standing, metric)
+    scale, limit = sentences.harm_scale(standing, metric), standing.allowed_harm(metric)
     description = (
         f"Harm {scale.interval(standing.harm)}, against a tolerance of {standing.guardrail.tolerance}"
     )
@@ -56,7 +56,7 @@ def histories(report: ReportContent) -> list[tuple[Result, Plot]]:
     for standing in report.look.standings:
         metric = report.look.metrics[standing.guardrail.measure.metric]
         trail = [*record.harms(standing), (analysis.created, standing.harm)]
-        scale, limit = sentences.harm_scale(standing, metric), sentences.allowed_harm(standing, metric)
+        scale, limit = sentences.harm_scale(standing, metric), standing.allowed_harm(metric)
         plots.append((standing.result, _history(trail, scale, "Harm", limit)))
     drawn = {sentences.comparison(result) for result, plot in plots if plot}
     for result in (each for each in analysis.results if sentences.comparison(each) not in drawn):

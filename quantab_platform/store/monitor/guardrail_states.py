@@ -1,20 +1,22 @@
 """Every change in the state or the threshold of a guardrail, for each variant."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection, Select, func, insert, select
 
-from quantab_platform.domain.times import from_us, iso, to_us
+from quantab_platform.domain.codec import Document
+from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.store.tables import guardrail_states
 
 REMOVED = "removed"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GuardrailState:
-    """`at` is when the state began, and `analysis_id` is the look that showed it."""
+class GuardrailState(Document):
+    """A state that one guardrail entered `at` some time, as the look `analysis_id` showed."""
 
     measure: str
     variant: str
@@ -25,8 +27,16 @@ class GuardrailState:
     at: datetime
     analysis_id: int | None
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"at": iso(self.at)}
+    @property
+    def subject(self) -> tuple[str, str]:
+        return self.measure, self.variant
+
+    def judges(self, phase: int, guardrail: Guardrail) -> bool:
+        """Whether it answers today's question. A new phase or tolerance is judged afresh."""
+        return (self.phase, self.tolerance) == (phase, str(guardrail.tolerance))
+
+    def is_breach_of(self, phase: int, guardrail: Guardrail) -> bool:
+        return self.state == "breached" and self.judges(phase, guardrail)
 
 
 def history(connection: Connection, key: str) -> list[GuardrailState]:
@@ -52,16 +62,8 @@ def append(connection: Connection, key: str, state: GuardrailState) -> None:
 
 
 def _read(connection: Connection, query: Select[Any]) -> list[GuardrailState]:
+    names = [field.name for field in fields(GuardrailState) if field.name != "at"]
     return [
-        GuardrailState(
-            measure=row.measure,
-            variant=row.variant,
-            phase=row.phase,
-            tolerance=row.tolerance,
-            on_breach=row.on_breach,
-            state=row.state,
-            at=from_us(row.at_us),
-            analysis_id=row.analysis_id,
-        )
-        for row in connection.execute(query.order_by(guardrail_states.c.id))
+        GuardrailState(at=from_us(row["at_us"]), **{name: row[name] for name in names})
+        for row in connection.execute(query.order_by(guardrail_states.c.id)).mappings()
     ]

@@ -1,0 +1,63 @@
+"""The gate: whether a look at the guardrails lets a deploy go on. It never passes without evidence."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.problems import effect
+from quantab_platform.domain.text import shell_word
+from quantab_platform.words import sentences
+
+Decision = Literal["pass", "fail", "undecided"]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A look at the guardrails, with the `reasons` that it did not pass."""
+
+    analysis: Analysis
+    decision: Decision
+    reasons: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return self.decision == "pass"
+
+    def __bool__(self) -> bool:
+        """So that `if platform.check(key): deploy()` is safe."""
+        return self.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"decision": self.decision, "reasons": list(self.reasons), **self.analysis.to_dict()}
+
+
+def decide(look: Analysis) -> Gate:
+    if not look.health.importing and (failures := tuple(_failures(look))):
+        return Gate(look, "fail", failures)
+    doubts = tuple(_doubts(look))
+    return Gate(look, "undecided" if doubts else "pass", doubts)
+
+
+def _failures(look: Analysis) -> Iterator[str]:
+    for standing in look.standings:
+        if standing.state == "breached":
+            yield f"{standing.guardrail.measure} is breached in {standing.result.treatment.variant}."
+    yield from (problem.message for problem in look.health.problems if effect(problem.code).gate == "fail")
+
+
+def _doubts(look: Analysis) -> Iterator[str]:
+    if not look.standings:
+        yield (
+            "There are no guardrails, so nothing was checked. Add one with "
+            f"`quantab guardrail add {shell_word(look.experiment)} METRIC:p90 --tolerance 5%`."
+        )
+    for standing in look.standings:
+        if standing.state != "safe":
+            reach = sentences.describe_reach(standing, sentences.metric_of(look, standing.result))
+            detail = standing.why or reach or standing.result.reason or ""
+            name = f"{standing.guardrail.measure} in {standing.result.treatment.variant}"
+            yield f"{name} is not yet shown to be safe. {detail}".strip()
+    yield from (
+        problem.message for problem in look.health.problems if effect(problem.code).gate == "undecided"
+    )
