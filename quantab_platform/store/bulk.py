@@ -44,7 +44,7 @@ def lookup(
     connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequence[Any]], wanted: Sequence[str]
 ) -> list[tuple[Any, ...]]:
     """For each row that matches a key: that key's position, then the `wanted` columns."""
-    if not len(next(iter(keys.values()))):
+    if not (positions := range(len(next(iter(keys.values()))))):
         return []
     aliases = ", ".join(f"k{i}" for i in range(len(keys)))
     matches = " AND ".join(f'"{table.c[key].name}" = k{i}' for i, key in enumerate(keys))
@@ -52,14 +52,12 @@ def lookup(
     if connection.dialect.name == "postgresql":
         # OFFSET 0 keeps the subquery whole, so each key is one index probe whatever the statistics say.
         query = (
-            f"SELECT at - 1, found.* FROM unnest({_arrays(table, keys)}) WITH ORDINALITY AS k({aliases}, "
-            "at), "
+            f"SELECT at - 1, found.* FROM unnest({_arrays(table, keys)}) WITH ORDINALITY k({aliases}, at), "
             f"LATERAL (SELECT {selected} FROM {table.name} WHERE {matches} OFFSET 0) AS found"
         )
         return list(driver(connection).execute(query, [list(column) for column in keys.values()]))
     found: list[tuple[Any, ...]] = []
     marks = f"({','.join('?' * (len(keys) + 1))})"
-    positions = range(len(next(iter(keys.values()))))
     for rows, values in _pages([*keys.values(), positions]):
         query = (
             f"WITH k({aliases}, at) AS (VALUES {','.join([marks] * rows)}) "

@@ -204,9 +204,8 @@ def _withdraw(connection: sa.Connection, listed: Sequence[Block]) -> list[Column
 def _serials_by_day(connection: sa.Connection, retractions: list[Block]) -> dict[int, Integers]:
     """Retracted serials for each day. A loose block may hold a row of any day, so LOOSE has them all."""
     parts = defaultdict(list)
-    for block, rows in zip(
-        sorted(retractions), _read(connection, retractions, ("times", "serials")), strict=True
-    ):
+    read = _read(connection, retractions, ("times", "serials"))
+    for block, rows in zip(sorted(retractions), read, strict=True):
         parts[block.day].append(rows.serials)
         parts[LOOSE].append(rows.serials)
     return {day: np.concatenate(serials) for day, serials in parts.items()}

@@ -86,10 +86,8 @@ def listing(
 
 
 def count(connection: sa.Connection, import_id: int | None = None) -> int:
-    query = sa.select(sa.func.count()).select_from(rejects)
-    return connection.execute(
-        query if import_id is None else query.where(rejects.c.import_id == import_id)
-    ).scalar_one()
+    of_import = sa.true() if import_id is None else rejects.c.import_id == import_id
+    return connection.execute(sa.select(sa.func.count(rejects.c.id)).where(of_import)).scalar_one()
 
 
 def discard(connection: sa.Connection, import_id: int) -> None:

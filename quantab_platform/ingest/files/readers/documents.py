@@ -10,14 +10,7 @@ import orjson
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.files.input_file import MAX_LINE_LENGTH, InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted
-from quantab_platform.ingest.files.readers.table import (
-    FileTable,
-    NumberedRow,
-    as_text,
-    bookkeeping,
-    in_groups,
-    spool_raw,
-)
+from quantab_platform.ingest.files.readers.table import FileTable, NumberedRow, as_text, spool_raw
 from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
 MAX_KEYS = 2_000
@@ -37,9 +30,8 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
     """Load every key that might be wanted, since the keys are only known at the end."""
     positions: dict[str, int] = {}
 
-    def chunk(group: list[NumberedRow]) -> Chunk:
-        columns = bookkeeping(group)
-        rows: list[dict[str, Any]] = [{} if isinstance(row, str) else row for _, row in group]
+    def cells(rows: list[dict[str, Any]]) -> Chunk:
+        columns = {}
         for key in dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape):
             position = positions.setdefault(key, len(positions))
             if position >= MAX_KEYS:
@@ -53,7 +45,7 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
     with source.text(encoding) as stream:
         opening = _ARRAY.match(start) or _SPREAD_OBJECT.match(start)
         records = _sequence(source, stream, opening) if opening else _lines(source.read_lines(stream))
-        spool_raw(space, map(chunk, in_groups(records)))
+        spool_raw(space, records, cells, blank={})
     if not positions and space.size("loaded"):
         line, fault = space.row("SELECT line, fault FROM raw ORDER BY position LIMIT 1")
         raise InputError(

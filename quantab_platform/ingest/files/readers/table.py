@@ -56,12 +56,6 @@ def find_header(top: Iterable[NumberedRow], wanted: Wanted) -> HeaderRow:
     return next((row._replace(filled=best.filled) for row in rows if row.known == best.known > 1), best)
 
 
-def in_groups(records: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
-    remaining = iter(records)
-    while group := list(islice(remaining, _SPOOLED_ROWS)):
-        yield group
-
-
 def as_text(cells: list[Any], role: Role) -> list[Any]:
     """Typed cells as the text that a CSV file would hold."""
     if set(map(type, cells)) <= {str, type(None)}:
@@ -86,29 +80,34 @@ def load_records(
     space: Workspace, records: Iterable[NumberedRow], positions: Sequence[int], header: Header, wanted: Wanted
 ) -> None:
     """Fill `raw` from rows that are lists at least as long as the header."""
-    blank = [None] * len(header.names)
 
-    def chunk(group: list[NumberedRow]) -> Chunk:
-        columns = bookkeeping(group)
-        rows = [blank if isinstance(row, str) else row for _, row in group]
-        for at in positions:
-            columns[f"c{at}"] = as_text([row[at] for row in rows], wanted.role(header.names[at]))
-        return columns
+    def cells(rows: list[Any]) -> Chunk:
+        return {
+            f"c{at}": as_text([row[at] for row in rows], wanted.role(header.names[at])) for at in positions
+        }
 
-    spool_raw(space, map(chunk, in_groups(records)), positions)
+    spool_raw(space, records, cells, [None] * len(header.names), positions)
 
 
-def bookkeeping(group: list[NumberedRow]) -> dict[str, Sequence[Any]]:
-    return {
-        "line": [line for line, _ in group],
-        "fault": [row if isinstance(row, str) else None for _, row in group],
-    }
+def spool_raw(
+    space: Workspace,
+    records: Iterable[NumberedRow],
+    cells: Callable[[list[Any]], Chunk],
+    blank: object,
+    positions: Sequence[int] = (),
+) -> None:
+    """Fill `raw` from rows of any shape. `cells` turns some into columns; `blank` stands in for a fault."""
 
+    def chunks(remaining: Iterator[NumberedRow]) -> Iterator[Chunk]:
+        while group := list(islice(remaining, _SPOOLED_ROWS)):
+            yield {
+                "line": [line for line, _ in group],
+                "fault": [row if isinstance(row, str) else None for _, row in group],
+                **cells([blank if isinstance(row, str) else row for _, row in group]),
+            }
 
-def spool_raw(space: Workspace, chunks: Iterator[Chunk], positions: Sequence[int] = ()) -> None:
-    space.spool(
-        "loaded", chunks, {"line": "BIGINT", "fault": "VARCHAR"} | {f"c{at}": "VARCHAR" for at in positions}
-    )
+    types = {"line": "BIGINT", "fault": "VARCHAR"} | {f"c{at}": "VARCHAR" for at in positions}
+    space.spool("loaded", chunks(iter(records)), types)
     space.run("CREATE VIEW raw AS SELECT rowid AS position, * FROM loaded")
 
 
