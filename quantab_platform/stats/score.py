@@ -3,6 +3,9 @@
 Under the hypothesis that treatment's q-quantile is control's plus δ, both arms have the same share of
 events at or below matching thresholds. The statistic is the gap between those shares over its standard
 error across users. Every function works elementwise, so one call can cover many δ or many A/A splits.
+
+A share is a ratio of two sums over users, so its variance is the delta method's, as in Deng, Knoblich and
+Lu (2018).
 """
 
 from dataclasses import dataclass, replace
@@ -90,7 +93,7 @@ class Gap:
         """Give the standard error √(λV).
 
         Where the arms' densities differ, the pooled quantile's own noise leaks into the gap. λ ≥ 1 allows
-        for that.
+        for that. It is our own correction, checked by the simulations in docs/calibration.md.
         """
         total = widths[0] + widths[1]
         control = np.where(total > 0, widths[0] / np.where(total > 0, total, 1), 0.5)
@@ -176,6 +179,7 @@ def _variances(arms: Pair[Shares], squares: Pair[Values]) -> Pair[Values]:
     """Estimate from each arm alone and from both together, and keep the larger.
 
     Under an uneven split the first is too noisy in the small arm, and the second misses a change in spread.
+    Keeping the larger is our own rule, from no paper: docs/calibration.md measures its error rates.
     """
     users = arms[0].users + arms[1].users
     per_user = (squares[0] + squares[1]) / (users - 1) / ((arms[0].events + arms[1].events) / users) ** 2

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from quantab_platform.stats.reduce.distribution import Distribution, ranks
-from quantab_platform.stats.reduce.protocol import Floats, Ints, ValueWindow
+from quantab_platform.stats.reduce.protocol import Floats, Ints, Sums, ValueWindow
 
 Range = tuple[float, float]
 
@@ -30,49 +30,34 @@ class Band:
     def events(self) -> int:
         return int(self.window.events @ self.window.copies)
 
-    def at_or_below(self, threshold: float, step: float = 0.0) -> Floats:
-        """sᵢ for a user of each kind."""
-        values = self.window.values
-        weights = np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold
-        inside = np.bincount(self.window.kinds, weights, len(self.window.below))
-        return np.add(self.window.below, inside, dtype=np.float64)
-
     def count(self, threshold: float, step: float = 0.0) -> float:
-        return float((self.at_or_below(threshold, step) * self.window.copies).sum())
+        return float((self.window.at_or_below(threshold, step) * self.window.copies).sum())
 
     def share(self, threshold: float, step: float = 0.0) -> float:
         return self.count(threshold, step) / max(self.events, 1)
 
-    def sums(self, threshold: float, level: float, step: float) -> Floats:
-        """Σr, Σr², Σrn and the largest r², then Σrx for each covariate."""
-        sizes, copies = self.window.events, self.window.copies
-        residuals = self.at_or_below(threshold, step) - level * sizes
-        weighted = residuals * copies
-        own = [
-            weighted.sum(),
-            (weighted * residuals).sum(),
-            (weighted * sizes).sum(),
-            np.square(residuals).max(),
-        ]
-        return np.concatenate([own, np.einsum("k,kj->j", residuals, self.covariates)])
-
-    def sides(self, threshold: float) -> tuple[int, int]:
-        """The users with an event at or below a threshold, and those with one above it."""
-        below, copies = self.at_or_below(threshold), self.window.copies
-        return int(copies[below > 0].sum()), int(copies[below < self.window.events].sum())
+    def sums(self, threshold: float, level: float, step: float) -> Sums:
+        residuals = self.window.residuals(threshold, level, step)
+        weighted = residuals * self.window.copies
+        return Sums(
+            total=weighted.sum(),
+            squares=(weighted * residuals).sum(),
+            by_events=(weighted * self.window.events).sum(),
+            largest=np.square(residuals).max(),
+            by_covariates=np.einsum("k,kj->j", residuals, self.covariates),
+        )
 
     def narrowed(self, low: float, high: float) -> ValueWindow:
         window = self.window
-        below = self.at_or_below(math.nextafter(low, -math.inf)).astype(np.int64)
+        below = window.at_or_below(math.nextafter(low, -math.inf)).astype(np.int64)
         inside = (window.values >= low) & (window.values <= high)
         # Kinds that keep a value stay apart, and the others merge if their counts agree.
         apart = np.full(len(below), -1)
         apart[window.kinds[inside]] = window.kinds[inside]
         keys, merged = np.unique(np.stack([window.events, below, apart], axis=1), axis=0, return_inverse=True)
         copies = np.bincount(merged, window.copies, len(keys)).astype(np.int64)
-        return ValueWindow(
-            keys[:, 0], keys[:, 1], copies, window.values[inside], merged[window.kinds[inside]]
-        )
+        events, below, _ = keys.T
+        return ValueWindow(events, below, copies, window.values[inside], merged[window.kinds[inside]])
 
 
 @dataclass(frozen=True)

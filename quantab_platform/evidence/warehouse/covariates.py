@@ -5,21 +5,26 @@ from itertools import product
 import numpy as np
 import sqlalchemy as sa
 
-from quantab_platform.evidence.warehouse.dialects import Expression, by_arm, count_if, double
+from quantab_platform.evidence.warehouse.dialects import Expression, by_arm, count_if, double, only
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.snapshot import Recipe
-from quantab_platform.stats.reduce.protocol import CovariateSums, Floats, Moments, Numbers, Pair
+from quantab_platform.stats.reduce.protocol import (
+    LEAST_SLACK,
+    CovariateSums,
+    Moments,
+    Numbers,
+    Pair,
+    Sums,
+)
 from quantab_platform.stats.score import invert_gram
 
 # A rehearsal must believe that history helps, to learn what the adjusted test will ask.
 _GUESSED_ERRORS = (2.0, 1.0, 1.0)
-# A user who alone fixes a coefficient has a leverage of 1.
-_LEAST_SLACK = 1e-9
 
 
 class SqlCovariates:
-    """Implements `reducer.Covariates`. Until a snapshot has the recipe, covariates are guessed to be 0."""
+    """A warehouse's `Covariates`. Until a snapshot has the recipe, covariates are guessed to be 0."""
 
     def __init__(self, session: Session, arms: Pair[int], recipe: Recipe) -> None:
         self._session, self._reading, self._arms, self._recipe = session, session.current, arms, recipe
@@ -30,24 +35,24 @@ class SqlCovariates:
         self._mean = (first.total + second.total) / max(first.users + second.users, 1)
         self.sums = (self._centred(first, arms[0]), self._centred(second, arms[1]))
 
-    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[tuple[Moments, Floats]]:
-        def answer(arm: int, own: Numbers) -> tuple[Moments, Floats]:
-            sums = np.array([self._sums_at(arm, threshold, level, step) for threshold in own])
-            sums = sums.reshape(-1, 4 + self._width)
-            return Moments(*sums[:, :4].T), sums[:, 4:]
+    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[Moments]:
+        def answer(arm: int, own: Numbers) -> Moments:
+            return Moments.of([self._sums_at(arm, at, level, step) for at in own], self._width)
 
         return answer(self._arms[0], thresholds[0]), answer(self._arms[1], thresholds[1])
 
     def errors(self, thresholds: Pair[float], level: float, step: float) -> tuple[float, float, float]:
         by_arms = dict(zip(self._arms, map(float, thresholds), strict=True))
         inverse = invert_gram(self.sums[0].gram + self.sums[1].gram)
-        slopes = inverse @ sum(self._sums_at(arm, at, level, step)[4:] for arm, at in by_arms.items())
+        slopes = inverse @ sum(
+            self._sums_at(arm, at, level, step).by_covariates for arm, at in by_arms.items()
+        )
         user = self._users(by_arms, level, step).c
         x = [user[f"x_{index}"] for index in range(self._width)]
         after = user.residual - sum(double(slope) * column for slope, column in zip(slopes, x, strict=True))
         pairs = product(range(self._width), repeat=2)
         leverage = sum(double(inverse[first, second]) * x[first] * x[second] for first, second in pairs)
-        left_out = after / sa.func.greatest(double(1) - leverage, double(_LEAST_SLACK), type_=sa.Double())
+        left_out = after / sa.func.greatest(double(1) - leverage, double(LEAST_SLACK), type_=sa.Double())
         query = sa.select(*(sa.func.sum(part * part) for part in (user.residual, after, left_out)))
         found = self._session.aside((self._arms, self._recipe, *by_arms.values(), level, step), query)
         if found is None:
@@ -63,7 +68,7 @@ class SqlCovariates:
         below: Expression = count_if(sa.and_(counted, room >= 0))
         if step:
             spread = sa.func.least(sa.func.greatest(room / double(step) + double(0.5), double(0)), double(1))
-            below = sa.func.coalesce(sa.func.sum(spread).filter(counted), double(0))
+            below = sa.func.coalesce(only(sa.func.sum(spread), counted), double(0))
         covariates = zip(self._recipe.aggregates(rows), self._mean, strict=True)
         return (
             sa.select(
@@ -78,11 +83,11 @@ class SqlCovariates:
             .subquery()
         )
 
-    def _sums_at(self, arm: int, threshold: float, level: float, step: float) -> Floats:
-        own, products = np.split(self._reading.sums(arm, threshold, level, step), [4])
-        if self._columns is None or not len(products):
-            return np.concatenate([own, np.zeros(self._width)])
-        return np.concatenate([own, products[self._columns] - own[0] * self._mean])
+    def _sums_at(self, arm: int, threshold: float, level: float, step: float) -> Sums:
+        sums = self._reading.sums(arm, threshold, level, step)
+        if self._columns is None or not len(sums.by_covariates):
+            return sums._replace(by_covariates=np.zeros(self._width))
+        return sums._replace(by_covariates=sums.by_covariates[self._columns] - sums.total * self._mean)
 
     def _raw(self, arm: int) -> CovariateSums:
         snapshot, columns, zeros = self._reading.snapshot, self._columns, np.zeros(self._width)

@@ -18,7 +18,7 @@ HASH_RANGE = 2**32
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """`kinds` is keyed by what the driver reports as a column's type, less any precision."""
+    """How to connect to an engine. `kinds` is keyed by the driver's column types, less any precision."""
 
     install: str
     connect_arguments: Callable[[sa.URL], dict[str, Any]]
@@ -129,8 +129,28 @@ def double(number: float) -> Expression:
     return sa.literal(float(number), sa.Double())
 
 
+def only(aggregate: FunctionElement[Any], condition: Expression) -> Expression:
+    """An aggregate over the rows that meet a condition."""
+    return aggregate.filter(condition)
+
+
 def count_if(condition: Expression) -> Expression:
-    return sa.func.count().filter(condition)
+    return only(sa.func.count(), condition)
+
+
+def bucket(value: Expression, edges: Expression) -> Expression:
+    """How many of an array's rising, finite edges are at or below a value."""
+    return sa.func.width_bucket(value, edges, type_=sa.Integer())
+
+
+def text_before(text: Expression, mark: str) -> Expression:
+    """Text up to its first `mark`, or all of it."""
+    return sa.func.split_part(text, mark, 1)
+
+
+def quotient(dividend: Expression, divisor: Expression) -> Expression:
+    """The whole part of one positive integer over another."""
+    return dividend.self_group().op("/")(divisor.self_group())
 
 
 def by_arm(arm: Expression, choices: Mapping[int, Expression]) -> Expression:

@@ -9,7 +9,7 @@ from quantab_platform.domain.times import to_us
 from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucket_us
 from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.evidence.warehouse.connection import Warehouse
-from quantab_platform.evidence.warehouse.dialects import count_if
+from quantab_platform.evidence.warehouse.dialects import count_if, only
 from quantab_platform.evidence.warehouse.rules import EXCLUDED, Rules
 
 
@@ -48,10 +48,10 @@ def _outline(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, bool]:
     late = sa.and_(row.time_us >= stop_us, row.variant != experiment.control)
     figures = {
         "missing_id": count_if(sa.and_(row.in_window, row.unit.is_(None))),
-        "first_us": sa.func.min(row.time_us).filter(counts),
-        "newest_us": sa.func.max(row.time_us).filter(counts),
+        "first_us": only(sa.func.min(row.time_us), counts),
+        "newest_us": only(sa.func.max(row.time_us), counts),
         "after_stop": count_if(late),
-        "newest_after_stop_us": sa.func.max(row.time_us).filter(late),
+        "newest_after_stop_us": only(sa.func.max(row.time_us), late),
     }
     unknown = count_if(sa.and_(counts, row.variant.not_in(experiment.variant_names)))
     [(unknown_rows, *found)] = warehouse.fetch(sa.select(unknown, *figures.values()))

@@ -21,7 +21,7 @@ from quantab_platform.evidence.warehouse.connection import Warehouse
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.sketch import Histogram, Sketch, read_sketch
 from quantab_platform.evidence.warehouse.snapshot import BandPlan, Recipe, Snapshot, read_snapshot
-from quantab_platform.stats.reduce.protocol import Activity, Floats
+from quantab_platform.stats.reduce.protocol import Activity, Sums
 
 T = TypeVar("T")
 
@@ -84,25 +84,24 @@ class Reading:
             self.missed |= not exact
             for stretch in self._stretches_of(arms, exact):
                 if found := stretch.quantile(level, step):
+                    quantile, needed = found
                     for arm in arms:
-                        self._needs[arm].append(found[1])
-                    return found[0]
+                        self._needs[arm].append(needed)
+                    return quantile
         # The arms were empty when the sketch was made.
         for arm in arms:
             self._needs[arm].append((-math.inf, math.inf))
         return 0.0
 
-    def sums(self, arm: int, threshold: float, level: float, step: float) -> Floats:
-        """As `Band.sums`. A guess has no covariates."""
+    def sums(self, arm: int, threshold: float, level: float, step: float) -> Sums:
+        """An arm's sums of residuals at a threshold. A guess has no covariates."""
         band = self.band(arm, threshold - step / 2, threshold + step / 2)
         if band is not self.histogram(arm).band:
             return band.sums(threshold, level, step)
         activity, share = self.activity(arm), band.share(threshold, step)
         noise = self._design_effect(arm, threshold) * activity.events * share * (1 - share)
         offset = share - level
-        return np.array(
-            [offset * activity.events, noise + offset**2 * activity.squares, offset * activity.squares, 0]
-        )
+        return Sums(offset * activity.events, noise + offset**2 * activity.squares, offset * activity.squares)
 
     def having(self, recipe: Recipe) -> Snapshot | None:
         """The snapshot, if it has these covariates."""
@@ -152,11 +151,11 @@ class Reading:
         return self._stretches[arms, exact]
 
     def _design_effect(self, arm: int, threshold: float) -> float:
-        """Borrowed from the nearest band, or else halfway between the least and the most that it can be."""
+        """A guess at the design effect: the nearest band's, or halfway between its least and its most."""
         edges = [(min(max(threshold, band.low), band.high), band) for band in self._bands(arm)]
         for edge, band in sorted(edges, key=lambda pair: abs(pair[0] - threshold)):
             if 0 < (share := band.share(edge)) < 1:
-                return float(band.sums(edge, share, 0.0)[1]) / (band.events * share * (1 - share))
+                return float(band.sums(edge, share, 0.0).squares) / (band.events * share * (1 - share))
         return (1 + self._cluster(arm)) / 2
 
 

@@ -54,7 +54,8 @@ class SqlReducer:
         find = partial(sketch.common_values, bounds=(low, high), origin=origin, width=width, least=least)
         first, second = (self._reading.held(arm, low, high) for arm in self._arms)
         if first and second:
-            return find([Histogram.of_band(first), Histogram.of_band(second)])[0]
+            cells, _ = find([Histogram.of_band(first), Histogram.of_band(second)])
+            return cells
         cells, is_exact = find([self._reading.histogram(arm) for arm in self._arms])
         if is_exact:
             return cells
@@ -80,8 +81,8 @@ class SqlReducer:
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:
         def answer(arm: int, own: Numbers) -> Moments:
-            sums = [self._reading.sums(arm, threshold, level, step)[:4] for threshold in own]
-            return Moments(*np.array(sums).reshape(-1, 4).T)
+            sums = (self._reading.sums(arm, threshold, level, step) for threshold in own)
+            return Moments.of([at._replace(by_covariates=np.empty(0)) for at in sums])
 
         return self._each(thresholds, answer)
 
@@ -94,7 +95,8 @@ class SqlReducer:
 
     def user_counts(self, thresholds: Pair[Numbers]) -> Pair[UserCounts]:
         def answer(arm: int, own: Numbers) -> UserCounts:
-            sides = [self._reading.band(arm, threshold, threshold).sides(threshold) for threshold in own]
+            windows = ((at, self._reading.band(arm, at, at).window) for at in own)
+            sides = [window.sides(at, window.copies) for at, window in windows]
             # A guess takes each event for a user.
             return UserCounts(
                 *np.minimum(np.array(sides, np.int64), self._reading.activity(arm).users).reshape(-1, 2).T

@@ -16,7 +16,7 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us, to_us
 from quantab_platform.evidence.stored.cohort import Span
 from quantab_platform.evidence.warehouse.connection import Warehouse
-from quantab_platform.evidence.warehouse.dialects import Expression, double
+from quantab_platform.evidence.warehouse.dialects import Expression, double, only, quotient
 from quantab_platform.evidence.warehouse.tables import SourceTable
 from quantab_platform.ingest.fields import EARLIEST_US, MAX_AHEAD_US, MAX_VALUE
 
@@ -88,9 +88,9 @@ class Rules:
         row = self.exposures(until_us).c
         arms = {name: arm for arm, name in enumerate(self.experiment.variant_names)}
         arm = sa.case(arms, value=row.variant, else_=EXCLUDED)
-        first, last = (extreme(arm).filter(row.in_window) for extreme in (sa.func.min, sa.func.max))
-        names = [extreme(row.variant).filter(row.in_window) for extreme in (sa.func.min, sa.func.max)]
-        entry_us = sa.func.min(row.time_us).filter(row.in_window)
+        first, last = (only(extreme(arm), row.in_window) for extreme in (sa.func.min, sa.func.max))
+        names = [only(extreme(row.variant), row.in_window) for extreme in (sa.func.min, sa.func.max)]
+        entry_us = only(sa.func.min(row.time_us), row.in_window)
         return (
             sa.select(
                 row.unit,
@@ -202,5 +202,5 @@ def thinned(rows: sa.Subquery, limit: int) -> sa.Subquery:
         .subquery()
     )
     n, j = ranked.c.n, ranked.c.j
-    after, before = ((2 * rank * limit + n).self_group().op("/")((2 * n).self_group()) for rank in (j, j - 1))
+    after, before = (quotient(2 * rank * limit + n, 2 * n) for rank in (j, j - 1))
     return sa.select(*(ranked.c[column.name] for column in rows.c)).where(after > before).subquery()

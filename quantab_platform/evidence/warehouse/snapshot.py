@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations_with_replacement
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -17,6 +17,7 @@ from quantab_platform.evidence.warehouse.dialects import (
     Query,
     SortedArray,
     Within,
+    bucket,
     by_arm,
     count_if,
     double,
@@ -28,6 +29,8 @@ from quantab_platform.store.blocks.encoding import DAY_US
 
 # The rows that describe an arm as a whole are fetched as one more band, with this number and no values.
 _TOTALS = -1
+# The totals end with the users' excesses over the centre: their sum, sum of squares, least and most.
+_EXCESSES = 4
 # Trino's width_bucket refuses infinite edges.
 _BEYOND = 2 * MAX_VALUE
 
@@ -79,7 +82,7 @@ class BandPlan:
 
 @dataclass(frozen=True)
 class ArmSnapshot:
-    """`covariates` are not centred yet, and count every exposed user."""
+    """What one statement found of an arm. `covariates` are not centred yet, and count every exposed user."""
 
     activity: Activity
     mean: MeanMoments
@@ -89,14 +92,29 @@ class ArmSnapshot:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Every arm as one statement found it, with the plan that was fetched."""
+
     plan: BandPlan
     arms: list[ArmSnapshot]
 
 
+class _Kind(NamedTuple):
+    """A row of `_by_band`: the users of an arm who look alike in a band."""
+
+    events: int
+    below: int
+    copies: int
+    inside: Sequence[float]
+    sums: Sequence[float]
+    """Of each covariate. In the totals, also of their products, then the excesses that `_mean` takes."""
+
+
 def read_snapshot(warehouse: Warehouse, rows: sa.Subquery, plan: BandPlan) -> Snapshot:
     kinds = defaultdict(list)
-    for arm, band, *kind in warehouse.fetch(_by_band(_patterns(_users(rows, plan), plan), plan)):
-        kinds[arm, band].append(kind)
+    for arm, band, events, below, copies, inside, *sums in warehouse.fetch(
+        _by_band(_patterns(_users(rows, plan), plan), plan)
+    ):
+        kinds[arm, band].append(_Kind(events, below, copies, inside or [], sums))
     arms = []
     for arm, centre in enumerate(plan.centres):
         bands = [
@@ -110,9 +128,7 @@ def _users(rows: sa.Subquery, plan: BandPlan) -> sa.Subquery:
     """For each user: how many events lie below each band, and the values that lie inside any."""
     edges = {arm: sa.literal(_edges(bands)) for arm, bands in plan.bands.items() if bands}
     # Slot 2b is the gap below band b, and slot 2b + 1 is the band.
-    slots = {
-        arm: sa.func.width_bucket(rows.c.value, bounds, type_=sa.Integer()) for arm, bounds in edges.items()
-    }
+    slots = {arm: bucket(rows.c.value, bounds) for arm, bounds in edges.items()}
     own = rows.c.fate == int(plan.fate)
     centre = by_arm(rows.c.arm, dict(enumerate(map(double, plan.centres))))
     slotted = (
@@ -222,26 +238,27 @@ def _by_band(patterns: sa.Subquery, plan: BandPlan) -> Query:
     ).group_by(kind.arm, kind.band, kind.n, kind.below, kind.inside)
 
 
-def _band(kinds: Sequence[Sequence[Any]], bounds: Range, plan: BandPlan) -> Band:
+def _band(kinds: Sequence[_Kind], bounds: Range, plan: BandPlan) -> Band:
     # Engines return groups in any order, and a seed must meet the same users each time.
-    kinds = sorted(kinds, key=lambda kind: (kind[0], kind[1], kind[3] or []))
-    events, below, copies = np.array([kind[:3] for kind in kinds], np.int64).reshape(-1, 3).T
-    insides = [kind[3] or () for kind in kinds]
+    kinds = sorted(kinds, key=lambda kind: (kind.events, kind.below, kind.inside))
+    counts = np.array([(kind.events, kind.below, kind.copies) for kind in kinds], np.int64)
+    events, below, copies = counts.reshape(-1, 3).T
+    insides = [kind.inside for kind in kinds]
     values = np.fromiter(chain.from_iterable(insides), np.float64)
     owners = np.repeat(np.arange(len(kinds)), np.fromiter(map(len, insides), np.int64))
     order = np.argsort(values, kind="stable")
-    covariates = np.array([kind[4 : 4 + plan.width] for kind in kinds], np.float64).reshape(
+    covariates = np.array([kind.sums[: plan.width] for kind in kinds], np.float64).reshape(
         len(kinds), plan.width
     )
     return Band(*bounds, ValueWindow(events, below, copies, values[order], owners[order]), covariates)
 
 
-def _arm(kinds: Sequence[Sequence[Any]], centre: float, plan: BandPlan, bands: list[Band]) -> ArmSnapshot:
-    n, copies = np.array([(kind[0], kind[2]) for kind in kinds], np.int64).reshape(-1, 2).T
-    sums = np.array([kind[4:] for kind in kinds], np.float64).reshape(
-        len(kinds), plan.width + len(plan.products) + 4
+def _arm(kinds: Sequence[_Kind], centre: float, plan: BandPlan, bands: list[Band]) -> ArmSnapshot:
+    n, copies = np.array([(kind.events, kind.copies) for kind in kinds], np.int64).reshape(-1, 2).T
+    sums = np.array([kind.sums for kind in kinds], np.float64).reshape(
+        len(kinds), plan.width + len(plan.products) + _EXCESSES
     )
-    x, products, excesses = np.split(sums, [plan.width, -4], axis=1)
+    x, products, excesses = np.split(sums, [plan.width, -_EXCESSES], axis=1)
     gram = np.zeros((plan.width, plan.width))
     for (first, second), total in zip(plan.products, products.sum(axis=0), strict=True):
         gram[first, second] = gram[second, first] = total

@@ -11,7 +11,7 @@ from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.errors import InputError, UnsupportedError
 from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.warehouse.connection import Warehouse
-from quantab_platform.evidence.warehouse.dialects import ColumnKind, Expression, Microseconds
+from quantab_platform.evidence.warehouse.dialects import ColumnKind, Expression, Microseconds, text_before
 
 _LISTED_COLUMNS = 30
 # Stands for an open end, which no engine could hold as a timestamp.
@@ -52,7 +52,7 @@ class SourceTable:
         text = self._as_text(self._column(known[name], f"dimensions.{name}"))
         # As on ingest: a query string may hold an email address, and segments are stored with their names.
         if name == "page":
-            text = sa.func.split_part(sa.func.split_part(text, "?", 1), "#", 1)
+            text = text_before(text_before(text, "?"), "#")
         return sa.func.coalesce(text, NOT_SET)
 
     @property

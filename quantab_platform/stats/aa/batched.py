@@ -5,7 +5,7 @@ is at all out of the ordinary gets NaN, and is left to the methods themselves.
 """
 
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,32 @@ from quantab_platform.stats.ties import FEWEST_USERS, Ties, is_mass_point
 _BATCH = 64
 
 
+class _Half(NamedTuple):
+    """Sums over one half's users, with an entry for each split."""
+
+    events: Floats
+    below: Floats
+    """The events below the window."""
+    under: Shares
+    """Just under the pooled quantile."""
+    over: Shares
+
+    @classmethod
+    def of(cls, sums: Floats, level: float) -> Self:
+        """Name the sums of the rows of `SplitScores._table`."""
+        users, events, event_squares, below, *terms = sums
+        under, over = (
+            Shares.from_sums(users, events, event_squares, level, tuple(side))
+            for side in np.split(np.array(terms), 2)
+        )
+        return cls(events, below, under, over)
+
+
 class SplitScores:
-    """`whole` holds all the events. `adjustment` is the one planned for it, which no split changes."""
+    """The p-values of a splitter's splits, for one quantile.
+
+    `whole` holds all the events. `adjustment` is the one planned for it, which no split changes.
+    """
 
     def __init__(
         self,
@@ -53,22 +77,22 @@ class SplitScores:
 
     def _batch(self, splits: range) -> Floats:
         level, weights = self._level, self._splitter.weights(splits)
-        sums = self._sums(self._table, weights)
-        under, over = ((_shares(sums[0], level, first), _shares(sums[1], level, first)) for first in (4, 7))
+        control, treatment = halves = [_Half.of(sums, level) for sums in self._sums(self._table, weights)]
+        under, over = (control.under, treatment.under), (control.over, treatment.over)
         offset = score.null_offset(under, over, level)
         if self._adjustment is None:
             gap = score.gap(score.shares_at(under, over, level, offset))
         else:
             gap = self._adjusted_gap(splits, under, over, offset, self._adjustment)
         plain, widths, centres, errors = zip(
-            *(self._quantiles(weights[arm], sums[arm], gap.bandwidth(level)) for arm in (0, 1)), strict=True
+            *(self._quantiles(weights[arm], halves[arm], gap.bandwidth(level)) for arm in (0, 1)), strict=True
         )
         z = np.stack([gap.z(widths), (centres[1] - centres[0]) / np.hypot(*errors)], axis=1)
         ordinary = np.isfinite(z.sum(axis=1) + sum(widths) + sum(plain)) & adjustment_stands(
             gap.size - offset, level
         )
         if ordinary.any():
-            ordinary &= self._screened(weights, sums, np.array(plain), ordinary)
+            ordinary &= self._screened(weights, halves, np.array(plain), ordinary)
         events = self._whole.activity()[0].events
         found = np.full(z.shape, np.nan)
         found[ordinary] = np.reshape(
@@ -82,11 +106,11 @@ class SplitScores:
         return np.einsum("jk,k->j", table, self._splitter.window.copies)[:, None] - treated, treated
 
     def _quantiles(
-        self, weights: Weights, sums: Floats, reach: Floats
+        self, weights: Weights, half: _Half, reach: Floats
     ) -> tuple[Floats, Floats, Floats, Floats]:
         """Give a half's event at the quantile, its width for λ, and the naive estimate and standard error."""
         level, step, window = self._level, self._ties.step, self._splitter.window
-        events, below, counts = sums[1], sums[3], weights.rows(window.kinds)
+        events, below, counts = half.events, half.below, weights.rows(window.kinds)
         share_error = np.sqrt(level * (1 - level) / events)
         near = per_arm.bandwidth(level, share_error)
         targets = (level + np.stack([0 * near, -reach, reach, -near, near])) * events
@@ -105,17 +129,21 @@ class SplitScores:
             position = level * (events - 1)
             plain, *ends, lower, upper = ranked(np.vstack([firsts, np.floor(position), np.ceil(position)]))
             centre = lower + (upper - lower) * (position % 1)
-        return plain, ends[1] - ends[0], centre, share_error * (ends[3] - ends[2]) / (2 * near)
+        low, high, near_low, near_high = ends
+        return plain, high - low, centre, share_error * (near_high - near_low) / (2 * near)
 
     def _screened(
-        self, weights: Pair[Weights], sums: Pair[Floats], plain: Floats, usable: NDArray[np.bool_]
+        self, weights: Pair[Weights], halves: list[_Half], plain: Floats, usable: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:
-        """Mark the splits that `screening.screen` is sure to pass."""
+        """Mark the splits that `ties.screen` is sure to pass."""
         splitter, tail = self._splitter, min(self._level, 1 - self._level)
         lowest, highest = plain[:, usable].min(), np.nextafter(plain[:, usable].max(), -np.inf)
-        sides = [splitter.counts(lowest, 0.0) > 0, splitter.counts(highest, 0.0) < splitter.window.events]
+        sides = [
+            splitter.around(lowest).at_or_below(lowest) > 0,
+            splitter.around(highest).at_or_below(highest) < splitter.window.events,
+        ]
         users = np.vstack(
-            [*self._sums(np.array(sides, np.float64), weights), sums[0][1] * tail, sums[1][1] * tail]
+            [*self._sums(np.array(sides, np.float64), weights), *(half.events * tail for half in halves)]
         )
         passed: NDArray[np.bool_] = users.min(axis=0) >= FEWEST_USERS
         for value in np.unique(plain[0][self._ties.same(*plain)]):
@@ -142,7 +170,10 @@ class SplitScores:
         found = np.array([splitter.sums(split, "covariates", features) for split in splits]).transpose(
             1, 2, 0
         )
-        total, by_events, *products, counts, triangle = np.split(found, np.cumsum([size] * 4 + [2]), axis=1)
+        total, by_events, by_under, by_over, counts, triangle = np.split(
+            found, np.cumsum([size] * 4 + [2]), axis=1
+        )
+        users, past_events = counts.swapaxes(0, 1)
         gram = np.empty((2, size, size, len(splits)))
         gram[:, first, second] = gram[:, second, first] = triangle
 
@@ -154,13 +185,13 @@ class SplitScores:
             return control, treatment
 
         arms = score.shares_at(
-            with_covariates(under, products[0]), with_covariates(over, products[1]), level, offset
+            with_covariates(under, by_under), with_covariates(over, by_over), level, offset
         )
         gaps = []
         for split in range(len(splits)):
             control, treatment = (
                 CovariateSums(
-                    round(counts[i, 0, split]),
+                    round(users[i, split]),
                     total[i, :, split],
                     by_events[i, :, split],
                     gram[i, ..., split],
@@ -173,17 +204,13 @@ class SplitScores:
             gaps.append([gap.size, *gap.variances, gap.common])
         sizes, *variances, common = np.hstack(gaps)
         # Without history in both halves there is no adjustment.
-        sizes[counts[:, 1].min(axis=0) < 0.5] = np.nan
+        sizes[past_events.min(axis=0) < 0.5] = np.nan
         return Gap(sizes, (variances[0], variances[1]), score.event_weights(arms), common)
 
 
 def adjustment_stands(adjustment: score.Values, level: float) -> score.Values:
     """Say whether cluster-score is sure to keep an adjustment to the gap. A larger one needs its search."""
     return abs(adjustment) <= min(level, 1 - level) / 2
-
-
-def _shares(sums: Floats, level: float, first: int) -> Shares:
-    return Shares.from_sums(sums[0], sums[1], sums[2], level, tuple(sums[first : first + 3]))
 
 
 def _pick(shares: Shares, split: int) -> Shares:

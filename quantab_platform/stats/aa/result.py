@@ -46,13 +46,10 @@ class AACheck(Document):
 
 def failing_hits(splits: int, alpha: float) -> int:
     """Give the fewest hits for which P(Binomial(splits, 1.2·alpha) ≥ hits) ≤ 0.001."""
-    rate, tail = _ALLOWANCE * alpha, 0.0
-    for hits in range(splits, 0, -1):
-        ways = math.lgamma(splits + 1) - math.lgamma(hits + 1) - math.lgamma(splits - hits + 1)
-        tail += math.exp(ways + hits * math.log(rate) + (splits - hits) * math.log1p(-rate))
-        if tail > _EVIDENCE:
-            return hits + 1
-    return 1
+    from scipy.special import bdtrc
+
+    # bdtrc(k, n, p) is P(Binomial(n, p) > k), which falls as k rises.
+    return 1 + int((bdtrc(range(splits), splits, _ALLOWANCE * alpha) > _EVIDENCE).sum())
 
 
 def rate_interval(hits: int, runs: int) -> Interval:

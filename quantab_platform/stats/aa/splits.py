@@ -11,7 +11,6 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.stats.methods.per_arm import counted
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
 from quantab_platform.stats.reduce.covariates import ArrayCovariates
@@ -26,6 +25,7 @@ from quantab_platform.stats.reduce.protocol import (
     Numbers,
     Pair,
     Reducer,
+    Sums,
     UserCounts,
     ValueWindow,
 )
@@ -100,17 +100,16 @@ class Splitter:
         treated = self.treated(split)
         return _subset(self.data, ~treated), _subset(self.data, treated)
 
-    def counts(self, threshold: float, step: float) -> Floats:
-        """Give sᵢ for each kind."""
-        (low, high), window = self.bounds, self.window
+    def around(self, threshold: float, step: float = 0.0) -> ValueWindow:
+        """Give the window, provided that it holds a threshold ± half a step."""
+        low, high = self.bounds
         if threshold - step / 2 < np.nextafter(low, -np.inf) or threshold + step / 2 > high:
             raise BeyondWindowError
-        parts = counted(window.values, threshold, step)
-        return np.asarray(window.below + np.bincount(window.kinds, parts, len(window.events)), np.float64)
+        return self.window
 
     def terms(self, threshold: float, level: float, step: float) -> Floats:
         """Give rows of rᵢ, rᵢ² and rᵢnᵢ, for each kind."""
-        r = self.counts(threshold, step) - level * self.window.events
+        r = self.around(threshold, step).residuals(threshold, level, step)
         return np.stack([r, r * r, r * self.window.events])
 
     def weights(self, splits: range) -> Pair[Weights]:
@@ -208,7 +207,7 @@ def _subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
 
 
 class SplitReducer:
-    """Implements `Reducer` for p-values: `largest`, which only notes use, is left at 0."""
+    """One split's `Reducer`, for p-values alone: `largest`, which only notes use, is left at 0."""
 
     def __init__(self, splitter: Splitter, split: int) -> None:
         self._splitter, self._split, self._window = splitter, split, splitter.window
@@ -233,8 +232,7 @@ class SplitReducer:
     def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:
         def answer(arm: int) -> Moments:
             terms = (self._splitter.terms(at, level, step) for at in thresholds[arm])
-            sums = np.array([np.einsum("jk,k->j", rows, self._copies[arm]) for rows in terms]).reshape(-1, 3)
-            return Moments(sums[:, 0], sums[:, 1], sums[:, 2], np.zeros(len(sums)))
+            return Moments.of([Sums(*np.einsum("jk,k->j", rows, self._copies[arm])) for rows in terms])
 
         return answer(0), answer(1)
 
@@ -248,7 +246,7 @@ class SplitReducer:
         def answer(arm: Activity, sums: Floats) -> MeanMoments:
             shares = Shares.from_sums(arm.users, arm.events, arm.squares, splitter.mean, tuple(sums))
             # Subtracting from the total cannot recover a half whose residuals an outlier dwarfs.
-            if shares.squares < 1e-6 * (found[0][1] + found[1][1]):
+            if shares.squares < 1e-6 * Sums(*np.add(*found)).squares:
                 raise BeyondWindowError
             return MeanMoments(float(shares.share), float(shares.squares), float(shares.by_events), 0.0)
 
@@ -257,9 +255,7 @@ class SplitReducer:
 
     def user_counts(self, thresholds: Pair[Numbers]) -> Pair[UserCounts]:
         def answer(arm: int) -> UserCounts:
-            counts = (self._splitter.counts(at, 0.0) for at in thresholds[arm])
-            copies, events = self._copies[arm], self._window.events
-            sides = [(copies @ (below > 0), copies @ (below < events)) for below in counts]
+            sides = [self._splitter.around(at).sides(at, self._copies[arm]) for at in thresholds[arm]]
             return UserCounts(*np.array(sides, np.int64).reshape(-1, 2).T)
 
         return answer(0), answer(1)

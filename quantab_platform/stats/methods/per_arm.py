@@ -54,13 +54,6 @@ _FEWEST_DEGREES = 9.0
 _LARGEST_EXPONENT = 200.0
 
 
-def counted(values: Floats, threshold: float, step: float) -> Floats:
-    """Give the part of each event that counts as at or below a threshold."""
-    return (
-        np.clip((threshold - values) / step + 0.5, 0, 1) if step else (values <= threshold).astype(np.float64)
-    )
-
-
 def centres(reducer: Reducer, level: float, step: float) -> Pair[float]:
     """Give each arm's quantile: NumPy's, or the interpolated one if ties are spread."""
     found = reducer.quantiles(([level], [level]), step) if step else numpy_quantiles(reducer, [level])

@@ -13,12 +13,11 @@ from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
 from quantab_platform.stats import registry, sequential
 from quantab_platform.stats.aa.splits import Undivided
-from quantab_platform.stats.methods.per_arm import counted
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning.accrual import Accrual, accrue
 from quantab_platform.stats.reduce.arrays import ArmData
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
-from quantab_platform.stats.reduce.protocol import Floats, Ints
+from quantab_platform.stats.reduce.protocol import Floats, Ints, counted
 from quantab_platform.stats.reduce.user_codes import Codes
 from quantab_platform.stats.results import Horizon, Insufficient, Method, Note, Status
 from quantab_platform.stats.ties import FEWEST_USERS, find_ties, is_mass_point

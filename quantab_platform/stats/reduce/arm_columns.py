@@ -17,7 +17,9 @@ from quantab_platform.stats.reduce.protocol import (
     MeanMoments,
     Moments,
     Pair,
+    Sums,
     ValueWindow,
+    counted,
 )
 from quantab_platform.stats.reduce.user_codes import Codes, mix
 
@@ -95,11 +97,11 @@ class ArmColumns:
 
     def moments(
         self, thresholds: Floats, level: float, step: float, covariates: Floats | None = None
-    ) -> tuple[Moments, Floats]:
+    ) -> Moments:
         """Give the moments at each threshold, and Σrᵢxᵢ for each row x of `covariates`."""
         distinct, order = np.unique(thresholds, return_inverse=True)
         covariates = np.empty((0, self.size)) if covariates is None else covariates
-        sums = np.zeros((len(distinct), 4 + len(covariates)))
+        sums: dict[int, Sums] = {}
         for band in self._bands(distinct, level, step):
             inside = band.base[band.members]
             counts, columns = self.counts[band.members].astype(np.float64), covariates[:, band.members]
@@ -107,10 +109,15 @@ class ArmColumns:
             band.base[band.members] = 0
             others = _sums(band.base, self.counts, covariates)
             for position, added in zip(band.positions, _added(band, distinct, step), strict=True):
-                largest, *totals = _sums(inside + added, counts, columns)
-                sums[position] = [max(largest, others[0]), *np.add(totals, others[1:])]
-        rows = sums[order].T
-        return Moments(largest=rows[0], total=rows[1], squares=rows[2], by_events=rows[3]), rows[4:].T
+                own = _sums(inside + added, counts, columns)
+                sums[position] = Sums(
+                    own.total + others.total,
+                    own.squares + others.squares,
+                    own.by_events + others.by_events,
+                    max(own.largest, others.largest),
+                    own.by_covariates + others.by_covariates,
+                )
+        return Moments.of([sums[position] for position in order.tolist()], len(covariates))
 
     def residuals(self, threshold: float, level: float, step: float) -> Floats:
         """Give every user's sᵢ − level·nᵢ."""
@@ -124,8 +131,8 @@ class ArmColumns:
             return MeanMoments(0.0, 0.0, 0.0, 0.0)
         mean = float(self.values.mean())
         residuals = np.asarray(np.bincount(self.users, self.values - mean, self.size), np.float64)
-        largest, _, squares, by_events = _sums(residuals, self.counts, np.empty((0, 0)))
-        return MeanMoments(mean, squares, by_events, largest)
+        sums = _sums(residuals, self.counts, np.empty((0, 0)))
+        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest)
 
     def window(self, low: float, high: float) -> ValueWindow:
         edge = math.nextafter(low, -math.inf)
@@ -207,24 +214,19 @@ def _tally(codes: NDArray[Any], size: int) -> NDArray[np.int32]:
 def _added(band: _Band, thresholds: Floats, step: float) -> Iterator[Floats]:
     """For each of the band's thresholds, count each member's events inside the band and at or below it."""
     members = len(band.members)
-
-    def weights(values: Floats, threshold: float) -> NDArray[Any]:
-        return np.clip((threshold - values) / step + 0.5, 0, 1) if step else values <= threshold
-
     if len(band.values) and band.values.min() == band.values.max():
         tied = np.bincount(band.owners, minlength=members).astype(np.float64)
-        return (tied * float(weights(band.values[:1], t)[0]) for t in thresholds[band.positions])
+        return (tied * float(counted(band.values[:1], t, step)[0]) for t in thresholds[band.positions])
     return (
-        np.bincount(band.owners, weights(band.values, t), members).astype(np.float64, copy=False)
+        np.bincount(band.owners, counted(band.values, t, step), members).astype(np.float64, copy=False)
         for t in thresholds[band.positions]
     )
 
 
-def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> list[float]:
-    """Give the largest r², then Σr, Σr², Σrn, and Σrx for each covariate."""
+def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> Sums:
     largest = max(residuals.max(initial=0), -residuals.min(initial=0)) ** 2
-    products = (dot(residuals, other) for other in covariates)
-    return [largest, float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), *products]
+    products = np.array([dot(residuals, other) for other in covariates])
+    return Sums(float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), largest, products)
 
 
 def _groups(keys: NDArray[np.uint64]) -> tuple[Ints, Ints]:

@@ -117,7 +117,7 @@ class ArrayReducer:
         return Cells(smallest[counts >= least], counts[counts >= least])
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:
-        return self._each(lambda arm, i: arm.moments(np.asarray(thresholds[i], np.float64), level, step)[0])
+        return self._each(lambda arm, i: arm.moments(np.asarray(thresholds[i], np.float64), level, step))
 
     def mean_moments(self) -> Pair[MeanMoments]:
         return self._each(lambda arm, _: arm.mean_moments())

@@ -7,15 +7,12 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.arm_columns import ArmColumns, dot, for_both
 from quantab_platform.stats.reduce.distribution import pooled_quantiles
-from quantab_platform.stats.reduce.protocol import CovariateSums, Floats, Moments, Numbers, Pair
+from quantab_platform.stats.reduce.protocol import LEAST_SLACK, CovariateSums, Floats, Moments, Numbers, Pair
 from quantab_platform.stats.score import invert_gram
-
-# A user who alone fixes a coefficient has a leverage of 1, and cannot be predicted from the others.
-_LEAST_SLACK = 1e-9
 
 
 class ArrayCovariates:
-    """Implements `reducer.Covariates`. Each arm's `rows` hold one covariate each, by user code."""
+    """The `Covariates` of events in memory. Each arm's `rows` hold one covariate each, by user code."""
 
     def __init__(
         self,
@@ -43,8 +40,8 @@ class ArrayCovariates:
         mean = (self.rows[0].sum(axis=1) + self.rows[1].sum(axis=1)) / (arms[0].size + arms[1].size)
         self.sums = for_both(lambda arm: self._centre(arm, mean), self._events)
 
-    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[tuple[Moments, Floats]]:
-        def work(arm: int) -> tuple[Moments, Floats]:
+    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[Moments]:
+        def work(arm: int) -> Moments:
             return self._arms[arm].moments(
                 np.asarray(thresholds[arm], np.float64), level, step, self.rows[arm]
             )
@@ -62,7 +59,7 @@ class ArrayCovariates:
             rows, before = self.rows[arm], residuals[arm]
             after = before - np.einsum("j,ji->i", slopes, rows)
             leverage = np.einsum("ji,ji->i", rows, np.einsum("jk,ki->ji", inverse, rows))
-            left_out = after / np.maximum(1 - leverage, _LEAST_SLACK)
+            left_out = after / np.maximum(1 - leverage, LEAST_SLACK)
             return np.array([dot(part, part) for part in (before, after, left_out)])
 
         before, after, left_out = np.add(*for_both(work, self._events)).tolist()

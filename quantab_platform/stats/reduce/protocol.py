@@ -9,9 +9,9 @@ so it counts clip((t − x)/step + 1/2, 0, 1). An arm's share at t is F(t) = Σs
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,16 @@ Pair: TypeAlias = tuple[T, T]
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
 Numbers: TypeAlias = Sequence[float] | Floats
+
+# The floor on 1 − leverage. A user who alone fixes a coefficient cannot be predicted from the others.
+LEAST_SLACK = 1e-9
+
+
+def counted(values: Floats, threshold: float, step: float) -> Floats:
+    """Give the part of each event that counts as at or below a threshold."""
+    if step:
+        return np.clip((threshold - values) / step + 0.5, 0, 1)
+    return (values <= threshold).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,16 @@ class Activity:
         return int(self.sizes[-1]) if len(self.sizes) else 0
 
 
+class Sums(NamedTuple):
+    """One threshold's entry in `Moments`."""
+
+    total: float
+    squares: float
+    by_events: float
+    largest: float = 0.0
+    by_covariates: Floats = np.empty(0)
+
+
 @dataclass(frozen=True)
 class Moments:
     """Sums over an arm's users of rᵢ = sᵢ(t) − level·nᵢ, with one entry for each threshold t."""
@@ -61,6 +81,15 @@ class Moments:
     """Σrᵢnᵢ."""
     largest: Floats
     """The largest rᵢ²."""
+    by_covariates: Floats = field(default_factory=lambda: np.empty((0, 0)))
+    """Σrᵢxᵢ, with a row for each threshold. Only `Covariates.moments` gives it columns."""
+
+    @classmethod
+    def of(cls, entries: Sequence[Sums], covariates: int = 0) -> Self:
+        own = np.array([(at.total, at.squares, at.by_events, at.largest) for at in entries])
+        total, squares, by_events, largest = own.reshape(-1, 4).T
+        products = np.array([at.by_covariates for at in entries]).reshape(len(entries), covariates)
+        return cls(total, squares, by_events, largest, products)
 
 
 @dataclass(frozen=True)
@@ -113,6 +142,20 @@ class ValueWindow:
     """The events inside the window of one user of each kind, in rising order."""
     kinds: Ints
     """For each of `values`, the index of its kind."""
+
+    def at_or_below(self, threshold: float, step: float = 0.0) -> Floats:
+        """Give sᵢ for each kind. The window must hold the threshold ± half a step."""
+        inside = np.bincount(self.kinds, counted(self.values, threshold, step), len(self.events))
+        return np.add(self.below, inside, dtype=np.float64)
+
+    def residuals(self, threshold: float, level: float, step: float) -> Floats:
+        """Give rᵢ = sᵢ − level·nᵢ for each kind."""
+        return self.at_or_below(threshold, step) - level * self.events
+
+    def sides(self, threshold: float, copies: Ints) -> tuple[int, int]:
+        """Among `copies` of each kind, count the users with an event at or below a threshold, then above."""
+        below = self.at_or_below(threshold)
+        return int(copies @ (below > 0)), int(copies @ (below < self.events))
 
 
 class Reducer(Protocol):
@@ -186,8 +229,8 @@ class Covariates(Protocol):
     @property
     def sums(self) -> Pair[CovariateSums]: ...
 
-    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[tuple[Moments, Floats]]:
-        """Do as `Reducer.moments` does, and give Σrᵢxᵢ too, one row for each threshold."""
+    def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[Moments]:
+        """Do as `Reducer.moments` does, and fill `by_covariates` too."""
 
     def errors(self, thresholds: Pair[float], level: float, step: float) -> tuple[float, float, float]:
         """Regress both arms' rᵢ on xᵢ. Give the sum of squares before, after, and leaving each user out."""

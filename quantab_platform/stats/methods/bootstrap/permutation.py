@@ -17,7 +17,6 @@ import numpy as np
 
 from quantab_platform.errors import UnsupportedError
 from quantab_platform.stats.methods.bootstrap.poisson import exact_level
-from quantab_platform.stats.methods.per_arm import counted
 from quantab_platform.stats.reduce.arm_columns import for_both
 from quantab_platform.stats.reduce.protocol import Floats, Ints, Pair, ValueWindow
 
@@ -41,10 +40,8 @@ class Deck:
         exact = exact_level(level)
         residuals, inside = [], []
         for band in bands:
-            parts = counted(band.values, pivot, step)
-            below = band.below + np.bincount(band.kinds, parts, len(band.events))
             # The offset keeps a count that is exactly half a part from rounding either way by chance.
-            rounded = np.floor(below * _PARTS + 0.499).astype(np.int64)
+            rounded = np.floor(band.at_or_below(pivot, step) * _PARTS + 0.499).astype(np.int64)
             residuals.append(rounded * exact.denominator - band.events * (exact.numerator * _PARTS))
             inside.append(np.bincount(band.kinds, minlength=len(band.events)))
         distinct, codes = np.unique(np.concatenate(residuals), return_inverse=True)

@@ -229,15 +229,11 @@ class Search:
             arms = [score.Shares.from_moments(self._activity[i], moments[i], level) for i in (0, 1)]
         else:
             covariates = self._adjustment.covariates
-            answers = covariates.moments(thresholds, level, self._step)
-            moments, arms = (answers[0][0], answers[1][0]), []
-            for activity, (found, products), sums in zip(
-                self._activity, answers, covariates.sums, strict=True
-            ):
+            moments, arms = covariates.moments(thresholds, level, self._step), []
+            for activity, found, sums in zip(self._activity, moments, covariates.sums, strict=True):
                 arm = score.Shares.from_moments(activity, found, level)
-                arms.append(
-                    replace(arm, by_covariates=products.T - np.outer(sums.by_events, arm.share - level))
-                )
+                centred = found.by_covariates.T - np.outer(sums.by_events, arm.share - level)
+                arms.append(replace(arm, by_covariates=centred))
         under, over = slice(count), slice(-count, None)
         squares = (moments[0].squares + moments[1].squares)[over]
         dominance = np.maximum(moments[0].largest, moments[1].largest)[over] / np.where(
