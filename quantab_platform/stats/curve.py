@@ -46,7 +46,10 @@ class Quantiles(Document):
 
 @dataclass(frozen=True)
 class EffectCurve(Document):
-    """With probability 1 − `alpha`, every point's interval holds the truth. An empty arm gives no points."""
+    """The effect at each of several quantiles, with intervals that hold together.
+
+    With probability 1 − `alpha`, every point's interval holds the truth. An empty arm gives no points.
+    """
 
     points: tuple[CurvePoint, ...]
     quantiles: Quantiles

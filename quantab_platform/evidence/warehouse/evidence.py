@@ -87,7 +87,10 @@ class SourceEvidence:
 
 
 class SourceEvents:
-    """`newest_us` is the whole metric's newest event, if these are one segment of it."""
+    """A metric's events in a warehouse, or one segment of them.
+
+    `newest_us` is the whole metric's newest event, if these are one segment of it.
+    """
 
     def __init__(
         self,

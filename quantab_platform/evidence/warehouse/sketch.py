@@ -32,7 +32,10 @@ _LARGEST_CLUSTER = 32
 
 @dataclass(frozen=True)
 class Histogram:
-    """Cell j holds `counts[j]` events from `lows[j]` to `highs[j]`, in order of `lows`."""
+    """An arm's values, counted in cells.
+
+    Cell j holds `counts[j]` events from `lows[j]` to `highs[j]`, in order of `lows`.
+    """
 
     lows: Floats
     highs: Floats
@@ -96,14 +99,12 @@ class Histogram:
                 ends[window.values.searchsorted(low)],
                 ends[window.values.searchsorted(high, "right")],
             )
-            errors = [widening * self.error(rank / self.events, cluster) for rank in (first, last)]
-            outer = padded[ends.searchsorted([first + 1 - _SLACK * errors[0], last + _SLACK * errors[1]])]
-            low, high = self._whole_cells(min(low, outer[0]), max(high, outer[1]))
-            if bands and (
-                first - reached <= _BRIDGE * errors[0] or low <= math.nextafter(bands[-1][1], math.inf)
-            ):
-                previous = bands.pop()
-                low, high = min(low, previous[0]), max(high, previous[1])
+            down, up = (widening * self.error(rank / self.events, cluster) for rank in (first, last))
+            start, end = padded[ends.searchsorted([first + 1 - _SLACK * down, last + _SLACK * up])]
+            low, high = self._whole_cells(min(low, start), max(high, end))
+            if bands and (first - reached <= _BRIDGE * down or low <= math.nextafter(bands[-1][1], math.inf)):
+                start, end = bands.pop()
+                low, high = min(low, start), max(high, end)
             bands.append((low, high))
             reached = max(reached, last)
         return _apart(bands)
@@ -149,7 +150,7 @@ def common_values(
 
 @dataclass(frozen=True)
 class Sketch:
-    """`histograms` and `capped` go by arm. A missing entry is an empty one."""
+    """A coarse view of the values: `histograms` and `capped` go by arm. A missing entry is an empty one."""
 
     histograms: defaultdict[tuple[Fate, int], Histogram]
     capped: Counter[int]

@@ -19,7 +19,10 @@ _LAST_US = to_us(datetime(9000, 1, 1, tzinfo=UTC))
 
 
 class SourceTable:
-    """`role` is the table's section in the source's config: events or exposures."""
+    """One of a source's tables, under our names for its columns.
+
+    `role` is the table's section in the source's config: events or exposures.
+    """
 
     def __init__(self, warehouse: Warehouse, role: str, config: EventTable | ExposureTable) -> None:
         self._source, self._role, self._config = warehouse.source.name, role, config

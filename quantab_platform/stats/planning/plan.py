@@ -59,7 +59,10 @@ class Design:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Document):
-    """`fixed` is a single look at the end, and `anytime` the always-valid test on the day given."""
+    """The size that an experiment needs, worked out from history.
+
+    `fixed` is a single look at the end, and `anytime` the always-valid test on the day given.
+    """
 
     statistic: str
     status: Status = "ok"

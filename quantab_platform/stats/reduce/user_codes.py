@@ -18,7 +18,10 @@ Labels = NDArray[Any] | range
 
 @dataclass(frozen=True)
 class Encoded:
-    """`labels[codes[j]]` is the j-th id, as an integer or as text. Some labels may go unused."""
+    """User ids as small integer codes.
+
+    `labels[codes[j]]` is the j-th id, as an integer or as text. Some labels may go unused.
+    """
 
     codes: Codes
     labels: Labels
