@@ -192,6 +192,8 @@ imports = _numbered(
     sa.Column("touched_us", sa.BigInteger, nullable=False),
     sa.Column("position", sa.BigInteger, nullable=False),
     sa.Column("counts", sa.JSON, nullable=False),
+    sa.Column("first_us", sa.BigInteger),
+    sa.Column("last_us", sa.BigInteger),
     key=sa.Integer,
 )
 

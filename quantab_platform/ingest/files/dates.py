@@ -50,7 +50,7 @@ def read_time_us(text: str, order: str) -> int | None:
     clock = _CLOCK.search(text)
     day = _day(text if clock is None else text[: clock.start()] + (clock["year"] or ""), order)
     if day is None:
-        return standard_time_us(text) if text[:4].isdigit() else None
+        return standard_time_us(text) if text[:1].isdigit() else None
     try:
         return to_us(datetime.combine(day, time(tzinfo=UTC) if clock is None else _time_of_day(clock)))
     except (ValueError, KeyError, OSError, OverflowError):

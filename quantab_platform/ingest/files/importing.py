@@ -105,14 +105,17 @@ class FileImport:
         return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value)
 
     def run(self, progress: Progress) -> FileReport:
-        source = self._file.source
+        source, now_us = self._file.source, to_us(self._store.now())
+        first_us, last_us = self._staged.span(now_us) if self._staged else (None, None)
         with self._store.write(create=True) as commit:
-            record = imports.begin(commit, self._kind, source.name, self._fingerprint())
+            record = imports.begin(
+                commit, self._kind, source.name, self._fingerprint(), first_us=first_us, last_us=last_us
+            )
         resumed = record.position if record.state == "running" else 0
         counts = RowCounts(**record.counts) if resumed else RowCounts()
         first_rejects: list[Reject] = []
         # Rows before the resumed position are checked again, since equal rows are numbered in order.
-        chunks = self._checked()
+        chunks = self._checked(now_us)
         with ThreadPoolExecutor(1, "quantab-ingest") as helper:
             upcoming = helper.submit(next, chunks, None)
             while chunk := upcoming.result():
@@ -139,11 +142,9 @@ class FileImport:
             notes=self._notes(),
         )
 
-    def _checked(self) -> Iterator[tuple[int, Checked]]:
+    def _checked(self, now_us: int) -> Iterator[tuple[int, Checked]]:
         salt = f":{self._file.source.digest[:16]}" if "timestamp" in self._layout.constants else ""
-        validator = Validator(
-            self._kind, now_us=to_us(self._store.now()), dimensions=self._dimensions, salt=salt
-        )
+        validator = Validator(self._kind, now_us=now_us, dimensions=self._dimensions, salt=salt)
         position = 0
         for rows in self._staged or ():
             checked = validator.check(rows)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.fields import NULL_WORDS, SPACES
+from quantab_platform.ingest.fields import MAX_AHEAD_US, NULL_WORDS, SPACES
 from quantab_platform.ingest.files import spellings
 from quantab_platform.ingest.files.input_file import InputFile, open_input
 from quantab_platform.ingest.files.layout import Layout, Wanted
@@ -102,6 +102,13 @@ class Staged:
     source: str
     size: int
     shared: Mapping[str, str | None]
+
+    def span(self, now_us: int) -> tuple[int | None, int | None]:
+        """The earliest and the latest of the times that the rules will accept."""
+        first_us, last_us = self.space.row(
+            f"SELECT min(time_us), max(time_us) FROM staged WHERE time_us <= {now_us + MAX_AHEAD_US}"
+        )
+        return first_us, last_us
 
     def __iter__(self) -> Iterator[Rows]:
         for chunk in self.space.chunks("staged"):

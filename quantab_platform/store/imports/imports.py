@@ -20,9 +20,15 @@ ImportState = Literal["running", "finished", "undoing", "undone"]
 
 @dataclass(frozen=True)
 class Import(Document):
-    """One file's load. `position` of its staged rows are committed, and `counts` is what became of them."""
+    """One file's load. `position` of its staged rows are committed, and `counts` is what became of them.
 
-    json_names = dict.fromkeys(("fingerprint", "started_us", "touched_us", "position", "counts"))
+    `first_us` and `last_us` span the usable times of the whole file, committed or not. They are None if it
+    has none, or if release 0.1.0 loaded it.
+    """
+
+    json_names = dict.fromkeys(
+        ("fingerprint", "started_us", "touched_us", "position", "counts", "first_us", "last_us")
+    )
 
     id: int
     kind: Kind
@@ -33,12 +39,22 @@ class Import(Document):
     touched_us: int
     position: int
     counts: dict[str, int]
+    first_us: int | None
+    last_us: int | None
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "started": iso(from_us(self.started_us)), **self.counts}
 
 
-def begin(commit: Commit, kind: Kind, source: str, fingerprint: str) -> Import:
+def begin(
+    commit: Commit,
+    kind: Kind,
+    source: str,
+    fingerprint: str,
+    *,
+    first_us: int | None = None,
+    last_us: int | None = None,
+) -> Import:
     """The import for a file with these options: the same one as before, unless that was undone.
 
     A `running` one resumes at its position. A `finished` one is being loaded again, and keeps its counts.
@@ -47,7 +63,10 @@ def begin(commit: Commit, kind: Kind, source: str, fingerprint: str) -> Import:
         imports.c.fingerprint == fingerprint, imports.c.kind == kind, imports.c.state != "undone"
     )
     if row := commit.connection.execute(same).first():
-        return _refuse_undone(Import(*row))
+        record = _refuse_undone(Import(*row))
+        # The span may be unknown so far, or longer now: a time that was too far ahead becomes usable.
+        _update(commit, record.id, first_us=first_us, last_us=last_us)
+        return get(commit.connection, record.id)
     new = imports.insert().values(
         kind=kind,
         source=storable(source),
@@ -57,6 +76,8 @@ def begin(commit: Commit, kind: Kind, source: str, fingerprint: str) -> Import:
         touched_us=commit.at_us,
         position=0,
         counts={},
+        first_us=first_us,
+        last_us=last_us,
     )
     return get(commit.connection, commit.connection.execute(new.returning(imports.c.id)).scalar_one())
 

@@ -33,6 +33,19 @@ def test_equal_rows_are_separate_events_and_an_overlapping_export_adds_only_what
     assert len(stored(platform)) == 4
 
 
+def test_the_span_of_the_whole_file_is_known_from_the_first_chunk_on(platform, write, monkeypatch):
+    monkeypatch.setattr("quantab_platform.ingest.files.workspace.CHUNK_ROWS", 1)
+    times = ["2026-02-10", "1 Feb 2026", "1.772323200E+9", "1970-01-01", "2099-01-01", "soon", ""]
+    path = write(HEADER + "".join(f"u{n},lcp,5,{time}\n" for n, time in enumerate(times)))
+    spans = []
+
+    def look(done, total):
+        spans.extend((each.first_us, each.last_us) for each in (platform.ingest.list() if done else ()))
+
+    assert platform.ingest.events(path, progress=look).accepted == 3
+    assert spans == [(1769904000 * 10**6, 1772323200 * 10**6)] * len(times)
+
+
 def test_with_a_given_time_different_files_never_overlap(platform, write):
     contents = [
         "user_id,value\nu1,5\n",
