@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -39,6 +40,11 @@ class Context:
     as_of: int | None
     metrics: dict[str, Metric] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+
+    @cached_property
+    def widened(self) -> tuple[datetime, str] | None:
+        """The time of the latest "ramp" or "resume", and which it was."""
+        return definitions.last_widening(self.connection, self.experiment.key, self.as_of)
 
     def by_metric(self, measures: Sequence[Measure]) -> list[tuple[Metric, list[Measure]]]:
         """Measures grouped so that each metric's events are read once."""

@@ -16,8 +16,9 @@ from quantab_platform.domain.times import brief_time, format_duration
 from quantab_platform.domain.units import format_share, plain_number
 from quantab_platform.store.definitions import Definition, Version
 
-# The fields of an experiment that people know by another name, or None for those not shown as one line.
+# The fields that people know by another name, or None for those not shown as one line.
 _LABELS = {
+    "base": "from",
     "measures": "metrics",
     "pauses": "paused",
     "stopped_at": "stopped",
@@ -76,7 +77,7 @@ def describe(definition: Definition) -> dict[str, str]:
         fields = _experiment_fields(definition)
     elif isinstance(definition, Metric):
         fields = {**definition.to_dict(), "name": None, "where": filter_text(definition)}
-        fields = {"from" if name == "base" else name: value for name, value in fields.items()}
+        fields = {_LABELS.get(name) or name.replace("_", " "): value for name, value in fields.items()}
     else:
         fields = {**definition.to_dict(), "name": None}
     return {name: text for name, value in _flattened(fields) if (text := _text(value))}
@@ -115,6 +116,7 @@ def _experiment_fields(experiment: Experiment) -> dict[str, Any]:
         "runbook": experiment.runbook,
         "notify": experiment.notify,
         "live A/A": experiment.live_aa or None,
+        "expect fewer events": experiment.expect_fewer_events or None,
         "schedules": [f"{job}={experiment.schedule(job)}" for job in JOBS],
     }
     for name, value in vars(experiment).items():

@@ -104,6 +104,9 @@ def check_metric(old: Metric, new: Metric, experiment: Experiment) -> None:
     changed = {
         "cap": old.cap != new.cap,
         "step": old.step != new.step,
+        # A guardrail that meets a likely failure value asks for one, so the first may come at any time.
+        "failure value": old.failure_value not in (None, new.failure_value),
+        "limit on events per user": old.max_events_per_user != new.max_events_per_user,
         "filter": (old.stream, old.where) != (new.stream, new.where),
         "unit": old.unit not in ("", new.unit),
     }

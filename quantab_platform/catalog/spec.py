@@ -18,7 +18,7 @@ from pydantic import AfterValidator, BeforeValidator, InstanceOf, StrictInt, Str
 
 from quantab_platform.domain.experiment import STEERED_FIELDS, Variant
 from quantab_platform.domain.guardrail import Guardrail, Tolerance
-from quantab_platform.domain.metric import Filters, Measure, Unit
+from quantab_platform.domain.metric import EventLimit, FailureValue, Filters, Measure, Unit
 from quantab_platform.domain.schedule import Schedule
 from quantab_platform.domain.settings import Retention
 from quantab_platform.domain.text import check_distinct, suggestion
@@ -139,13 +139,14 @@ def _filters(given: Table) -> dict[str, str]:
 
 
 _NUMBER = _unless(bool, float)
+_WHOLE = _unless(bool, int)
 _DURATION = StrictStr | InstanceOf[timedelta]
 _VARIANTS = dict[StrictStr, StrictInt | _NUMBER | None] | _several(StrictStr | InstanceOf[Variant])  # type: ignore[valid-type]
 
 _FORMS: dict[Any, _Form] = {
     str: _Form(StrictStr, "text in quotes"),
     bool: _Form(bool, "true or false"),
-    int: _Form(_unless(bool, int), "a whole number"),
+    int: _Form(_WHOLE, "a whole number"),
     float: _Form(_NUMBER, "a number"),
     datetime: _Form(
         _parsed(parse_time, StrictStr | InstanceOf[date]), "a time, such as 2026-03-04T09:30:00Z"
@@ -163,6 +164,11 @@ _FORMS: dict[Any, _Form] = {
         'a percentage in quotes, such as "5%"',
     ),
     Unit: _Form(_parsed(str.strip, StrictStr), 'text in quotes, such as "ms"'),
+    FailureValue: _Form(_NUMBER | Literal["none"] | None, 'a number, such as -1, or "none"'),
+    EventLimit: _Form(
+        _parsed(lambda limit: None if limit == "auto" else limit, _WHOLE | Literal["auto", "off"] | None),
+        'a whole number, such as 200, "auto" or "off"',
+    ),
     Filters: _Form(
         _parsed(_filters, dict[StrictStr, StrictStr | StrictInt]), 'a table of text, such as { os = "ios" }'
     ),

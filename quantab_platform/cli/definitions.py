@@ -66,13 +66,15 @@ def changes(
     options: Mapping[str, Any], clear: Sequence[str] | None, empty: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The typed options, with the `empty` value of each one that `--clear` names."""
+    cleared = {}
     for name in clear or ():
         check_choice("option to clear", name, empty)
-        if name in options:
+        if (field := name.replace("-", "_")) in options:
             raise typer.BadParameter(f"--{name} cannot be both given and cleared.")
+        cleared[field] = empty[name]
     if not options and not clear:
         raise typer.BadParameter("Give at least one option to change.")
-    return {**options, **{name: empty[name] for name in clear or ()}}
+    return {**options, **cleared}
 
 
 def print_notes(notes: Iterable[str]) -> None:

@@ -103,6 +103,7 @@ class Experiment(Document):
     The first variant is the control. `variants` has the first phase's weights; `phases` are later ones.
     `planned_events` is the number of events at which always-valid intervals are tightest. `end_moved` says
     that the end was changed once there was data. `schedules` holds only those that differ from the defaults.
+    `expect_fewer_events` says that a variant needs fewer pages by design, so missing events are no harm.
     """
 
     key: str
@@ -129,6 +130,7 @@ class Experiment(Document):
     alpha: float = 0.05
     planned_events: int = 10_000
     variance_reduction: bool = True
+    expect_fewer_events: bool = False
     source: str | None = None
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ OWN_UNITS = "units"
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Acceptable harm as it was written: `5%` of control, `100ms`, or `0.5pp` of a share of users."""
+    """Acceptable harm as it was written: `5%` of control, `100ms`, or `0.5pp` of a share or a rate."""
 
     amount: float
     unit: str
@@ -55,12 +55,20 @@ class Tolerance:
                     "Use percentage points below 100, such as 0.5pp, or a relative one, such as 5%."
                 )
             return scaled(self.amount, 1, 100)
-        return self._in_unit_of(metric)
+        return self._points(metric, statistic) if self.unit == "pp" else self._in_unit_of(metric)
+
+    def _points(self, metric: Metric, statistic: Statistic) -> float:
+        if metric.unit == "%":
+            return self.amount
+        if statistic.kind != "mean" or metric.is_time_or_size:
+            raise InputError(
+                f"{self} fits only a share, such as over3000 or the mean of 0s and 1s. "
+                "Use one like 5% or 100ms."
+            )
+        return scaled(self.amount, 1, 100)
 
     def _in_unit_of(self, metric: Metric) -> float:
-        if self.unit == "pp" and metric.unit != "%":
-            raise InputError(f"{self} fits only a share such as over3000. Use one like 5% or 100ms.")
-        if self.unit in (OWN_UNITS, "pp"):
+        if self.unit == OWN_UNITS:
             return self.amount
         if not metric.unit:
             raise InputError(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sqlalchemy import ColumnElement, Connection, func, select
@@ -186,11 +187,29 @@ def dimensions(connection: Connection) -> tuple[str, ...]:
     return settings(connection).kept_dimensions
 
 
+def experiment_history(
+    connection: Connection, key: str, as_of: int | None = None
+) -> list[tuple[Version, Experiment]]:
+    """Every version of an experiment with its definition, oldest first."""
+    versions = history(connection, "experiment", key, as_of)
+    return [(each, each.definition) for each in versions if isinstance(each.definition, Experiment)]
+
+
+def last_widening(connection: Connection, key: str, as_of: int | None = None) -> tuple[datetime, str] | None:
+    """When more users last began to get the variants, and whether by a "ramp" or a "resume"."""
+    latest = None
+    for (_, old), (change, new) in pairwise(experiment_history(connection, key, as_of)):
+        if new.coverage > old.coverage:
+            latest = change.changed_at, "ramp"
+        elif old.stopped_at is not None and new.stopped_at is None:
+            latest = change.changed_at, "resume"
+    return latest
+
+
 def measure_commits(connection: Connection, key: str, as_of: int | None = None) -> dict[Measure, int]:
     """Every measure that the experiment or its guardrails ever had, with the commit that first added it."""
     first: dict[Measure, int] = {}
-    for each in history(connection, "experiment", key, as_of):
-        if isinstance(each.definition, Experiment):
-            for measure in each.definition.all_measures:
-                first.setdefault(measure, each.commit_number)
+    for change, definition in experiment_history(connection, key, as_of):
+        for measure in definition.all_measures:
+            first.setdefault(measure, change.commit_number)
     return first

@@ -211,3 +211,26 @@ def test_a_guardrail_is_added_changed_and_removed_on_the_record(running, platfor
         "tolerance 9%, on breach stop",
         None,
     ]
+
+
+def test_fewer_events_may_be_expected_once_there_is_data(running, cli):
+    assert (
+        "expect fewer events: none -> on" in cli("experiment", "set", "test", "--expect-fewer-events").stdout
+    )
+    assert running.get("test").expect_fewer_events
+
+
+def test_the_last_widening_is_the_later_of_a_rise_in_coverage_and_a_resumption(running, store, clock):
+    def widened(as_of=None):
+        with store.read() as connection:
+            return definitions.last_widening(connection, "test", as_of)
+
+    assert widened() is None
+    running.set("test", coverage="60%")
+    ramp, commit = (clock.now, "ramp"), running.history("test")[-1].version.commit_number
+    clock.advance(DAY)
+    running.ramp("test", "60%")
+    running.stop("test")
+    assert widened() == ramp
+    running.resume("test")
+    assert (widened(), widened(commit)) == ((clock.now, "resume"), ramp)

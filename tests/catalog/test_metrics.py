@@ -57,6 +57,7 @@ def test_meaning_is_fixed_under_a_running_experiment_even_through_a_derived_metr
         ("load", {"cap": None}),
         ("load", {"step": 8}),
         ("load", {"unit": "s"}),
+        ("load", {"max_events_per_user": "off"}),
         ("checkout", {"where": {"page": "/cart"}}),
     ]:
         with pytest.raises(ConflictError, match="while 'test' is measuring it"):
@@ -64,6 +65,37 @@ def test_meaning_is_fixed_under_a_running_experiment_even_through_a_derived_metr
     assert metrics.set("load", unit="s", correct="it was always seconds").unit == "s"
     platform.experiments.stop("test")
     assert metrics.set("load", cap=5).cap == 5
+
+
+def test_a_first_failure_value_may_come_at_any_time_and_is_then_fixed(metrics, platform):
+    measure(platform, "checkout")
+    metrics.set("load", failure_value=-1)
+    for name, value in [("load", 0), ("load", None), ("checkout", "none")]:
+        with pytest.raises(ConflictError, match="failure value of 'checkout'"):
+            metrics.set(name, failure_value=value)
+
+
+def test_failure_value_and_event_limit_are_typed_inherited_shown_and_cleared(metrics, cli):
+    def both(name):
+        return metrics.get(name).failure_value, metrics.get(name).max_events_per_user
+
+    shown = cli("metric", "set", "load", "--failure-value", "-1", "--max-events-per-user", "200").stdout
+    assert ("failure value" in shown, both("load"), both("checkout")) == (True, (-1, 200), (-1, 200))
+    cli("metric", "set", "checkout", "--failure-value", "none", "--max-events-per-user", "off")
+    assert both("checkout") == ("none", "off")
+    cli("metric", "set", "load", "--clear", "failure-value", "--max-events-per-user", "auto")
+    assert both("load") == (None, None)
+    assert "max events per user: 200 -> none" in cli("metric", "history", "load").stdout
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"max_events_per_user": each} for each in (0, 2.5, "many", True)]
+    + [{"failure_value": each} for each in ("nan", "off", False)],
+)
+def test_a_failure_value_or_event_limit_that_means_nothing_is_refused(metrics, option):
+    with pytest.raises(InputError, match="must be"):
+        metrics.set("load", **option)
 
 
 def test_a_metric_may_be_registered_after_its_data(platform):

@@ -56,6 +56,9 @@ _OPTIONS = (
     option("--alpha RATE", float, "The false-positive rate. 0.05, unless given."),
     option("--planned-events N", int, "Where always-valid intervals are tightest. 10000, unless given."),
     option("--variance-reduction", bool, "Use users' earlier events. On, unless given."),
+    option(
+        "--expect-fewer-events", bool, "A variant needs fewer pages by design: missing events are no harm."
+    ),
     option("--source NAME", str, "A warehouse from config that holds its data."),
 )
 _CLEARED: dict[str, Any] = {

@@ -21,9 +21,21 @@ _OPTIONS = (
     option("--better", Literal["lower", "higher"], "The good direction. Lower, unless given."),
     option("--cap VALUE", float, "Count larger values as this one."),
     option("--step VALUE", float, "The grid that values lie on. Detected, unless given."),
+    option(
+        "--failure-value VALUE",
+        str,
+        "The value that marks a failure, such as -1. It counts as worse than any measurement. "
+        "With none, zero and negative values are real.",
+    ),
+    option(
+        "--max-events-per-user N",
+        str,
+        "The most events that one user counts for, or off. auto, unless given.",
+    ),
     option("--from METRIC", str, "The metric to derive it from.", "base"),
     option("--where DIMENSION=VALUE", dict, "With --from: keep only these events. Repeatable."),
 )
+_CLEARED = dict.fromkeys(("cap", "step", "failure-value", "max-events-per-user"))
 
 
 @app.command()
@@ -41,7 +53,7 @@ def change(
     name: Name,
     *,
     clear: Annotated[
-        list[str] | None, typer.Option(metavar="cap|step", help="Unset this. Repeatable.")
+        list[str] | None, typer.Option(metavar="OPTION", help=f"Unset {', '.join(_CLEARED)}. Repeatable.")
     ] = None,
     correct: CorrectOption = None,
     as_json: JsonOption = False,
@@ -49,9 +61,10 @@ def change(
 ) -> None:
     """Change a metric. Stored values are never converted.
 
-    Its cap, step, filter and unit are fixed while a running experiment measures it.
+    What decides its values is fixed while a running experiment measures it. A first unit or failure
+    value may still be declared.
     """
-    options = changes(options, clear, {"cap": None, "step": None})
+    options = changes(options, clear, _CLEARED)
     with open_platform() as platform:
         platform.metrics.set(name, correct=correct, **options)
         _print(platform.metrics.show(name), as_json, f"Saved the metric {name}.")

@@ -7,10 +7,20 @@ from datetime import datetime
 from sqlalchemy import Connection
 
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import to_us
 from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.events import streams
 from quantab_platform.store.imports import imports
+
+# Options that are newer than some stored digests, as they are when unset.
+_UNSET = {"failure_value": None, "max_events_per_user": None, "expect_fewer_events": False}
+
+
+def stated(definition: Experiment | Metric) -> dict[str, object]:
+    """A definition as digests see it. An upgrade must not change it, or final results would be replaced."""
+    body = definition.to_dict()
+    return {name: value for name, value in body.items() if name not in _UNSET or value is not _UNSET[name]}
 
 
 def digest(*parts: object) -> str:
@@ -39,7 +49,7 @@ def of(connection: Connection, experiment: Experiment, kind: str, now: datetime)
     return digest(
         definitions.version(connection, "experiment", experiment.key),
         stage,
-        [metric.to_dict() for metric in metrics],
+        [stated(metric) for metric in metrics],
         commits,
         [each.id for each in unfinished if imports.stream_ids(connection, each.id) & commits.keys()],
         [verdict.measure for verdict in verdicts if verdict.status == "fail"],

@@ -143,7 +143,7 @@ def _jobs_of(experiment: Experiment, states: dict[JobId, JobState], now: datetim
         return []
     over_since = None if stage == "running" else experiment.window().end
     # The stage is part of the plan, so reaching the end makes the final analysis due whatever the schedule.
-    plan = inputs.digest(experiment.to_dict(), stage)
+    plan = inputs.digest(inputs.stated(experiment), stage)
     return [
         Job(
             id=(job := JobId(experiment.key, kind)),
