@@ -137,7 +137,7 @@ class Platform:
         resamples: int = 1000,
         seed: int | None = None,
     ) -> "Analysis":
-        """Analyse an experiment and store the result. `measures`, `by` and `where` are exploratory."""
+        """Analyse an experiment and store it. Other measures, methods and segments are exploratory."""
         from quantab_platform.analysis.model import Request
         from quantab_platform.analysis.run import analyze
 

@@ -20,6 +20,8 @@ from quantab_platform.version import __version__
 _ROUNDING = 1e-7
 # What is not versioned by commit, such as the state of an import, cannot be expected to come out the same.
 _UNVERSIONED = frozenset({"notes", "why", "state"})
+# These describe a method, whose next version may come to the same numbers.
+_OF_METHOD = ("method.version", "method.parameters")
 _HEALTH_COMPARED = ("exposed_users", "multiple_exposures", "unknown_variants", "srm")
 
 
@@ -58,8 +60,11 @@ class Results:
         self._store = store
 
     def get(self, analysis_id: int) -> Analysis:
+        return Analysis.from_dict(self._body(analysis_id))
+
+    def _body(self, analysis_id: int) -> dict[str, Any]:
         with self._store.read() as connection:
-            return Analysis.from_dict(analyses.get(connection, analysis_id))
+            return analyses.get(connection, analysis_id)
 
     def list(
         self, key: str | None = None, *, kind: Kind | None = None, limit: int | None = 20
@@ -78,18 +83,28 @@ class Results:
 
     def verify(self, analysis_id: int) -> Verification:
         """Compute an analysis again from the rows and definitions as they then stood."""
-        stored = self.get(analysis_id)
+        body = self._body(analysis_id)
+        stored = Analysis.from_dict(body)
         if stored.kind == "guardrails":
             again = look.evaluate(self._store, stored.experiment, earlier=stored)
         else:
             again = run.compute(self._store, stored.experiment, stored.request, earlier=stored)
-        differences = tuple(_differences("", _numbers(stored), _numbers(again)))
+        differences = tuple(_differences("", _numbers(body), _numbers(again.to_dict())))
         return Verification(
-            analysis=stored, differences=differences, causes=self._causes(stored) if differences else ()
+            analysis=stored,
+            differences=differences,
+            causes=self._causes(stored, again) if differences else (),
         )
 
-    def _causes(self, stored: Analysis) -> tuple[str, ...]:
-        causes = []
+    def _causes(self, stored: Analysis, again: Analysis) -> tuple[str, ...]:
+        old, new = (
+            {each.method.name: each.method.version for each in one.results} for one in (stored, again)
+        )
+        causes = [
+            f"The method {name} has changed from version {version} to version {new[name]}."
+            for name, version in old.items()
+            if new.get(name, version) != version
+        ]
         with self._store.read() as connection:
             if erased := users.erased_since(connection, to_us(stored.created)):
                 causes.append(f"{erased:,} ids have been erased since, with their history.")
@@ -100,18 +115,20 @@ class Results:
         return tuple(causes) or ("Rows or results were changed outside quantab. Run `quantab db check`.",)
 
 
-def _numbers(analysis: Analysis) -> dict[str, Any]:
-    body = analysis.to_dict()
-    return {name: body[name] for name in ("results", "segments", "curves")} | {
-        "health": {name: body["health"][name] for name in _HEALTH_COMPARED}
-    }
+def _numbers(body: Mapping[str, Any]) -> dict[str, Any]:
+    health = {name: body["health"][name] for name in _HEALTH_COMPARED}
+    # Its keys are data, so there a new one is a difference.
+    health["unknown_variants"] = sorted(health["unknown_variants"].items())
+    return {name: body[name] for name in ("results", "segments", "curves")} | {"health": health}
 
 
 def _differences(path: str, stored: Any, again: Any) -> Iterator[Discrepancy]:
     if isinstance(stored, Mapping) and isinstance(again, Mapping):
-        for name in dict.fromkeys([*stored, *again]):
-            if name not in _UNVERSIONED:
-                yield from _differences(f"{path}.{name}".lstrip("."), stored.get(name), again.get(name))
+        # What only `again` has is a field that a later release added.
+        for name, value in stored.items():
+            field = f"{path}.{name}".lstrip(".")
+            if name not in _UNVERSIONED and not field.endswith(_OF_METHOD):
+                yield from _differences(field, value, again.get(name))
     elif isinstance(stored, list) and isinstance(again, list) and len(stored) == len(again):
         for position, pair in enumerate(zip(stored, again, strict=True)):
             yield from _differences(f"{path}[{position}]", *pair)

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from quantab_platform.analysis.context import open_evidence
+from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.statistic import Statistic
@@ -92,9 +93,11 @@ def measure_aa(
             options = replace(
                 options, alpha=experiment.alpha, variance_reduction=experiment.variance_reduction
             )
-        metrics = [
-            definitions.metric(connection, name) for name in dict.fromkeys(each.metric for each in asked)
-        ]
+        names = dict.fromkeys(each.metric for each in asked)
+        if experiment:
+            metrics = list(metrics_of(connection, experiment, names, store.now()).values())
+        else:
+            metrics = [definitions.metric(connection, name) for name in names]
         for metric, check in _checkers(connection, experiment, metrics, store.now()):
             settings = replace(options, step=metric.step, cap=metric.cap)
             for measure in (each for each in asked if each.metric == metric.name):

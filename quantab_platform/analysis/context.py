@@ -10,6 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from quantab_platform.analysis.model import Analysis, Health, Kind, Request
+from quantab_platform.catalog import hindsight
+from quantab_platform.catalog.descriptions import differences
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.times import from_us
@@ -46,15 +48,43 @@ class Context:
         """The time of the latest "ramp" or "resume", and which it was."""
         return definitions.last_widening(self.connection, self.experiment.key, self.as_of)
 
+    @cached_property
+    def choices(self) -> hindsight.Choices:
+        first_us = self.evidence.exposed().first_us if self.experiment.source else None
+        return hindsight.Choices(self.connection, self.experiment, first_us, self.as_of)
+
+    @cached_property
+    def horizon(self) -> Horizon:
+        """The kind of test: `fixed` only for a window that ran to an end declared before there was data."""
+        horizon = self.experiment.horizon(self.now, self.window.phase)
+        if horizon == "fixed" and self.choices.end_is_late:
+            self.notes.append(Note("end-declared-late", hindsight.LATE_END))
+            return "anytime"
+        return horizon
+
     def by_metric(self, measures: Sequence[Measure]) -> list[tuple[Metric, list[Measure]]]:
         """Measures grouped so that each metric's events are read once."""
         names = dict.fromkeys(measure.metric for measure in measures)
-        for name in names:
-            self.metrics[name] = definitions.metric(self.connection, name, self.as_of)
+        if unread := [name for name in names if name not in self.metrics]:
+            self._read_metrics(unread)
         return [
             (self.metrics[name], [measure for measure in measures if measure.metric == name])
             for name in names
         ]
+
+    def _read_metrics(self, names: Sequence[str]) -> None:
+        self.metrics.update(
+            hindsight.metrics_of(self.connection, self.experiment, names, self.now, self.as_of)
+        )
+        for name in names:
+            if changes := differences(
+                self.metrics[name], definitions.metric(self.connection, name, self.as_of)
+            ):
+                message = (
+                    f"The metric {name} has changed since this experiment finished "
+                    f"({'; '.join(map(str, changes))}). These results keep its earlier definition."
+                )
+                self.notes.append(Note("metric-changed", message))
 
     def options(self, horizon: Horizon) -> Options:
         return Options(
@@ -105,6 +135,7 @@ def open_context(
                 request=request,
                 now=now,
                 as_of=as_of,
+                metrics={} if earlier is None else dict(earlier.metrics),
             )
 
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from quantab_platform.analysis.context import Context
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure
-from quantab_platform.domain.times import to_us
 from quantab_platform.stats.results import Note
-from quantab_platform.store import analyses, definitions
-from quantab_platform.store.events import streams
+from quantab_platform.store import analyses
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,11 @@ class Family:
             else []
         )
 
+    def by_chosen_method(self, measures: Sequence[Measure]) -> "Family":
+        """The family in which these measures are compared by another method than their default."""
+        why = "this method was chosen in place of the default"
+        return Family(self.size, dict.fromkeys(measures, why) | self.exploratory)
+
     def sliced(self, measures: Sequence[Measure], comparisons: int) -> "Family":
         """The family with so many more comparisons of these measures, each on a slice of the events."""
         return Family(
@@ -40,37 +43,39 @@ def own_measures(experiment: Experiment) -> tuple[Measure, ...]:
 
 
 def family(context: Context, asked: Sequence[Measure], declared: Sequence[Measure]) -> Family:
-    """The declared measures, those asked for now, and every other threshold that was ever tried."""
-    key, connection = context.experiment.key, context.connection
-    registered = definitions.measure_commits(connection, key, context.as_of)
-    tried = set(map(Measure.parse, analyses.tried(connection, key, context.as_of)))
+    """The declared measures, those asked for now, and every other threshold that was ever tried.
+
+    That is all for guardrails: a late one on a percentile or a mean protects users, and claims no finding.
+    """
+    choices, present = context.choices, context.experiment.all_measures
+    registered = _named(choices.blind + choices.informed)
+    tried = map(Measure.parse, analyses.tried(context.connection, context.experiment.key, context.as_of))
     thresholds = {measure for measure in (*registered, *tried, *asked) if measure.statistic.kind == "over"}
-    late = thresholds - _registered_before_data(context, registered)
-    dropped = thresholds.difference(context.experiment.all_measures)
+    late = thresholds - _named(choices.blind)
     exploratory = {}
     for measure in asked:
         if measure in late:
             exploratory[measure] = "this threshold was not registered before the experiment had data"
-        elif measure not in context.experiment.all_measures:
+        elif measure not in present:
             exploratory[measure] = "this measure is not one of the experiment's"
-    return Family(len({*declared, *asked, *late, *dropped}), exploratory)
+    return Family(len({*declared, *asked, *late, *thresholds.difference(present)}), exploratory)
 
 
-def _registered_before_data(context: Context, registered: dict[Measure, int]) -> set[Measure]:
-    key, connection = context.experiment.key, context.connection
-    if context.experiment.source is None:
-        exposures = streams.find(connection, "exposures", key)
-        return {
-            measure
-            for measure, commit in registered.items()
-            if exposures is None or commit < exposures.first_commit
-        }
-    # A warehouse does not say when its rows arrived, so the first exposure's own time has to serve.
-    first_us = context.evidence.exposed().first_us
-    versions = definitions.history(connection, "experiment", key)
-    early = {
-        version.commit_number
-        for version in versions
-        if first_us is None or to_us(version.changed_at) <= first_us
-    }
-    return {measure for measure, commit in registered.items() if commit in early}
+def analysis_family(context: Context, asked: Sequence[Measure]) -> Family:
+    """The family of an analysis. Every measure that was the experiment's own while it had data counts."""
+    blind, informed = context.choices.blind, context.choices.informed
+    seen = _own(blind[-1:] + informed)
+    found = family(context, asked, list(seen))
+    # Data is often loaded first, so the first version is taken on trust.
+    trusted = blind or informed[:1]
+    planned = _own(trusted) | (_named(trusted) - seen)
+    late = dict.fromkeys(set(asked) - planned, "this measure was chosen after the experiment had data")
+    return Family(found.size, late | found.exploratory)
+
+
+def _named(versions: Sequence[Experiment]) -> set[Measure]:
+    return {measure for version in versions for measure in version.all_measures}
+
+
+def _own(versions: Sequence[Experiment]) -> set[Measure]:
+    return {measure for version in versions for measure in own_measures(version)}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from quantab_platform.analysis import health as health_checks
 from quantab_platform.analysis.comparing import Comparer, corrected, methods_for
 from quantab_platform.analysis.context import Context, open_context
-from quantab_platform.analysis.family import Family, family, own_measures
+from quantab_platform.analysis.family import Family, analysis_family, own_measures
 from quantab_platform.analysis.model import Analysis, Request, Segment
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import check_dimension
@@ -39,13 +39,15 @@ def compute(
         request = replace(request, seed=choose_seed(Options()))
     with open_context(store, key, request, earlier) as context:
         measures = _measures(context)
-        whole = family(context, measures, own_measures(context.experiment))
+        methods, usual = methods_for(request.method, measures), methods_for(None, measures)
+        unusual = [each for each in measures if methods[each.statistic] != usual[each.statistic]]
+        whole = analysis_family(context, measures).by_chosen_method(unusual)
         main = whole.sliced(measures, len(measures)) if request.where else whole
         results, counts, curves = _whole(
             context, measures, _comparer(context, main, measures, request.method)
         )
         segments = _segments(context, measures, whole) if request.by else []
-        as_declared = not (request.measures or request.where)
+        as_declared = not (request.measures or request.where or unusual)
         own = results if as_declared else own_results(context)
         health = health_checks.assess(context, counts, own)
 
@@ -63,9 +65,8 @@ def compute(
 
 
 def _comparer(context: Context, members: Family, measures: Sequence[Measure], method: str | None) -> Comparer:
-    horizon = context.experiment.horizon(context.now, context.window.phase)
     return Comparer(
-        context, corrected(context, horizon, members.size), members, methods_for(method, measures)
+        context, corrected(context, context.horizon, members.size), members, methods_for(method, measures)
     )
 
 
@@ -74,7 +75,7 @@ def own_results(context: Context) -> list[Result]:
     measures = own_measures(context.experiment) if context.experiment.live_aa else ()
     if not measures:
         return []
-    compare = _comparer(context, family(context, measures, measures), measures, None)
+    compare = _comparer(context, analysis_family(context, measures), measures, None)
     return [
         result
         for metric, group in context.by_metric(measures)

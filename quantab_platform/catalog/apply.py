@@ -88,7 +88,7 @@ def apply(store: Store, path: str | Path, dry_run: bool = False) -> Applied:
         changes += _put_experiments(commit, config)
         changes += _remove_destinations(commit, config)
         for experiment in definitions.experiments(commit.connection):
-            experiments.check_references(commit.connection, experiment)
+            experiments.check_references(commit, experiment)
     changed = sum(change.action != "unchanged" for change in changes)
     return Applied(dry_run=dry_run, changed=changed, definitions=tuple(changes))
 

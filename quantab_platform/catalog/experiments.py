@@ -81,14 +81,15 @@ class Experiments:
             note = rules.note_for("set", correct)
             return save(commit, replace(old, **fields), note, correction=correct is not None)
 
-    def ramp(self, key: str, coverage: str | float) -> Experiment:
-        """Let a larger share of users enter. Nobody changes variant."""
+    def ramp(self, key: str, coverage: str | float, reason: str | None = None) -> Experiment:
+        """Let a larger share of users enter. Nobody changes variant. During a breach it needs a `reason`."""
+        note = "ramp" if reason is None else rules.with_reason("ramp", reason)
         share = _read(Experiment, {"coverage": coverage})["coverage"]
         with _editing(self._store, key) as (commit, old):
             if share < old.coverage:
                 raise rules.lower_coverage(old)
             _require_open(old, commit.at)
-            return save(commit, replace(old, coverage=share), "ramp")
+            return save(commit, replace(old, coverage=share), note, despite_breach=reason is not None)
 
     def phase(self, key: str, variants: Variants = (), start: str | date | None = None) -> Experiment:
         """Open a new window from `start` (by default now), in which the split is `variants`."""
@@ -185,28 +186,38 @@ def _editing(store: Store, key: str) -> Iterator[tuple[Commit, Experiment]]:
         yield commit, definitions.experiment(commit.connection, key)
 
 
-def save(commit: Commit, experiment: Experiment, note: str, *, correction: bool = False) -> Experiment:
+def save(
+    commit: Commit,
+    experiment: Experiment,
+    note: str,
+    *,
+    correction: bool = False,
+    despite_breach: bool = False,
+) -> Experiment:
     """Store a new version if anything changed, unless that would invalidate the experiment's data."""
     connection = commit.connection
     old = definitions.find(connection, "experiment", experiment.key)
     if old is not None and rules.has_data(connection, old, commit.at):
         experiment = rules.check_experiment(old, experiment, commit.at, correction=correction)
-    check_references(connection, experiment)
+    if old is not None and experiment.coverage > old.coverage and not despite_breach:
+        rules.check_no_breach(connection, old, experiment.coverage)
     for schedule in experiment.schedules.values():
         if schedule.cron is not None:
             next_by_cron(schedule.cron, commit.at)
     if experiment != old:
         definitions.save(commit, experiment, note)
+    # Last, since the new version decides which metrics apply. A refusal rolls the commit back.
+    check_references(commit, experiment)
     return experiment
 
 
-def check_references(connection: Connection, experiment: Experiment) -> None:
+def check_references(commit: Commit, experiment: Experiment) -> None:
     """Refuse an experiment whose source, destinations or tolerances do not fit the rest of the store."""
     if experiment.source is not None:
-        definitions.source(connection, experiment.source)
+        definitions.source(commit.connection, experiment.source)
     for name in experiment.destination_names:
-        definitions.destination(connection, name)
-    rules.check_tolerances(connection, experiment)
+        definitions.destination(commit.connection, name)
+    rules.check_tolerances(commit.connection, experiment, commit.at)
 
 
 def stop(commit: Commit, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:

@@ -102,7 +102,7 @@ def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bo
     for experiment in definitions.experiments(connection):
         if experiment.state(commit.at) == "running" and rules.has_data(connection, experiment, commit.at):
             # A first registration is not a change: events may arrive before their metric.
-            for name in {measure.metric for measure in experiment.all_measures} & before.keys():
+            for name in before.keys() & experiment.metric_names:
                 rules.check_metric(before[name], definitions.metric(connection, name), experiment)
 
 
@@ -123,7 +123,7 @@ def _save_one(
     save(commit, [metric], note, correction=correction)
     check_inherited(commit.connection, metric.name, fields)
     for experiment in definitions.experiments(commit.connection):
-        rules.check_tolerances(commit.connection, experiment)
+        rules.check_tolerances(commit.connection, experiment, commit.at)
     return definitions.metric(commit.connection, metric.name)
 
 

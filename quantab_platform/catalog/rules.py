@@ -6,6 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
+from quantab_platform.catalog import hindsight
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.experiment import Experiment, Variant, shares
 from quantab_platform.domain.metric import Measure, Metric
@@ -16,6 +17,7 @@ from quantab_platform.domain.units import format_share, plain_number
 from quantab_platform.errors import ConflictError, InputError
 from quantab_platform.store import definitions
 from quantab_platform.store.events import streams
+from quantab_platform.store.monitor import guardrail_states
 
 _NEW_KEY = "Create an experiment with a new key instead."
 
@@ -99,6 +101,23 @@ def lower_coverage(experiment: Experiment) -> ConflictError:
     )
 
 
+def check_no_breach(connection: Connection, experiment: Experiment, coverage: float) -> None:
+    """Refuse to raise the coverage while a guardrail stands breached."""
+    breached = [
+        f"{state.measure} in {state.variant}"
+        for state in guardrail_states.current(connection, experiment.key)
+        for guardrail in experiment.guardrails
+        if state.measure == str(guardrail.measure) and state.is_breach_of(experiment.phase_count, guardrail)
+    ]
+    if breached:
+        key = shell_word(experiment.key)
+        raise ConflictError(
+            f"The coverage of {experiment.key!r} cannot rise while a guardrail is breached "
+            f"({', '.join(breached)}): more users would be harmed. See `quantab check {key}`. To go ahead "
+            f"all the same, use `quantab experiment ramp {key} {format_share(coverage)} --reason TEXT`."
+        )
+
+
 def check_metric(old: Metric, new: Metric, experiment: Experiment) -> None:
     """Refuse to change what a resolved metric means under an experiment that is collecting it."""
     changed = {
@@ -119,10 +138,11 @@ def check_metric(old: Metric, new: Metric, experiment: Experiment) -> None:
         )
 
 
-def check_tolerances(connection: Connection, experiment: Experiment) -> None:
+def check_tolerances(connection: Connection, experiment: Experiment, now: datetime) -> None:
     """Refuse a guardrail whose tolerance cannot be expressed in its metric's unit."""
+    metrics = hindsight.metrics_of(connection, experiment, experiment.metric_names, now)
     for guardrail in experiment.guardrails:
-        metric = definitions.metric(connection, guardrail.measure.metric)
+        metric = metrics[guardrail.measure.metric]
         try:
             guardrail.tolerance.margin(metric, guardrail.measure.statistic)
         except InputError as error:
@@ -131,12 +151,15 @@ def check_tolerances(connection: Connection, experiment: Experiment) -> None:
 
 def note_for(action: str, correction: str | None) -> str:
     """What the history says of a change. A correction must give its reason."""
-    if correction is None:
-        return action
-    if not isinstance(correction, str) or not correction.strip():
-        raise InputError("A correction needs a reason, which is kept in the history. Say what was wrong.")
-    check_text("reason", correction)
-    return f"correct: {correction}"
+    return action if correction is None else with_reason("correct", correction)
+
+
+def with_reason(action: str, reason: str) -> str:
+    """The history's note on a change that overrides a refusal."""
+    if not isinstance(reason, str) or not reason.strip():
+        raise InputError("This needs a reason, which is kept in the history. Say in a few words why.")
+    check_text("reason", reason)
+    return f"{action}: {reason}"
 
 
 def known_metrics(connection: Connection) -> list[str]:
@@ -158,8 +181,8 @@ def experiment_notes(connection: Connection, experiment: Experiment) -> list[str
         notes.append("Its variants have no weights, so the sample ratio will not be checked.")
     if "control" in experiment.variant_names[1:]:
         notes.append(f"The first variant, {experiment.control!r}, is the control, not the one named so.")
-    if experiment.end_moved:
-        notes.append("Its end was changed after it had data, so its intervals stay always-valid (wider).")
+    if experiment.end_moved or hindsight.Choices(connection, experiment).end_is_late:
+        notes.append(hindsight.LATE_END)
     return list(dict.fromkeys(notes))
 
 

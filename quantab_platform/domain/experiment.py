@@ -204,6 +204,10 @@ class Experiment(Document):
         return tuple(dict.fromkeys([*self.measures, *(guardrail.measure for guardrail in self.guardrails)]))
 
     @property
+    def metric_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(measure.metric for measure in self.all_measures))
+
+    @property
     def destination_names(self) -> tuple[str, ...]:
         """Every destination that the experiment or one of its guardrails notifies."""
         by_guardrails = [name for guardrail in self.guardrails for name in guardrail.notify]
@@ -234,6 +238,9 @@ class Experiment(Document):
         if self.end is not None and now >= self.end:
             return "ended"
         return "scheduled" if self.start is not None and now < self.start else "running"
+
+    def is_finished(self, now: datetime) -> bool:
+        return self.state(now) in ("stopped", "ended")
 
     def horizon(self, now: datetime, phase: int | None = None) -> Literal["fixed", "anytime"]:
         """The kind of test: `fixed` only for a window that ran to an end chosen without sight of the data."""

@@ -11,6 +11,7 @@ from quantab_platform.analysis.model import Analysis
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, State
 from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import from_us
 from quantab_platform.guardrails.look import with_holds
 from quantab_platform.monitoring.jobs.service import JobStatus, statuses
@@ -91,14 +92,27 @@ def status(store: Store) -> Status:
             for alert in alerts.find(connection, only_open=True)
             if alert.state == "open" or alert.experiment in running
         ]
+        shown = [_experiment(connection, experiment, now) for experiment in experiments]
         return Status(
             at=now,
-            problems=list(_problems(open_alerts, scheduled, alerts.pending(connection))),
-            experiments=[_experiment(connection, experiment, now) for experiment in experiments],
+            problems=[*_breaches(shown), *_problems(open_alerts, scheduled, alerts.pending(connection))],
+            experiments=shown,
             feeds=_feeds(connection, experiments, now),
             jobs=scheduled,
             alerts=open_alerts,
         )
+
+
+def _breaches(experiments: Sequence[ExperimentStatus]) -> Iterator[str]:
+    """Acknowledging an alert does not end the harm."""
+    for experiment in experiments:
+        breached = [each for each in experiment.guardrails if each.state == "breached"]
+        if breached and experiment.state == "running":
+            subjects = ", ".join(f"{each.measure} in {each.variant}" for each in breached)
+            yield (
+                f"{experiment.key} is still running with {counted(len(breached), 'breached guardrail')}: "
+                f"{subjects}. Roll it back with `quantab experiment stop {shell_word(experiment.key)}`."
+            )
 
 
 def _problems(

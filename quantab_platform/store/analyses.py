@@ -40,6 +40,13 @@ def listing(
     ]
 
 
+def first_commit(connection: sa.Connection, experiment: str) -> int | None:
+    """The commit that the experiment's first stored analysis read."""
+    query = sa.select(analyses.c.body).where(analyses.c.experiment == experiment)
+    body = connection.scalar(query.order_by(analyses.c.id).limit(1))
+    return int(body["commit"]) if body else None
+
+
 def tried(connection: sa.Connection, experiment: str, as_of: int | None = None) -> set[str]:
     query = sa.select(tried_measures.c.measure).where(tried_measures.c.experiment == experiment)
     return set(

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
 from quantab_platform.domain.text import printable, suggestion
@@ -87,6 +87,12 @@ def version(connection: Connection, kind: Kind, name: str, as_of: int | None = N
     """The number of the latest version, or 0 when there is none."""
     newest = select(func.max(definitions.c.version)).where(*_matching(kind, name, as_of))
     return connection.scalar(newest) or 0
+
+
+def last_commit_before(connection: Connection, moment: datetime) -> int:
+    """The last commit that changed any definition before this time, or 0."""
+    earlier = definitions.c.changed_us < to_us(moment)
+    return connection.scalar(select(func.max(definitions.c.commit_number)).where(earlier)) or 0
 
 
 def history(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> list[Version]:
@@ -204,12 +210,3 @@ def last_widening(connection: Connection, key: str, as_of: int | None = None) ->
         elif old.stopped_at is not None and new.stopped_at is None:
             latest = change.changed_at, "resume"
     return latest
-
-
-def measure_commits(connection: Connection, key: str, as_of: int | None = None) -> dict[Measure, int]:
-    """Every measure that the experiment or its guardrails ever had, with the commit that first added it."""
-    first: dict[Measure, int] = {}
-    for change, definition in experiment_history(connection, key, as_of):
-        for measure in definition.all_measures:
-            first.setdefault(measure, change.commit_number)
-    return first

@@ -156,19 +156,6 @@ def test_history_has_every_version_with_its_time(running, platform, clock):
         )
 
 
-def test_every_threshold_ever_tried_is_remembered_with_its_first_commit(running, platform):
-    running.set("test", metrics=["lcp:over2000"])
-    platform.guardrails.add("test", "lcp:over3000", "1pp")
-    platform.guardrails.remove("test", "lcp:over3000")
-    running.set("test", metrics=["lcp:p75"])
-    commits = [revision.version.commit_number for revision in running.history("test")]
-    with platform.store.read() as connection:
-        first = {
-            str(each): commit for each, commit in definitions.measure_commits(connection, "test").items()
-        }
-    assert first == {"lcp:p75": commits[0], "lcp:over2000": commits[1], "lcp:over3000": commits[2]}
-
-
 def test_simultaneous_changes_lose_nothing(running, platform):
     measures = {f"lcp:p{level}" for level in range(10, 90, 10)}
     with ThreadPoolExecutor(4) as pool:

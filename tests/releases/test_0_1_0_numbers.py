@@ -9,6 +9,16 @@ from tests.releases import pinned
 from tests.releases.release_0_1_0 import FOLDER
 
 COMPARED = pinned.read_lines(FOLDER / "compared.jsonl")
+# What is meant to differ now.
+CHANGED = (
+    # A new analysis names the release that made it.
+    ".version was '0.1.0'",
+    "notes was [], and is [{'code': 'exploratory', 'message': 'Exploratory: this method",
+    # The cap was lowered after same-twice had ended.
+    "same-twice: .output.notes was [], and is [{'code': 'metric-changed'",
+    "same-twice: .output.metrics.page_load.cap was 5000.0, and is 6000.0",
+    "same-twice: .output.results[0].method.parameters.cap was 5000.0, and is 6000.0",
+)
 
 
 def name_of(entry):
@@ -27,8 +37,6 @@ def test_commands_compute_the_same_from_the_upgraded_store(quantab):
         f"{expected['command']}: {loss}"
         for expected in pinned.read_lines(FOLDER / "computed.jsonl")
         for loss in pinned.losses(expected, quantab(expected["command"]), ignore={"commit"})
-        # A new analysis names the release that made it.
-        if ".version was '0.1.0'" not in loss
     ]
 
-    assert lost == []
+    assert [loss for loss in lost if not any(change in loss for change in CHANGED)] == []

@@ -114,6 +114,9 @@ def ramp(
         str | None, typer.Argument(metavar="SHARE", help="The new coverage, such as 20%.")
     ] = None,
     coverage: Annotated[str | None, _option("--coverage", "SHARE", "The same, as an option.")] = None,
+    reason: Annotated[
+        str | None, _option("--reason", "TEXT", "Why, for the history. Needed while a guardrail is breached.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Let more users enter. Nobody changes variant."""
@@ -121,7 +124,7 @@ def ramp(
     if wanted is None or (share and coverage):
         raise typer.BadParameter(f"Give one coverage, as in `quantab experiment ramp {shell_word(key)} 20%`.")
     with open_platform() as platform:
-        covered = format_share(platform.experiments.ramp(key, wanted).coverage)
+        covered = format_share(platform.experiments.ramp(key, wanted, reason).coverage)
         _print(platform.experiments.show(key), as_json, f"{key} now covers {covered} of users.")
 
 

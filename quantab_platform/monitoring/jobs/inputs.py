@@ -6,6 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
+from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import to_us
@@ -33,7 +34,8 @@ def of(connection: Connection, experiment: Experiment, kind: str, now: datetime)
         # A warehouse does not say when it changes.
         return digest(now, experiment.to_dict())
     stage, end = experiment.state(now), experiment.window().end
-    metrics = [definitions.metric(connection, measure.metric) for measure in experiment.all_measures]
+    by_name = metrics_of(connection, experiment, experiment.metric_names, now)
+    metrics = [by_name[measure.metric] for measure in experiment.all_measures]
     # A metric flows on after an experiment is over, and what comes after the end changes nothing.
     ends = {streams.find(connection, "events", metric.stream): end for metric in metrics}
     watches_after_stop = kind == "guardrails" and stage == "stopped"

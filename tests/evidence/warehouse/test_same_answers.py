@@ -131,3 +131,12 @@ def test_a_guardrail_sees_harm_behind_a_bot(twins):
     assert_same_analysis(remote, local)
     assert remote.standings[0].state == "breached"
     assert "events_per_user_cap" in remote.results[0].method.parameters
+
+
+@pytest.mark.parametrize(("declared", "horizon"), [(START, "fixed"), (NOW, "anytime")])
+def test_an_end_must_be_declared_by_the_first_exposure(twins, declared, horizon):
+    twins.load(*frames(Scenario(users=200)))
+    twins.clock.now = declared
+    twins.create(["load:p50"], end=NOW)
+    twins.clock.now = NOW
+    assert twins.remote.analyze(KEY).results[0].method.horizon == horizon
