@@ -124,7 +124,13 @@ def _problems(
         yield f"{counted(overdue, 'overdue job')}. Is `quantab monitor` or `quantab serve` running?"
     if failing := sum(job.failures > 0 for job in scheduled):
         yield f"{counted(failing, 'failing job')}. See `quantab jobs --failed`."
-    for name, error in {each.destination: each.error for each in waiting if each.error}.items():
+    given_up = [
+        each
+        for alert in open_alerts
+        for each in alert.deliveries
+        if (alert.state, each.state) == ("open", "cancelled")
+    ]
+    for name, error in {each.destination: each.error for each in (*given_up, *waiting) if each.error}.items():
         yield f"Alerts are not reaching {name}. {error}"
 
 

@@ -62,6 +62,9 @@ counter = _table(
     sa.Column("has_tombstones", sa.Boolean, nullable=False),
 )
 
+# Always empty: a readiness probe adds a row and deletes it, to learn whether there is room.
+probes = _table("probes", sa.Column("ballast", sa.LargeBinary, nullable=False))
+
 definitions = _table(
     "definitions",
     sa.Column("kind", sa.Text, primary_key=True),
@@ -369,6 +372,7 @@ deliveries = _numbered(
     sa.Column("due_us", sa.BigInteger),
     sa.Column("delivered_us", sa.BigInteger),
     sa.Column("error", sa.Text),
+    sa.Column("progress", sa.JSON, nullable=False, server_default="{}"),
     sa.Index("quantab_deliveries_by_alert", "alert_id"),
     sa.Index("quantab_deliveries_by_due", "due_us"),
 )

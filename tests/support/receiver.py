@@ -26,6 +26,9 @@ class Receiver:
     def __init__(self):
         self.requests = []
         self.status = 200
+        self.headers = {"location": "/elsewhere"}
+        # Gives the status and body for a request's path and body.
+        self.answer = lambda _path, _body: (self.status, b"")
         self.answering = threading.Event()
         self.answering.set()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _handler(self), bind_and_activate=False)
@@ -55,13 +58,14 @@ def _handler(receiver):
         def answer(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             headers = {name.lower(): value for name, value in self.headers.items()}
-            status = receiver.status
+            status, content = receiver.answer(self.path, body)
             receiver.requests.append(Request(self.command, self.path, headers, body, status))
             receiver.answering.wait()
             self.send_response(status)
-            self.send_header("location", "/elsewhere")
-            self.send_header("content-length", "0")
+            for name, value in {**receiver.headers, "content-length": len(content)}.items():
+                self.send_header(name, value)
             self.end_headers()
+            self.wfile.write(content)
 
         do_GET = do_POST = answer
 

@@ -10,10 +10,12 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.text import printable
-from quantab_platform.domain.times import brief_time, iso
-from quantab_platform.monitoring.alerts.senders import DeliveryError, send
+from quantab_platform.domain.times import brief_time, from_us, iso
+from quantab_platform.monitoring.alerts.attempt import DeliveryError
+from quantab_platform.monitoring.alerts.senders import send
 from quantab_platform.monitoring.timing import backoff, jumped_back
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
@@ -24,6 +26,10 @@ log = logging.getLogger(__name__)
 
 FIRST_RETRY = timedelta(seconds=5)
 LONGEST_RETRY = timedelta(minutes=5)
+# The most that a receiver's Retry-After can ask for.
+LONGEST_WAIT = timedelta(hours=1)
+# A wrong token or a missing route is often put right, so even a refusal is retried for this long.
+REFUSED_FOR = timedelta(days=1)
 # Longer than a send can take before it times out.
 ATTEMPT_LEASE = timedelta(minutes=1)
 
@@ -90,49 +96,94 @@ def _announce(commit: Commit, alert: Alert, event: str, destinations: Iterable[s
 def due_destinations(store: Store, *, eager: bool = False) -> list[str]:
     with store.read() as connection:
         waiting = alerts.pending(connection)
-    return sorted({each.destination for each in waiting if _is_due(each, store.now(), eager)})
+    return sorted({each.destination for each in _due(waiting, store.now(), eager)})
 
 
 def deliver(store: Store, destination: str, *, eager: bool = False) -> int:
-    """Send a destination's due messages until one fails, and count those that arrived.
+    """Send a destination's due messages while it answers, and count those that arrived.
 
     `eager` retries at once what failed before, for callers whose own schedule is the pause.
     """
-    delivered = 0
-    while _attempt(store, destination, eager):
+    delivered, tried = 0, set[int]()
+    while claimed := _claim(store, destination, eager, tried):
+        target, delivery = claimed
+        tried.add(delivery.id)
+        try:
+            send(target, delivery.message_id, delivery.payload, delivery.progress)
+        except DeliveryError as error:
+            with store.write() as commit:
+                _record_failure(commit, delivery, error)
+            if error.refused:
+                continue
+            break
+        with store.write() as commit:
+            alerts.mark_delivered(commit.connection, delivery, commit.at)
+        log.info("Delivered alert %d to %s.", delivery.alert_id, printable(destination))
         delivered += 1
     return delivered
 
 
-def _attempt(store: Store, name: str, eager: bool) -> bool:
+def _claim(store: Store, name: str, eager: bool, tried: set[int]) -> tuple[Destination, Delivery] | None:
+    """Take the destination's next message for one attempt."""
     with store.write() as commit:
-        waiting = (each for each in alerts.pending(commit.connection) if each.destination == name)
-        delivery = next((each for each in waiting if _is_due(each, commit.at, eager)), None)
-        if delivery is None:
-            return False
-        destination = definitions.find(commit.connection, "destination", name)
-        if destination is None:
-            alerts.mark_failed(commit.connection, delivery, "The destination was removed.", None)
-            return False
-        alerts.begin_attempt(commit.connection, delivery, commit.at + ATTEMPT_LEASE)
-    label = f"{delivery.payload['data']['id']} to {printable(name)}"
-    try:
-        send(destination, delivery.message_id, delivery.payload)
-    except DeliveryError as error:
-        log.warning("Could not deliver alert %s, and will try again. %s", label, error)
-        with store.write() as commit:
-            retry_at = commit.at + backoff(delivery.attempts + 1, FIRST_RETRY, LONGEST_RETRY)
-            alerts.mark_failed(commit.connection, delivery, str(error), retry_at)
-        return False
-    with store.write() as commit:
-        alerts.mark_delivered(commit.connection, delivery, commit.at)
-    log.info("Delivered alert %s.", label)
-    return True
+        connection = commit.connection
+        destination = definitions.find(connection, "destination", name)
+        for delivery in _due(alerts.pending(connection), commit.at, eager):
+            if delivery.destination != name or delivery.id in tried:
+                continue
+            if destination is None:
+                alerts.mark_failed(connection, delivery, "The destination was removed.", None)
+                continue
+            alerts.begin_attempt(connection, delivery, commit.at + ATTEMPT_LEASE)
+            # A recovery closes the incident that its alert opened.
+            first = alerts.opening(connection, delivery)
+            delivery.progress.incident = first.message_id
+            delivery.progress.incident_ids = first.progress.incident_ids
+            return destination, delivery
+    return None
 
 
-def _is_due(delivery: Delivery, now: datetime, eager: bool) -> bool:
-    # A message with attempts and no error is being sent right now, or was when its monitor died.
-    if delivery.attempts == 0 or (eager and delivery.error is not None):
-        return True
+def _record_failure(commit: Commit, delivery: Delivery, error: DeliveryError) -> None:
+    progress, where = delivery.progress, (delivery.alert_id, printable(delivery.destination))
+    progress.refused_us = (progress.refused_us or commit.at_us) if error.refused else None
+    progress.wait_seconds = min(error.wait_seconds, LONGEST_WAIT.total_seconds())
+    if error.gone or (progress.refused_us and commit.at - from_us(progress.refused_us) >= REFUSED_FOR):
+        log.error("Gave up delivering alert %d to %s. %s", *where, error)
+        alerts.mark_failed(commit.connection, delivery, f"{error} The message was given up.", None)
+        _send_elsewhere(commit, delivery.alert_id)
+        return
+    log.warning("Could not deliver alert %d to %s, and will try again. %s", *where, error)
+    pause = backoff(delivery.attempts + 1, FIRST_RETRY, LONGEST_RETRY)
+    retry_at = commit.at + max(pause, timedelta(seconds=progress.wait_seconds))
+    alerts.mark_failed(commit.connection, delivery, str(error), retry_at)
+
+
+def _send_elsewhere(commit: Commit, alert_id: int) -> None:
+    """Give an open alert that reached nobody, and no longer can, to the destinations that it did not name."""
+    (alert,) = alerts.find(commit.connection, alert_id=alert_id)
+    sent = alert.deliveries
+    if alert.state == "open" and all(
+        each.state == "cancelled" and not each.progress.reached for each in sent
+    ):
+        everyone = {destination.name for destination in definitions.destinations(commit.connection)}
+        _announce(commit, alert, "alert.opened", sorted(everyone - {each.destination for each in sent}))
+
+
+def _due(waiting: list[Delivery], now: datetime, eager: bool) -> list[Delivery]:
+    """The messages to send now. A receiver that asked for a pause gets none until it is over."""
+    paused = {
+        each.destination for each in waiting if each.progress.wait_seconds and not _has_waited(each, now)
+    }
+    return [
+        each
+        for each in waiting
+        if each.destination not in paused
+        # A message with attempts and no error is being sent right now, or was when its monitor died.
+        and (each.attempts == 0 or (eager and each.error is not None) or _has_waited(each, now))
+    ]
+
+
+def _has_waited(delivery: Delivery, now: datetime) -> bool:
+    longest = max(LONGEST_RETRY, timedelta(seconds=delivery.progress.wait_seconds))
     due_at = delivery.due_at
-    return due_at is not None and (due_at <= now or jumped_back(due_at - LONGEST_RETRY, now))
+    return due_at is not None and (due_at <= now or jumped_back(due_at - longest, now))

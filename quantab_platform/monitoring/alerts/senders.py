@@ -1,24 +1,22 @@
-"""The ways to send a message: a webhook signed as Standard Webhooks, Apprise, and the heartbeat.
-
-A destination's URL is itself a secret, and the libraries repeat it in their logs and exceptions. So their
-logs are held back during a send, and a failure is described in our own words.
-"""
+"""Sending a message, as a webhook signed as Standard Webhooks or through Apprise, and the heartbeat."""
 
 import base64
 import hmac
 import json
 import logging
 import os
-import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
+from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.secrets import reveal
-from quantab_platform.errors import InputError, QuantabError
+from quantab_platform.errors import InputError
+from quantab_platform.monitoring.alerts.attempt import DeliveryError, hold_back_logs, is_refusal
+from quantab_platform.monitoring.alerts.notifier import notify
+from quantab_platform.store.monitor.alerts import Progress
 from quantab_platform.version import __version__
 
 log = logging.getLogger(__name__)
@@ -26,12 +24,6 @@ log = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 10
 
 _SECRET_PREFIX = "whsec_"
-_TALKATIVE = ("apprise", "urllib3", "requests", "oauthlib")
-_held_back: ContextVar[list[str] | None] = ContextVar("quantab_held_back_logs", default=None)
-
-
-class DeliveryError(QuantabError):
-    """A message that did not arrive. The text holds no part of the URL."""
 
 
 class Heartbeat:
@@ -50,7 +42,8 @@ class Heartbeat:
             log.warning("Could not send the heartbeat. %s", error)
 
 
-def send(destination: Destination, message_id: str, payload: Mapping[str, Any]) -> None:
+def send(destination: Destination, message_id: str, payload: Mapping[str, Any], progress: Progress) -> None:
+    """Make one attempt. Whether or not it fails, `progress` gains what later ones need to know."""
     try:
         url = reveal(destination.url, os.environ)
         secret = destination.secret and reveal(destination.secret, os.environ)
@@ -59,7 +52,7 @@ def send(destination: Destination, message_id: str, payload: Mapping[str, Any]) 
     if _is_http(url):
         _post_webhook(url, secret, message_id, payload)
     else:
-        _notify(url, payload)
+        notify(url, payload, progress)
 
 
 def _is_http(url: str) -> bool:
@@ -71,7 +64,7 @@ def _request(method: str, url: str, body: bytes | None = None, **headers: str) -
     import requests
 
     headers = {"user-agent": f"quantab/{__version__}", **headers}
-    with _hold_back_logs():
+    with hold_back_logs():
         try:
             with requests.request(
                 method,
@@ -82,18 +75,34 @@ def _request(method: str, url: str, body: bytes | None = None, **headers: str) -
                 allow_redirects=False,
                 stream=True,
             ) as response:
-                status = response.status_code
+                status, retry_after = response.status_code, response.headers.get("retry-after", "0")
         except requests.Timeout:
             raise DeliveryError(f"No answer came within {TIMEOUT_SECONDS} seconds.") from None
         except requests.exceptions.SSLError:
             raise DeliveryError("The secure connection failed. Check the receiver's certificate.") from None
         except ValueError:
             # Ahead of OSError, as requests reports a malformed URL with an error that is both.
-            raise DeliveryError("The URL is malformed.") from None
+            raise DeliveryError("The URL is malformed.", refused=True) from None
         except OSError:
             raise DeliveryError("Could not connect.") from None
     if not 200 <= status < 300:
-        raise DeliveryError(f"The receiver answered with HTTP {status}.")
+        raise DeliveryError(
+            f"The receiver answered with HTTP {status}.",
+            refused=is_refusal(status),
+            gone=status == HTTPStatus.GONE,
+            wait_seconds=_seconds(retry_after),
+        )
+
+
+def _seconds(retry_after: str) -> float:
+    """The wait that a Retry-After header asks for, as seconds or as a date. One that is garbled asks none."""
+    from urllib3 import Retry
+    from urllib3.exceptions import InvalidHeader
+
+    try:
+        return Retry().parse_retry_after(retry_after)
+    except (InvalidHeader, ValueError, OverflowError):
+        return 0
 
 
 def _post_webhook(url: str, secret: str | None, message_id: str, payload: Mapping[str, Any]) -> None:
@@ -102,68 +111,21 @@ def _post_webhook(url: str, secret: str | None, message_id: str, payload: Mappin
     timestamp = str(int(time.time()))
     headers = {"content-type": "application/json", "webhook-id": message_id, "webhook-timestamp": timestamp}
     if secret:
-        digest = hmac.digest(_signing_key(secret), f"{message_id}.{timestamp}.".encode() + body, "sha256")
-        headers["webhook-signature"] = f"v1,{base64.b64encode(digest).decode()}"
+        signed = f"{message_id}.{timestamp}.".encode() + body
+        digests = (hmac.digest(key, signed, "sha256") for key in _signing_keys(secret))
+        headers["webhook-signature"] = " ".join(f"v1,{base64.b64encode(each).decode()}" for each in digests)
     _request("POST", url, body, **headers)
 
 
-def _signing_key(secret: str) -> bytes:
-    if not secret.startswith(_SECRET_PREFIX):
-        return secret.encode()
+def _signing_keys(secret: str) -> list[bytes]:
+    """The keys that a receiver may take the secret for. It accepts a message if one signature is right.
+
+    The standard's libraries decode base64 with or without the prefix, and a plain HMAC uses the text itself.
+    """
+    keys = [] if secret.startswith(_SECRET_PREFIX) else [secret.encode()]
     encoded = secret.removeprefix(_SECRET_PREFIX).strip().rstrip("=")
-    try:
-        return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
-    except ValueError:
-        raise DeliveryError(f"What follows {_SECRET_PREFIX} in the secret must be base64.") from None
-
-
-def _notify(url: str, payload: Mapping[str, Any]) -> None:
-    import apprise
-
-    alert = payload["data"]
-    kind = {"alert.opened": apprise.NotifyType.FAILURE, "alert.resolved": apprise.NotifyType.SUCCESS}.get(
-        payload["type"], apprise.NotifyType.INFO
-    )
-    with _hold_back_logs() as logs:
-        # Without async_mode, Apprise sends in this thread, where its logs are held back.
-        notifier = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, app_id="quantab"))
-        try:
-            added = notifier.add(url)
-            sent = added and notifier.notify(
-                title=alert["title"],
-                body=alert["message"],
-                notify_type=kind,
-                body_format=apprise.NotifyFormat.TEXT,
-            )
-        except Exception as error:  # noqa: BLE001 - a plugin may raise anything, with the URL in its text
-            raise DeliveryError(f"Apprise failed with {type(error).__name__}.") from None
-    if not added:
-        raise DeliveryError("Apprise cannot use the URL. Check its scheme and tokens.")
-    if not sent:
-        status = re.search(r"error=(\d{3})\b", " ".join(logs))
-        raise DeliveryError(
-            f"The service answered with HTTP {status[1]}."
-            if status
-            else "Apprise could not reach the service."
-        )
-
-
-@contextmanager
-def _hold_back_logs() -> Iterator[list[str]]:
-    """Collect what the libraries log in this thread. The host's own use of them is logged as before."""
-    for name, logger in list(logging.root.manager.loggerDict.items()):
-        if name.startswith(_TALKATIVE) and isinstance(logger, logging.Logger):
-            logger.addFilter(_unless_sending)
-    logs: list[str] = []
-    token = _held_back.set(logs)
-    try:
-        yield logs
-    finally:
-        _held_back.reset(token)
-
-
-def _unless_sending(record: logging.LogRecord) -> bool:
-    logs = _held_back.get()
-    if logs is not None and record.levelno >= logging.WARNING:
-        logs.append(record.getMessage())
-    return logs is None
+    with suppress(ValueError):
+        keys.append(base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True))
+    if not any(keys):
+        raise DeliveryError(f"What follows {_SECRET_PREFIX} in the secret must be base64.", refused=True)
+    return list(filter(None, keys))

@@ -11,11 +11,12 @@ from quantab_platform.errors import NotFoundError
 from quantab_platform.guardrails.look import BREACH
 from quantab_platform.monitoring import breaches
 from quantab_platform.monitoring.alerts import outbox, senders
+from quantab_platform.monitoring.alerts.attempt import DeliveryError
 from quantab_platform.monitoring.jobs.service import check_listing
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.monitor import alerts
-from quantab_platform.store.monitor.alerts import Alert
+from quantab_platform.store.monitor.alerts import Alert, Progress
 
 _LARGEST_ID = 2**63 - 1
 
@@ -72,9 +73,10 @@ class Alerts:
 
     def _try(self, destination: Destination) -> Trial:
         data = {"kind": "test", "title": "Test from quantab", "message": f"Alerts reach {destination.name}."}
+        message_id, payload = outbox.new_message("alert.test", self._store.now(), data)
         try:
-            senders.send(destination, *outbox.new_message("alert.test", self._store.now(), data))
-        except senders.DeliveryError as error:
+            senders.send(destination, message_id, payload, Progress(incident=message_id))
+        except DeliveryError as error:
             return Trial(destination.name, str(error))
         return Trial(destination.name, None)
 

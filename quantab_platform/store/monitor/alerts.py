@@ -1,7 +1,7 @@
 """Alerts, and the outbox of messages that announce them."""
 
 from collections import defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -24,11 +24,27 @@ class Cause:
     details: dict[str, Any]
 
 
+@dataclass(kw_only=True)
+class Progress:
+    """What the attempts at one message have learnt. It holds no part of the destination's URL."""
+
+    # Digests of the targets that have the message, such as one of a URL's channels.
+    reached: list[str] = field(default_factory=list)
+    # For an incident service: the key that we gave the incident, and the ids that the service gave it.
+    incident: str = ""
+    incident_ids: dict[str, Any] = field(default_factory=dict)
+    # When the present run of refusals began.
+    refused_us: int | None = None
+    # The pause that the receiver last asked for.
+    wait_seconds: float = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Delivery(Document):
     """One message for one destination. `due_at` is None once it was delivered or given up."""
 
     id: int
+    alert_id: int
     destination: str
     message_id: str
     payload: dict[str, Any]
@@ -36,8 +52,12 @@ class Delivery(Document):
     delivered_at: datetime | None
     due_at: datetime | None
     error: str | None
+    progress: Progress
 
-    json_names: ClassVar = {"id": None, "message_id": None, "payload": None, "due_at": "next_attempt_at"}
+    json_names: ClassVar = {
+        **dict.fromkeys(("id", "alert_id", "message_id", "payload", "progress")),
+        "due_at": "next_attempt_at",
+    }
 
     @property
     def state(self) -> str:
@@ -116,7 +136,7 @@ def find(
     if rows:
         of_these = deliveries.c.alert_id.in_(query.with_only_columns(alerts.c.id))
         for row in connection.execute(select(deliveries).where(of_these).order_by(deliveries.c.id)):
-            sent[row.alert_id].append(Delivery(**_fields(Delivery, row)))
+            sent[row.alert_id].append(_delivery(row))
     return [Alert(**_fields(Alert, row), deliveries=tuple(sent[row.id])) for row in rows]
 
 
@@ -143,7 +163,14 @@ def pending(connection: Connection) -> list[Delivery]:
     )
     query = select(deliveries).where(deliveries.c.due_us.is_not(None), ~overtakes)
     rows = connection.execute(query.order_by(deliveries.c.due_us, deliveries.c.id))
-    return [Delivery(**_fields(Delivery, row)) for row in rows]
+    return list(map(_delivery, rows))
+
+
+def opening(connection: Connection, delivery: Delivery) -> Delivery:
+    """The first message about the same alert to the same destination, which may be this one."""
+    same = (deliveries.c.alert_id == delivery.alert_id) & (deliveries.c.destination == delivery.destination)
+    query = select(deliveries).where(same).order_by(deliveries.c.id).limit(1)
+    return _delivery(connection.execute(query).one())
 
 
 def begin_attempt(connection: Connection, delivery: Delivery, until: datetime) -> None:
@@ -153,14 +180,19 @@ def begin_attempt(connection: Connection, delivery: Delivery, until: datetime) -
 
 
 def mark_delivered(connection: Connection, delivery: Delivery, at: datetime) -> None:
-    values = {"due_us": None, "delivered_us": to_us(at), "error": None}
+    values = {"due_us": None, "delivered_us": to_us(at), "error": None, "progress": vars(delivery.progress)}
     connection.execute(update(deliveries).where(deliveries.c.id == delivery.id), values)
 
 
 def mark_failed(connection: Connection, delivery: Delivery, error: str, retry_at: datetime | None) -> None:
     undelivered = (deliveries.c.id == delivery.id) & deliveries.c.delivered_us.is_(None)
-    values = {"due_us": retry_at and to_us(retry_at), "error": error}
+    values = {"due_us": retry_at and to_us(retry_at), "error": error, "progress": vars(delivery.progress)}
     connection.execute(update(deliveries).where(undelivered), values)
+
+
+def _delivery(row: Row[Any]) -> Delivery:
+    cells = _fields(Delivery, row)
+    return Delivery(progress=Progress(**cells.pop("progress")), **cells)
 
 
 def _fields(record: type, row: Row[Any]) -> dict[str, Any]:
@@ -169,4 +201,4 @@ def _fields(record: type, row: Row[Any]) -> dict[str, Any]:
     for name in row._fields:
         if name.endswith("_us"):
             cells[f"{name.removesuffix('_us')}_at"] = None if cells[name] is None else from_us(cells[name])
-    return {field.name: cells[field.name] for field in fields(record) if field.name in cells}
+    return {each.name: cells[each.name] for each in fields(record) if each.name in cells}

@@ -3,6 +3,8 @@
 import base64
 import logging
 import threading
+import time
+from email.utils import formatdate
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
@@ -109,6 +111,82 @@ def test_messages_for_a_removed_destination_are_cancelled(platform, receiver):
     assert [each.state for each in platform.alerts.get(1).deliveries] == ["cancelled"]
 
 
+def test_a_receiver_that_is_gone_is_left_alone_and_the_others_get_its_alert(platform, receiver):
+    for name in ("old", "other"):
+        add_destination(platform.store, name, f"{receiver.url}/{name}")
+    receiver.start().answer = lambda path, _: (410 if path == "/old" else 200, b"")
+    watched = breached(platform, notify=["old"])
+    assert [watched.tick().undelivered for _ in range(3)] == [0, 0, 0]
+    assert [(each.path, each.json["data"]["id"]) for each in receiver.requests] == [
+        ("/old", 1),
+        ("/other", 1),
+    ]
+    assert [each.state for each in platform.alerts.get(1).deliveries] == ["cancelled", "delivered"]
+    problem = "Alerts are not reaching old. The receiver answered with HTTP 410. The message was given up."
+    assert problem in platform.status().problems
+    platform.alerts.acknowledge(1)
+    assert problem not in platform.status().problems
+
+
+@on_sqlite
+@pytest.mark.parametrize("scheme", ["http", "json"])
+@pytest.mark.parametrize(
+    ("statuses", "state"),
+    [
+        ([410], "cancelled"),
+        ([400, 404, 413], "cancelled"),
+        ([401, 401, 200], "delivered"),
+        ([503, 503, 503, 404, 404], "pending"),
+        ([404, 404, 500, 404], "pending"),
+        ([429, 408, 429, 408], "pending"),
+    ],
+)
+def test_only_a_day_of_refusals_ends_the_retries(platform, clock, receiver, scheme, statuses, state):
+    add_destination(platform.store, "ops", f"{scheme}://{receiver.start().address}")
+    breached(platform)
+    for receiver.status in statuses:
+        outbox.deliver(platform.store, "ops")
+        clock.advance(12 * HOUR)
+    assert [(each.state, each.attempts) for each in platform.alerts.get(1).deliveries] == [
+        (state, len(statuses))
+    ]
+
+
+@on_sqlite
+def test_a_refused_message_holds_up_no_other(platform, receiver):
+    add_destination(platform.store, "ops", receiver.start().url)
+    receiver.answer = lambda _, body: (400 if b"first" in body else 200, b"")
+    breached(platform, key="first")
+    breached(platform, key="second")
+    assert outbox.deliver(platform.store, "ops", eager=True) == 1
+    assert [each.status for each in receiver.requests] == [400, 200]
+
+
+@on_sqlite
+@pytest.mark.parametrize(("header", "seconds"), [("1200", 1200), ("9" * 400, 3600), ("tomorrow", 3600)])
+def test_retry_after_pauses_the_whole_destination(platform, clock, receiver, header, seconds):
+    add_destination(platform.store, "ops", receiver.start().url)
+    receiver.headers["retry-after"] = header.replace(
+        "tomorrow", formatdate(time.time() + 86_400, usegmt=True)
+    )
+    receiver.status = 429
+    breached(platform, key="first")
+    outbox.deliver(platform.store, "ops")
+    receiver.status = 200
+    watched = breached(platform, key="second")
+    assert [watched.tick(wait * SECOND).delivered for wait in (1, seconds - 2, 1)] == [0, 0, 2]
+
+
+@on_sqlite
+def test_a_garbled_retry_after_is_ignored(platform, receiver):
+    add_destination(platform.store, "ops", receiver.start().url)
+    receiver.status, receiver.headers["retry-after"] = 503, "soon"
+    watched = breached(platform)
+    assert watched.tick().undelivered == 1
+    receiver.status = 200
+    assert watched.tick(SECOND).delivered == 1
+
+
 @on_sqlite
 def test_apprise_carries_the_alert_and_is_retried(platform, receiver):
     add_destination(platform.store, "chat", f"json://{receiver.address}/chat")
@@ -165,6 +243,16 @@ def test_a_plain_secret_is_the_key_itself_and_a_garbled_one_is_named(platform, r
     assert errors == {"plain": None, "garbled": "What follows whsec_ in the secret must be base64."}
     (request,) = receiver.requests
     assert Webhook(b"open sesame").verify(request.body, request.headers)["type"] == "alert.test"
+
+
+@on_sqlite
+@pytest.mark.parametrize("secret", [SECRET.removeprefix("whsec_"), SECRET[6:].rstrip("="), "0123abcd" * 8])
+def test_a_base64_secret_without_its_prefix_verifies_decoded_and_as_text(platform, receiver, secret):
+    add_destination(platform.store, "ops", receiver.start().url, secret)
+    platform.alerts.test()
+    (request,) = receiver.requests
+    for key in (secret, f"whsec_{secret}", secret.encode()):
+        assert Webhook(key).verify(request.body, request.headers)["type"] == "alert.test"
 
 
 @on_sqlite
