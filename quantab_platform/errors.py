@@ -32,6 +32,10 @@ class StoreUnavailableError(StoreError):
     """The database is down, locked, full or read-only. The same call may work later."""
 
 
+class StoreLockedError(StoreUnavailableError):
+    """Another program held a lock on the store or a warehouse for longer than we wait."""
+
+
 @contextmanager
 def writing(path: object) -> Iterator[None]:
     """Turn a failure to write an operator's file into plain words."""

@@ -7,6 +7,7 @@ from datetime import timedelta
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import save
 from quantab_platform.domain.times import parse_duration
+from quantab_platform.errors import StoreLockedError
 from quantab_platform.guardrails.gate import Gate, decide
 from quantab_platform.guardrails.look import evaluate
 from quantab_platform.monitoring import breaches
@@ -23,8 +24,14 @@ def check(store: Store, key: str, wait: str | timedelta | None = None) -> Gate:
     """Take a look and act on it as the monitor would. With `wait`, look again until it is decided."""
     deadline = time.monotonic() + (parse_duration(wait).total_seconds() if wait else 0)
     while True:
-        seen = _inputs(store, key)
-        gate = decide(_look(store, key))
+        try:
+            seen = _inputs(store, key)
+            gate = decide(_look(store, key))
+        except StoreLockedError:
+            # The failure came after a wait for the lock, so there is no need to pause.
+            if time.monotonic() >= deadline:
+                raise
+            continue
         look = gate.analysis
         if (
             gate.decision != "undecided"

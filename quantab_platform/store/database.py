@@ -1,6 +1,7 @@
 """The store: snapshots to read from, and numbered commits that writers take turns at."""
 
 import os
+import shutil
 import sqlite3
 import sys
 import time
@@ -10,19 +11,22 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.times import to_us
-from quantab_platform.errors import StoreUnavailableError
-from quantab_platform.store import engines, migrate
+from quantab_platform.errors import StoreLockedError, StoreUnavailableError
+from quantab_platform.store import engines, migrate, postgres
 from quantab_platform.store.bulk import driver
-from quantab_platform.store.tables import counter
+from quantab_platform.store.tables import counter, probes
 
 Clock = Callable[[], datetime]
 
 _POLL_SECONDS = 0.001
 _READER_WAIT_MS = 1_000
+# As much as the largest upload.
+_ROOM_BYTES = 4 << 20
 _CHANGING = ("has_tombstones", "last_serial", "last_user_key")
 _NEXT_COMMIT = (
     counter.update()
@@ -73,6 +77,7 @@ class Store:
         self.path = engines.sqlite_path(self.engine.url)
         self.where = engines.describe(self.engine.url)
         self._checked = False
+        self._write_failed = False
 
     def _open(self, database: str | sa.URL) -> sa.Engine:
         url = engines.parse_url(database) if isinstance(database, str) else database
@@ -100,13 +105,33 @@ class Store:
     def write(self, *, create: bool = False) -> Iterator[Commit]:
         """The next commit: durable when the block ends, and rolled back whole if it raises."""
         self.require(create=create)
-        with write_turn(self.path), self._transaction(writing=True) as connection:
-            found = connection.execute(_NEXT_COMMIT).one()
-            commit = Commit(connection, self.now(), *found)
-            yield commit
-            counts = {name: getattr(commit, name) for name in _CHANGING}
-            if any(count != getattr(found, name) for name, count in counts.items()):
-                connection.execute(_SAVE_COUNTER, counts)
+        try:
+            with write_turn(self.path), self._transaction(writing=True) as connection:
+                found = _next_commit(connection)
+                commit = Commit(connection, self.now(), *found)
+                yield commit
+                counts = {name: getattr(commit, name) for name in _CHANGING}
+                if any(count != getattr(found, name) for name, count in counts.items()):
+                    connection.execute(_SAVE_COUNTER, counts)
+        except StoreUnavailableError:
+            self._write_failed = True
+            raise
+
+    def probe(self) -> None:
+        """Fail as a write would now, by making a commit that changes nothing.
+
+        A small commit can fit where no upload does, so after any failure this one has to find room.
+        """
+        with self.write() as commit:
+            if self.path and shutil.disk_usage(self.path.parent).free < _ROOM_BYTES:
+                raise StoreUnavailableError(
+                    f"The disk of the store at {self.where} is full. Free some space."
+                )
+            if doubtful := self._write_failed:
+                commit.connection.execute(probes.insert(), {"ballast": os.urandom(_ROOM_BYTES)})
+                commit.connection.execute(probes.delete())
+        if doubtful:
+            self._write_failed = False
 
     def require(self, *, create: bool = False) -> None:
         """Fail unless a store of this release is there. With `create`, a missing one is made."""
@@ -153,18 +178,20 @@ class Store:
     @contextmanager
     def _transaction(self, *, writing: bool) -> Iterator[sa.Connection]:
         with self._explained(), self.engine.connect() as connection:
-            postgres = connection.dialect.name == "postgresql"
-            if postgres:
+            is_postgres = connection.dialect.name == "postgresql"
+            if is_postgres:
                 connection.execution_options(
                     isolation_level="READ COMMITTED" if writing else "REPEATABLE READ"
                 )
             with connection.begin():
-                if not postgres:
+                if is_postgres:
+                    # A writer waits twice, in `_next_commit`.
+                    wait = engines.LOCK_WAIT_SECONDS / (2 if writing else 1)
+                    postgres.limit_waits(driver(connection), wait, writing=writing)
+                else:
                     # The driver sends no BEGIN before a SELECT, and a host's Engine may have sent a weak one.
                     driver(connection).rollback()
                     driver(connection).execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                elif writing:
-                    driver(connection).execute(f"SET LOCAL lock_timeout = '{engines.LOCK_WAIT_SECONDS}s'")
                 yield connection
 
     @contextmanager
@@ -175,6 +202,19 @@ class Store:
             if (explained := engines.explain(error, self.engine.url)) is None:
                 raise
             raise explained from error
+
+
+def _next_commit(connection: sa.Connection) -> sa.Row[*tuple[Any, ...]]:
+    """Lock the counter's row. On PostgreSQL, a holder that froze is ended halfway through the wait."""
+    try:
+        return connection.execute(_NEXT_COMMIT).one()
+    except sa.exc.OperationalError as error:
+        if not postgres.is_lock_timeout(error.orig):
+            raise
+    driver(connection).rollback()
+    postgres.limit_waits(driver(connection), engines.LOCK_WAIT_SECONDS / 2, writing=True)
+    postgres.end_frozen_writer(driver(connection), engines.LOCK_WAIT_SECONDS / 3)
+    return connection.execute(_NEXT_COMMIT).one()
 
 
 @contextmanager
@@ -205,7 +245,7 @@ def _locked(database: Path, suffix: str, deadline: float) -> Iterator[None]:
     try:
         while not _set_lock(descriptor, held=True):
             if time.monotonic() > deadline:
-                raise StoreUnavailableError(
+                raise StoreLockedError(
                     f"The store is locked: another quantab process has been writing to {database} "
                     f"for {engines.LOCK_WAIT_SECONDS} seconds. Try again when it has finished."
                 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from quantab_platform.errors import StoreError
+from quantab_platform.store.engines import require_unicode
 
 VERSION_TABLE = "quantab_alembic_version"
 _ADVISORY_LOCK = int.from_bytes(b"quantab")
@@ -64,9 +65,13 @@ def upgrade(connection: sa.Connection, where: str, target: str = "head") -> str 
     from alembic.config import Config
 
     if connection.dialect.name == "postgresql":
+        # A migration may compute for long between two statements.
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
     found = current(connection)
     _refuse_newer(found, where)
+    if found is None:
+        require_unicode(connection)
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(folder()).replace("%", "%%"))
     with _ALEMBIC:

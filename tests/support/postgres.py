@@ -6,9 +6,13 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+
+from tests.support.receiver import eventually
+from tests.support.services import require
 
 PASSWORD = "s3cret-pg-password"
 
@@ -24,6 +28,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Postgres:
@@ -82,14 +91,33 @@ class Postgres:
     def url(self, database="postgres"):
         return f"postgresql://quantab:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def create_database(self):
+    def create_database(self, encoding="UTF8"):
         """The URL of a new, empty database."""
         name = f"test_{next(self._numbers)}"
-        self._execute(f"CREATE DATABASE {name}")
+        self._execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
         return self.url(name)
 
     def drop_database(self, url):
         self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    @contextmanager
+    def pooled(self, url):
+        """The URL of a database through PgBouncer, whose transactions take turns on few connections."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+        require(program, "PgBouncer")
+        port = free_port()
+        (self._folder / "users.txt").write_text(f'"quantab" "{PASSWORD}"')
+        (self._folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users.txt\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=self._folder, user=self._user) as pooler:
+            try:
+                eventually(lambda: _listens(port))
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
 
     def _execute(self, statement):
         with psycopg.connect(self.url(), autocommit=True) as connection:

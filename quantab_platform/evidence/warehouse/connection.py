@@ -11,9 +11,16 @@ import sqlalchemy as sa
 from quantab_platform.domain.secrets import reveal, scrub
 from quantab_platform.domain.source import Source
 from quantab_platform.domain.text import printable
-from quantab_platform.errors import InputError, QuantabError, StoreUnavailableError, UnsupportedError
+from quantab_platform.errors import (
+    InputError,
+    QuantabError,
+    StoreLockedError,
+    StoreUnavailableError,
+    UnsupportedError,
+)
 from quantab_platform.evidence.warehouse.dialects import DIALECTS, ColumnKind, Dialect, Query
 from quantab_platform.store.engines import parse_url
+from quantab_platform.store.postgres import is_lock_timeout
 
 MAX_ROWS = 5_000_000
 
@@ -129,6 +136,11 @@ def _explained(source: Source, url: sa.URL, subject: str = "its tables") -> Iter
 
 def _failure(source: Source, url: sa.URL, subject: str, error: Exception) -> QuantabError:
     detail = _detail(error, url)
+    if is_lock_timeout(getattr(error, "orig", None)):
+        return StoreLockedError(
+            f"The source {source.name!r} cannot read {subject}: another program holds a lock there. "
+            "Try again when that has finished."
+        )
     if isinstance(error, sa.exc.ProgrammingError | sa.exc.DataError | sa.exc.NotSupportedError):
         return InputError(
             f"The source {source.name!r} cannot read {subject}: {detail}. Check the names in its config "

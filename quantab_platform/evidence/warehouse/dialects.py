@@ -9,6 +9,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+from quantab_platform.store import postgres
+
 Expression: TypeAlias = sa.ColumnElement[Any]
 Query: TypeAlias = sa.Select[*tuple[Any, ...]]
 ColumnKind: TypeAlias = Literal["text", "number", "naive time", "zoned time", "other"]
@@ -34,11 +36,16 @@ def _trino_arguments(url: sa.URL) -> dict[str, Any]:
     return {"timezone": "UTC", "http_scheme": scheme}
 
 
+def _unless_set(timeout: str, value: str) -> str:
+    """SQL that sets a timeout for the transaction, unless the server, the role or the URL has one."""
+    return f"SELECT set_config('{timeout}', '{value}', true) WHERE current_setting('{timeout}') = '0'"
+
+
 # Sessions run in UTC, which makes a time without a zone mean what it does in a file.
 DIALECTS = {
     "postgresql": Dialect(
         install="Start the URL with postgresql:// to use the driver that comes with quantab.",
-        connect_arguments=lambda url: {"connect_timeout": url.query.get("connect_timeout", 10)},
+        connect_arguments=lambda url: postgres.connect_arguments(url, prepare_threshold=None),
         options={"isolation_level": "REPEATABLE READ", "postgresql_readonly": True},
         settings=(
             "SET LOCAL TIME ZONE 'UTC'",
@@ -47,6 +54,10 @@ DIALECTS = {
             "SET LOCAL jit = off",
             # A new experiment is missing from the planner's statistics, so it expects next to no users.
             "SET LOCAL enable_nestloop = off",
+            _unless_set("lock_timeout", "5s"),
+            # By then its job has been given up. And a frozen reader's locks would hold up the tables' owner.
+            _unless_set("statement_timeout", "2h"),
+            _unless_set("idle_in_transaction_session_timeout", "2h"),
         ),
         kinds={
             **dict.fromkeys(("25", "1043"), "text"),

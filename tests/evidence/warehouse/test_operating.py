@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import polars as pl
@@ -203,6 +204,35 @@ class TestOnPostgres:
 
         with pytest.raises(QuantabError, match="read-only transaction"):
             twins.remote.analyze(KEY)
+
+    def test_a_locked_table_ends_a_check_at_its_deadline_and_not_before(self, twins):
+        fill(twins, Scenario(users=50))
+        register(twins.remote, f"{twins.lake.url}?options=-c lock_timeout=20")
+
+        with ThreadPoolExecutor(1) as pool, twins.lake.engine.connect() as loader:
+            loader.exec_driver_sql("LOCK TABLE events")
+            patient = pool.submit(twins.remote.check, KEY, wait="10m")
+            with pytest.raises(
+                StoreUnavailableError, match="the table 'events': another program holds a lock"
+            ):
+                twins.remote.check(KEY, wait="1s")
+            assert not patient.done()
+        assert patient.result().decision == "undecided"
+
+    def test_every_wait_has_a_limit_by_default(self, twins):
+        fill(twins, Scenario(users=50))
+        limits = ("lock_timeout", "statement_timeout", "idle_in_transaction_session_timeout")
+        self.filtered_by(twins, " AND ".join(f"current_setting('{name}') <> '0'" for name in limits))
+
+        assert twins.remote.analyze(KEY).results[0].control.events > 0
+
+    def test_a_source_may_be_behind_a_pooler(self, twins, postgres):
+        fill(twins, Scenario(users=50))
+        direct = twins.remote.analyze(KEY).results
+
+        with postgres.pooled(twins.lake.url) as url:
+            register(twins.remote, url)
+            assert [twins.remote.analyze(KEY).results for _ in range(2)] == [direct] * 2
 
     def test_a_connection_lost_midway_fails_the_job_until_the_source_is_back(self, twins):
         fill(twins, Scenario(users=50))
