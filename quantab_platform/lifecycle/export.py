@@ -1,6 +1,7 @@
 """All events and exposures, as files that `ingest` reads back."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -65,7 +66,9 @@ def export(
                         for stream in streams.listing(connection, kind)
                         for page in transfer.file_rows(connection, stream)
                     )
-                    count, fields = _write_lines(pages, Path(scratch, f"{kind}.jsonl"), advance)
+                    # If the write fails, the cursor has to close before its connection does.
+                    with closing(pages):
+                        count, fields = _write_lines(pages, Path(scratch, f"{kind}.jsonl"), advance)
                     if count:
                         dimensions = tuple(sorted(fields.difference(_FIELDS[kind])))
                         files.append(ExportedFile(kind=kind, path=path, rows=count, dimensions=dimensions))

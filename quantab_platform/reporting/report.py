@@ -1,7 +1,10 @@
 """Building a report, and the files that it can be written as."""
 
 import json
+import os
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from quantab_platform.analysis.model import Request
 from quantab_platform.analysis.run import compute, save
@@ -34,7 +37,22 @@ class Report(ReportContent):
         """Write in the given format, or in the one that the file's extension names."""
         content = self.render(format_for(path, format))
         with writing(path):
-            Path(path).write_bytes(content)
+            _replace(Path(path), content)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Write the file whole or not at all, so that a full disk costs no earlier report."""
+    target = path.resolve()
+    if path.exists() and not (target.is_file() and os.access(target.parent, os.W_OK)):
+        # A pipe or a device cannot be replaced, nor can a file in another's folder.
+        path.write_bytes(content)
+        return
+    with TemporaryDirectory(prefix=".report-", dir=target.parent) as scratch:
+        partial = Path(scratch, "report")
+        partial.write_bytes(content)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
 
 
 def format_for(path: str | Path | None, format: str | None = None) -> str:

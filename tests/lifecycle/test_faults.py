@@ -10,11 +10,12 @@ import pytest
 import sqlalchemy as sa
 
 from quantab_platform import Platform
-from quantab_platform.errors import StoreError, StoreUnavailableError
+from quantab_platform.errors import InputError, StoreError, StoreUnavailableError, UnsupportedError
 from quantab_platform.store import engines
 from quantab_platform.store.database import write_turn
 from tests.benchmarks.harness import QUANTAB
 from tests.support.data import add_events
+from tests.support.monitored import Watched
 from tests.support.postgres import PASSWORD, free_port
 
 
@@ -29,6 +30,57 @@ def events_file(folder, count):
     lines = (f"u{row % 5000},load,{row},2026-03-02T00:00:00Z,e{row}\n" for row in range(count))
     (folder / "events.csv").write_text("user_id,metric,value,timestamp,event_id\n" + "".join(lines))
     return folder / "events.csv"
+
+
+def run_out_of_space(command, room):
+    """Run a command that can write no file past `room` bytes, and see it fail in one plain line."""
+
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    failed = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
+    assert (failed.returncode, "Traceback" in failed.stderr) == (1, False), failed.stderr
+    assert "space" in failed.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["export {}", "export {} --format jsonl", "db backup {}/backup.db", "db copy sqlite:///{}/copy.db"],
+)
+def test_a_copy_that_runs_out_of_space_leaves_nothing_in_the_way(sqlite_url, tmp_path, command):
+    with Platform(sqlite_url) as platform:
+        add_events(platform.store, "load", range(30_000), 1)
+    (folder := tmp_path / "out").mkdir()
+    command = [QUANTAB, "--db", sqlite_url, *command.format(folder).split()]
+    run_out_of_space(command, 600_000)
+    assert all(path.name.startswith("copy.db") for path in folder.iterdir())
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def test_a_report_that_runs_out_of_space_leaves_the_last_one(postgres_url, tmp_path):
+    with Platform(postgres_url) as platform:
+        platform.store.require(create=True)
+        Watched(platform).feed(20)
+        report = platform.report("test")
+    path = tmp_path / "report.html"
+    path.write_text("The last one")
+    path.chmod(0o640)
+    run_out_of_space([QUANTAB, "--db", postgres_url, "report", "test", "--out", path], 100)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["The last one"]
+
+    (link := tmp_path / "latest.html").symlink_to(path)
+    report.write(link)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (report.render(), 0o640)
+    with pytest.raises(InputError, match="No space left"):
+        report.write("/dev/full", "html")
+
+
+def test_a_sqlite_without_returning_is_refused_before_any_file_is_made(sqlite_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(UnsupportedError, match=r"needs 3\.35 or later"):
+        Platform(sqlite_url).db.upgrade()
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_full_database_says_so_and_recovers(sqlite_url):
@@ -46,12 +98,7 @@ def test_a_full_database_says_so_and_recovers(sqlite_url):
 def test_an_import_that_runs_out_of_space_can_be_completed(sqlite_url, tmp_path):
     command = [QUANTAB, "--db", sqlite_url, "ingest", "events", events_file(tmp_path, 120_000)]
 
-    def limit_files():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (6_000_000, 6_000_000))
-
-    failed = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
-    assert (failed.returncode, "space" in failed.stderr, "Traceback" in failed.stderr) == (1, True, False)
+    run_out_of_space(command, 6_000_000)
     assert stored_rows(sqlite_url) < 120_000
     subprocess.run(command, check=True, capture_output=True)
     assert stored_rows(sqlite_url) == 120_000
