@@ -1,12 +1,14 @@
 """The whole ASGI app: the collector in front, and behind it the pages, health, metrics and API docs."""
 
 import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from importlib.resources import files
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quantab_platform.errors import NotFoundError, QuantabError, StoreError
 from quantab_platform.platform import Platform
@@ -18,7 +20,18 @@ from quantab_platform.server.refusals import Limits, RefusedError, unavailable
 logger = logging.getLogger(__name__)
 
 
-def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
+@dataclass(frozen=True)
+class App:
+    """An ASGI app. `refresh` renews what it answers from while the store is down, as any request does."""
+
+    answer: ASGIApp
+    refresh: Callable[[], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.answer(scope, receive, send)
+
+
+def create_app(platform: Platform, limits: Limits | None = None) -> App:
     """An app to run, or to mount under any prefix. It needs no lifespan events, and runs no scheduler."""
     logging.getLogger("uvicorn.access").addFilter(hide_keys)
     collector = Collector(platform.store, limits or Limits())
@@ -26,14 +39,9 @@ def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
     async def require_read_key(request: Request) -> None:
         headers = dict(request.scope["headers"])
         credential = find_credential(headers, request.scope["query_string"])
-        if credential is not None:
-            try:
-                await collector.cache.refresh()
-            except RefusedError:
-                # `/metrics` matters most while the store is down, and no key can be revoked until it is back.
-                if credential.digest not in collector.cache.state.keys:
-                    raise
-        authorize(collector.cache.state, credential, "read", headers)
+        # `/metrics` matters most while the store is down.
+        state = await collector.cache.latest(credential.digest) if credential else collector.cache.state
+        authorize(state, credential, "read", headers)
 
     app = FastAPI(openapi_url=None, exception_handlers={QuantabError: _explain})
     app.include_router(_public_routes(collector))
@@ -43,7 +51,7 @@ def create_app(platform: Platform, limits: Limits | None = None) -> ASGIApp:
     def metrics() -> Response:
         return Response(generate_latest(collector.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return collector.wrap(app)
+    return App(collector.wrap(app), collector.cache.try_refresh)
 
 
 def _public_routes(collector: Collector) -> APIRouter:
@@ -56,7 +64,8 @@ def _public_routes(collector: Collector) -> APIRouter:
 
     @router.api_route("/readyz", methods=["GET", "HEAD"])
     async def readyz() -> dict[str, str]:
-        await collector.cache.refresh()
+        await collector.cache.require_writable()
+        await collector.cache.try_refresh()
         return {"status": "ok"}
 
     @router.get("/quantab.js")

@@ -92,7 +92,7 @@ def specification() -> Json:
     others = {
         "/quantab.js": _operation("The browser script.", "JavaScript."),
         "/healthz": _operation("Whether the process is alive.", "It is."),
-        "/readyz": _operation("Whether the store answers.", "It does.", 503),
+        "/readyz": _operation("Whether the store takes writes.", "It does.", 503),
         "/metrics": _operation(
             "Counters. Needs a read key.", "Prometheus text.", 401, 403, 503, keys=("bearer", "basic")
         ),

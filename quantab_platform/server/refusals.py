@@ -19,6 +19,7 @@ class Limits:
     nesting: int = 32
     upload_seconds: float = 30.0
     store_seconds: float = 10.0
+    stale_seconds: float = 2.0  # then the last good config is served: the browser script waits for 3
     # For all requests in progress together.
     open_requests: int = 4_096
     open_bytes: int = 64 * MIB

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 import threading
+from contextlib import suppress
 from typing import Any, cast
 
 import uvicorn
@@ -12,9 +14,13 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from quantab_platform.errors import InputError
+from quantab_platform.server.app import App
 
 HEAD_BYTES = 65_536
 _BACKLOG = 4_096
+# Room for every upload that `Limits` admits, and for idle connections. Many systems start with 1,024.
+_OPEN_FILES = 65_536
+_REFRESH_SECONDS = 5
 _GC_THRESHOLD = 20_000
 # Longer than a request waits for the store, and shorter than a service manager waits before it kills.
 _SHUTDOWN_SECONDS = 20
@@ -118,9 +124,12 @@ def create_server(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def run(app: ASGIApp, listener: socket.socket) -> None:
+def run(app: App, listener: socket.socket) -> None:
     """Serve until SIGTERM or Ctrl-C, finish the requests in flight, and return."""
+    _allow_open_files()
     server = create_server(app)
+    # Even a server that nobody has asked then has a recent config, should the store go down.
+    server.config.callback_notify, server.config.timeout_notify = app.refresh, _REFRESH_SECONDS
     if threading.current_thread() is threading.main_thread():
         # uvicorn raises the signal again when it has stopped, which would skip the caller's cleanup.
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -129,3 +138,14 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD)
     server.run([listener])
+
+
+def _allow_open_files() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):  # macOS has a lower limit that it does not report.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +14,7 @@ from sqlalchemy import Connection
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.errors import StoreError
 from quantab_platform.server.group_worker import GroupWorker
-from quantab_platform.server.refusals import Limits, unavailable
+from quantab_platform.server.refusals import Limits, RefusedError, unavailable
 from quantab_platform.store import definitions, keys
 from quantab_platform.store.database import Store
 from quantab_platform.store.keys import StoredKey
@@ -20,6 +22,9 @@ from quantab_platform.store.keys import StoredKey
 logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
+
+# Anyone may ask for a probe, so its outcome stands for this long.
+_PROBE_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +49,36 @@ class StoreCache:
         self._store = store
         self._limits = limits
         self._reader = GroupWorker("quantab-reader", self._read, limits.open_requests)
+        self._prober = GroupWorker("quantab-prober", self._probe, limits.open_requests)
         self._failing: GroupWorker[Any, Any] | None = None
+        # These two are on the monotonic clock.
+        self._reading_since: float | None = None
+        self._probed: tuple[float, StoreError | None] = (-_PROBE_SECONDS, None)
 
     async def refresh(self) -> CachedState:
         """The store as it is now. Concurrent callers share one query, so wrong keys cannot load it."""
         return await self.ask(self._reader, None)
+
+    async def latest(self, digest: str) -> CachedState:
+        """For the key with this digest: the store as it is now, or as it last was if it fails or is slow.
+
+        While the store is down nothing in it can change. A key that we do not know may be new, so it waits.
+        """
+        if digest not in self.state.keys:
+            return await self.refresh()
+        await self.try_refresh()
+        return self.state
+
+    async def try_refresh(self) -> None:
+        """Refresh if that is quick. Behind a query that hangs, nobody need wait again."""
+        now = time.monotonic()
+        left = (self._reading_since or now) + self._limits.stale_seconds - now
+        if left > 0:
+            with suppress(RefusedError, TimeoutError):
+                await asyncio.wait_for(self.refresh(), left)
+
+    async def require_writable(self) -> None:
+        await self.ask(self._prober, None)
 
     async def ask(self, worker: GroupWorker[Any, Answer], item: object, size: int = 1) -> Answer:
         """Wait for work on the store. If it fails or hangs, refuse the request, and log that once."""
@@ -67,11 +97,24 @@ class StoreCache:
         return answer
 
     def _read(self, callers: list[None]) -> list[CachedState]:
-        with self._store.read() as connection:
-            edition = keys.edition(connection)
-            if edition != self.state.edition:
-                self.state = _load(connection, edition)
+        self._reading_since = time.monotonic()
+        try:
+            with self._store.read() as connection:
+                edition = keys.edition(connection)
+                if edition != self.state.edition:
+                    self.state = _load(connection, edition)
+        finally:
+            self._reading_since = None
         return [self.state] * len(callers)
+
+    def _probe(self, callers: list[None]) -> list[StoreError | None]:
+        if time.monotonic() - self._probed[0] >= _PROBE_SECONDS:
+            try:
+                self._store.probe()
+                self._probed = time.monotonic(), None
+            except StoreError as error:
+                self._probed = time.monotonic(), error
+        return [self._probed[1]] * len(callers)
 
 
 def _load(connection: Connection, edition: int) -> CachedState:

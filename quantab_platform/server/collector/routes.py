@@ -87,9 +87,9 @@ class Collector:
         await _send(send, reply, extra)
 
     async def _look_up(self, route: Route, call: Call, receive: Receive) -> object:
-        """Check the key against the store as it is now, and give the decoded body if there is one."""
+        """Check the key against the latest known state, and give the decoded body if there is one."""
         if credential := route.find_key(call):
-            call.state = await self.cache.refresh()
+            call.state = await self.cache.latest(credential.digest)
         authorize(call.state, credential, None, call.headers)
         if route.method == "GET":
             return None

@@ -103,14 +103,10 @@ def test_it_recovers_by_itself_from_a_postgres_crash():
                 reply = call(server.url, "/v1/events", {"events": []}, key=key)
                 assert (reply.status, reply.headers["Retry-After"]) == (503, "2")
                 assert str(database.port) not in reply.json()["message"]
+                wait_until(lambda: call(server.url, "/readyz").status == 503)
                 paths = ("/healthz", "/metrics", "/readyz", "/v1/config", "/")
-                assert [call(server.url, path, key=reader).status for path in paths] == [
-                    200,
-                    200,
-                    503,
-                    503,
-                    503,
-                ]
+                statuses = [call(server.url, path, key=reader).status for path in paths]
+                assert statuses == [200, 200, 503, 200, 503]
                 database.start()
             await_more(load, 200)
             assert "The store is back" in server.log
