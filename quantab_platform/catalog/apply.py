@@ -4,6 +4,7 @@ A file is laid over the stored definitions, so that what operators did by comman
 wins. What it leaves out returns to the default if a file set it, and otherwise stays.
 """
 
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -34,9 +35,13 @@ from quantab_platform.store.definitions import Definition, Kind, Version
 Action = Literal["created", "updated", "removed", "unchanged"]
 
 MAX_BYTES = 1_000_000
+MAX_KEY_PARTS = 64
 APPLY_NOTE = "apply"
 # Coverage is here because its default, everyone, must never arrive unasked.
 _KEPT_UNLESS_GIVEN = ("coverage", *STEERED_FIELDS)
+# The parser's memory grows with the square of a dotted key's length.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_KEY_PARTS}}}".encode())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +128,11 @@ def _parse(path: Path) -> Table:
         raise InputError(f"{error.strerror}. Give the path of a TOML file of definitions.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"The file is larger than {MAX_BYTES:,} bytes. Split it, and apply each part.")
+    if found := _LONG_KEY.search(content):
+        line = content.count(b"\n", 0, found.start()) + 1
+        raise InputError(
+            f"Line {line:,} has a key of over {MAX_KEY_PARTS} dotted parts. Definitions need four."
+        )
     try:
         return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:

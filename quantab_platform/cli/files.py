@@ -7,6 +7,16 @@ import typer
 
 from quantab_platform.domain.batch import Reject
 
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OURS=THEIRS",
+        help="Read a field from another column, as in user_id=visitor or value=data.value. Repeatable.",
+    ),
+]
+RowPerUserOption = Annotated[
+    bool, typer.Option("--row-per-user", help="For a file without ids, in which no user has two rows.")
+]
 DateOrderOption = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     typer.Option(help="How to read dates like 03/04/2026, when the file leaves it open."),

@@ -34,7 +34,12 @@ SPACES = " \t\r\n\u00a0"
 NULL_WORDS = frozenset(
     {"NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "<NA>", "-", "undefined"}
 )
+# What a file's reader gives for a cell that has no text. No real cell can be it, since NUL is rejected.
+NOT_TEXT = "\0not text"
+# An epoch number in scientific notation that has too few digits to tell the second.
+ROUNDED_TIME = re.compile(r"\d([.,]\d{1,8})?[eE]\+?(0?9|1\d)")
 
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _NOT_STORABLE = re.compile("[\x00\ud800-\udfff]")
 _DECIMAL = re.compile(r"\d{1,20}(\.\d*)?([eE]\+?\d{1,2})?", re.ASCII)
 _ROUNDED_ID = re.compile(r"\d([.,]\d{1,14})?E\+[12]\d")
@@ -57,7 +62,7 @@ class Rule:
 
 def quoted(cell: object) -> str:
     """A cell for a message. Lists and objects are not shown: they may hold anything."""
-    if isinstance(cell, list | dict):
+    if isinstance(cell, list | dict) or cell == NOT_TEXT:
         return "(nested data)"
     text = "(a huge number)" if isinstance(cell, int) and abs(cell) > MAX_VALUE else str(cell)
     return f"'{printable(text[:_QUOTED_LENGTH])}{'…' if len(text) > _QUOTED_LENGTH else ''}'"
@@ -87,6 +92,8 @@ def _read_text(limit: int, cell: object) -> str | None:
     if len(text) > limit:
         raise UnreadableError(f"is longer than {limit:,} characters")
     if not text.isprintable() and _NOT_STORABLE.search(text):
+        if text == NOT_TEXT:
+            raise UnreadableError("is nested data, a boolean or an inexact number. Write it as text")
         raise UnreadableError("is not plain text in the expected encoding")
     return text or None
 
@@ -127,6 +134,10 @@ def _read_name(cell: object) -> str | None:
     return name
 
 
+def _read_variant(cell: object) -> str | None:
+    return _read_name(label_text(cell))
+
+
 def _read_label(cell: object) -> str | None:
     return _read_text(MAX_LABEL_LENGTH, label_text(cell))
 
@@ -143,7 +154,7 @@ def _read_value(cell: Any) -> float:
     if _is_blank(cell):
         raise UnreadableError("is missing")
     try:
-        value = math.nan if isinstance(cell, bool) else float(cell)
+        value = float(_BOOLEANS.get(cell.strip(SPACES).lower(), cell) if isinstance(cell, str) else cell)
     except (TypeError, ValueError):
         value = math.nan
     except OverflowError:
@@ -184,6 +195,8 @@ def standard_time_us(cell: object) -> int | None:
 
 
 def _read_time(earliest_us: int, latest_us: int, cell: object) -> int:
+    if isinstance(cell, str) and ROUNDED_TIME.fullmatch(cell):
+        raise UnreadableError(f"{quoted(cell)} was rounded, as by a spreadsheet. Export all of its digits")
     time_us = standard_time_us(cell)
     if time_us is None:
         raise UnreadableError(
@@ -213,6 +226,7 @@ def dimension_rule(name: str) -> Rule:
 ID = Rule(_read_id, partial(_is_clean_text, MAX_ID_LENGTH, banned=("E+",)))
 EVENT_ID = Rule(_read_event_id, _is_clean_event_ids)
 NAME = Rule(_read_name, partial(_is_clean_text, MAX_NAME_LENGTH))
+VARIANT = Rule(_read_variant, NAME.is_clean)
 VALUE = Rule(_read_value, _is_clean_values)
 _LABEL = Rule(_read_label, partial(_is_clean_text, MAX_LABEL_LENGTH))
 _PAGE = Rule(_read_page, partial(_is_clean_text, MAX_LABEL_LENGTH, banned=("?", "#")))

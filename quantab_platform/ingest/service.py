@@ -64,11 +64,12 @@ class Ingest:
         metric: str | Iterable[str] | None = None,
         dimensions: str | Iterable[str] = (),
         decimal: str | None = None,
+        row_per_user: bool = False,
         **options: Unpack[FileOptions],
     ) -> IngestReport:
         """Load events. Unreadable rows are counted and kept as rejects; an unreadable file raises."""
         own = {"metrics": _several(metric), "dimensions": _several(dimensions), "decimal": decimal}
-        return self._load("events", files, {**own, **options})
+        return self._load("events", files, {**own, "row_per_user": row_per_user, **options})
 
     def exposures(self, files: Paths, **options: Unpack[FileOptions]) -> IngestReport:
         """Load exposures, as `events` loads events."""

@@ -145,7 +145,7 @@ class Validator:
         columns = checker.rows.columns
         if self._kind == "events" and not ("experiment" in columns and "variant" in columns):
             return None
-        names, variants = checker.column("experiment", fields.NAME), checker.column("variant", fields.NAME)
+        names, variants = checker.column("experiment", fields.NAME), checker.column("variant", fields.VARIANT)
         if self._kind == "exposures":
             checker.require("experiment", names)
             checker.require("variant", variants)

@@ -173,6 +173,8 @@ def test_a_changed_secret_is_stored_and_reported_but_never_shown(apply, store):
         ("[sources.s]\nurl = 'env:U'\nevents.tabel = 'e'\nexposures.table = 'x'", "events: .*mean 'table'"),
         ("[metrics", "not valid TOML"),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("\n" + "a." * 40_000 + "a = 1", "Line 2 has a key of over 64", id="dotted"),
+        pytest.param("[" + """ "a\\"" . '' .""" * 9_000 + "a]", "key of over 64", id="dotted and quoted"),
         pytest.param("#" * (MAX_BYTES + 1), "larger than", id="large"),
         pytest.param(EXPERIMENT.encode("utf-16"), "Save it as UTF-8", id="utf-16"),
     ],

@@ -43,13 +43,13 @@ def check(*rows, kind="events", **options):
         ({"metric": ""}, "metric is missing"),
         ({"device": "x" * 1001}, "longer than 1,000"),
         ({"value": None}, "value is missing"),
-        ({"value": True}, "not a number"),
         ({"value": "slow"}, "not a number"),
         ({"value": {"ms": 3}}, "not a number"),
         ({"value": math.nan}, "not a number"),
         ({"value": -math.inf}, "infinite"),
         ({"value": 10**4000}, "too large"),
         ({"timestamp": "yesterday"}, "not a time"),
+        ({"timestamp": "1.79772E+12"}, "was rounded"),
         ({"timestamp": False}, "not a time"),
         ({"timestamp": 0}, "before 1980"),
         ({"timestamp": "2027-01-14T00:00:00Z"}, "in the future"),
@@ -62,6 +62,15 @@ def test_a_bad_row_is_rejected_with_its_reason_and_the_others_stay(change, reaso
     assert reject.line == 1
     assert reason in reject.reason
     assert len(checked.events) == 2
+
+
+def test_booleans_are_variants_and_values():
+    pairs = [(True, False), (False, True), ("b", "TRUE"), ("b", " false")]
+
+    checked = check(*(EVENT | {"experiment": "e", "variant": name, "value": value} for name, value in pairs))
+
+    assert checked.exposures.labels["variant"] == ["true", "false", "b", "b"]
+    assert checked.events.values == [0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,15 @@ import typer
 
 from quantab_platform.cli.common import ExitCode, JsonOption, finish, print_json, progress, say, warn
 from quantab_platform.cli.files import (
+    ColumnOption,
     DateOrderOption,
     DecimalOption,
     EncodingOption,
+    RowPerUserOption,
     SheetOption,
     reject_lines,
 )
+from quantab_platform.domain.text import parse_pairs
 
 app = typer.Typer()
 
@@ -32,6 +35,8 @@ def compare(
     value: Annotated[
         str | None, typer.Option(metavar="COL", help="The column of values, if not value.")
     ] = None,
+    column: ColumnOption = None,
+    row_per_user: RowPerUserOption = False,
     control: Annotated[
         str | None, typer.Option(metavar="NAME", help="The control, if not named control.")
     ] = None,
@@ -82,9 +87,11 @@ def compare(
 
     planned = comparison.plan(statistic or ["p90"], method or ())
     options = Options(alpha=alpha, horizon=horizon, cap=cap, step=step, resamples=resamples, seed=seed)
-    columns = {"user_id": user, "variant": variant, "value": value}
+    short = {"user_id": user, "variant": variant, "value": value}
+    pairs = [*(f"{field}={name}" for field, name in short.items() if name is not None), *(column or ())]
     file_options = ReadOptions(
-        columns={field: name for field, name in columns.items() if name is not None},
+        columns=parse_pairs("column", pairs),
+        row_per_user=row_per_user,
         metrics=() if metric is None else (metric,),
         experiment=experiment,
         decimal=decimal,

@@ -7,9 +7,11 @@ import typer
 from quantab_platform.cli import common
 from quantab_platform.cli.common import ExitCode, JsonOption, open_platform, say
 from quantab_platform.cli.files import (
+    ColumnOption,
     DateOrderOption,
     DecimalOption,
     EncodingOption,
+    RowPerUserOption,
     SheetOption,
     reject_lines,
 )
@@ -35,12 +37,6 @@ ExperimentOption = Annotated[
 TimestampOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="The time of every row, for a file without that column.")
 ]
-ColumnOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="OURS=THEIRS", help="Read a field from another column, as in user_id=visitor. Repeatable."
-    ),
-]
 
 
 @app.command()
@@ -60,6 +56,7 @@ def events(
         list[str] | None,
         typer.Option(metavar="NAME", help="Keep this column as a dimension too. Repeatable."),
     ] = None,
+    row_per_user: RowPerUserOption = False,
     date_order: DateOrderOption = None,
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
@@ -80,6 +77,7 @@ def events(
         timestamp=timestamp,
         column=column,
         dimensions=dimension or (),
+        row_per_user=row_per_user,
         date_order=date_order,
         decimal=decimal,
         encoding=encoding,

@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from quantab_platform.domain.batch import Reject, select_rows
 from quantab_platform.domain.codec import encode
+from quantab_platform.domain.settings import DEFAULT_DIMENSIONS
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import printable, shell_word, suggestion
 from quantab_platform.errors import InputError
 from quantab_platform.ingest import fields
 from quantab_platform.ingest.files.input_file import display_name
-from quantab_platform.ingest.files.layout import Layout, Wanted, listed
+from quantab_platform.ingest.files.layout import ROW_PER_USER, Layout, Wanted, listed, plain
 from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.staging import OpenFile, Staged
+from quantab_platform.ingest.files.units import scale_sql
 from quantab_platform.ingest.files.workspace import literal, open_workspace
 from quantab_platform.ingest.validator import FIELDS, RowChecker
 from quantab_platform.stats import registry
@@ -32,9 +34,8 @@ from quantab_platform.stats.sample import Sample
 
 MAX_VARIANTS = 100
 LISTED_REJECTS = 1_000
-_LISTED_NAMES = 10_000
 _HINTS = {
-    "user_id": "user_id: name its column with --user NAME",
+    "user_id": f"user_id: name its column with --user NAME{ROW_PER_USER}",
     "variant": "variant: name its column with --variant NAME",
     "value": "value: name its column with --value NAME",
 }
@@ -55,9 +56,9 @@ class Samples:
 def read_samples(path: str | Path, options: ReadOptions) -> Samples:
     """Read `user_id`, `variant` and `value`. The options' metric and experiment pick rows."""
     with open_workspace(display_name(path)) as space:
-        file = OpenFile.open(space, path, Wanted(options, FIELDS["events"]))
+        file = OpenFile.open(space, path, Wanted(options, FIELDS["events"], DEFAULT_DIMENSIONS))
         header = file.table.header
-        layout = header.layout(file.wanted)
+        layout = header.layout()
         header.require(layout, _HINTS, _HINTS)
         file.load(layout)
         _keep_one(file, layout, "experiment", options.experiment)
@@ -66,16 +67,25 @@ def read_samples(path: str | Path, options: ReadOptions) -> Samples:
             space.run("DELETE FROM cells WHERE value IS NULL AND fault IS NULL")
         # As in the store, the anonymous id stands in where there is no other.
         ids = [field for field in ("user_id", "anonymous_id") if field in layout]
-        notes = [*file.notes(), *_drop_revised(file, layout, ids)]
-        return _collect(file.stage([*ids, "variant", "value"]), metric, notes)
+        notes = [*layout.notes, *file.notes(), *_drop_revised(file, layout, ids)]
+        notes += [
+            f"--{field} picked rows by the column {listed([header.names[at]])}."
+            for field, (at, *_) in layout.fields.items()
+            if field in layout.constants
+        ]
+        units = file.units(layout)
+        scale = scale_sql(file.source.name, units, lambda metric: units[0].unit)
+        notes += [f"Values are in {commonest.unit}." for commonest in units[:1]]
+        return _collect(file.stage([*ids, "variant", "value"], scale=scale), metric, notes)
 
 
 def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) -> str | None:
     """Keep the rows of one metric or experiment, and name it. Values of several must never be pooled."""
     if field not in layout:
         return None
-    query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1"
-    names = [name for (name,) in file.space.rows(f"{query} LIMIT {_LISTED_NAMES}")]
+    if field in layout.constants and field not in layout.fields:
+        _require_nothing_to_pick(file, layout, field)
+    names = file.names(field)
     if chosen is None and len(names) > 1:
         raise InputError(
             f"{file.source.name} holds more than one {field}: {listed(names)}. "
@@ -85,15 +95,32 @@ def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) ->
         file.space.run(
             f"UPDATE cells SET fault = '{field} is missing' WHERE {field} IS NULL AND fault IS NULL"
         )
-    if chosen is None or not names:
-        return chosen or (printable(names[0][:200]) if names else None)
-    if chosen not in names:
+    if chosen is None:
+        return printable(names[0][:200]) if names else None
+    alike = [name for name in names if name.casefold() == chosen.casefold()]
+    picked = alike[0] if len(alike) == 1 else chosen
+    if picked not in names:
         raise InputError(
             f"{file.source.name} has no {field} {chosen!r}.{suggestion(chosen, names)} "
-            f"It has: {listed(names)}."
+            f"It has: {listed(names) or 'none'}."
         )
-    file.space.run(f"DELETE FROM cells WHERE {field} <> {literal(chosen)}")
+    file.space.run(f"DELETE FROM cells WHERE {field} <> {literal(picked)}")
     return chosen
+
+
+def _require_nothing_to_pick(file: OpenFile, layout: Layout, field: str) -> None:
+    """An option that picks no rows is a mere title, which is safe only if no column could tell them apart."""
+    header = file.table.header
+    unread = header.ignored(layout) + [header.names[parent] for parent, _ in header.paths.values()]
+    names_the_values = plain(header.names[layout.fields.get("value", [0])[0]]) == plain(
+        layout.constants[field]
+    )
+    if unread and not names_the_values:
+        raise InputError(
+            f"{file.source.name} has no column for {field}, so --{field} would pick no rows. If one of "
+            f"{listed(dict.fromkeys(unread))} holds it, add --column {field}=NAME. "
+            f"If all rows are of one {field}, leave out --{field}."
+        )
 
 
 def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
@@ -122,7 +149,7 @@ def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
         _, _, owners = checker.users()
         columns = {
             "users": owners,
-            "variants": checker.require("variant", checker.column("variant", fields.NAME)),
+            "variants": checker.require("variant", checker.column("variant", fields.VARIANT)),
             "values": checker.column("value", fields.VALUE),
         }
         rejected += len(checker.faults)

@@ -33,9 +33,10 @@ _CLOCK = re.compile(
     r"|\s*(?P<zone>[a-z][a-z_/]*))?(?P<year>\s+\d{4})?$",
     re.IGNORECASE,
 )
+_ZONE_LIKE = re.compile("[A-Z]{1,3}T")
 _TOKEN = re.compile(r"(\d+)(?:st|nd|rd|th)?|([^\W\d_]+)|[^\s,./-]", re.IGNORECASE)
 _COMPACT = re.compile(r"(?P<day>(?:19|20)\d{6})(?P<time>\d{6})?")
-_NUMBER = re.compile(r"\d+[.,]?\d*")
+_NUMBER = re.compile(r"\d+[.,]?\d*([eE]\+?\d\d?)?")
 # Spreadsheets count days from here. The range is 1982 to 2091.
 _SERIAL_EPOCH_US, _SERIAL_DAYS = to_us(datetime(1899, 12, 30, tzinfo=UTC)), range(30_000, 70_000)
 _LONGEST = 100
@@ -50,11 +51,19 @@ def read_time_us(text: str, order: str) -> int | None:
     clock = _CLOCK.search(text)
     day = _day(text if clock is None else text[: clock.start()] + (clock["year"] or ""), order)
     if day is None:
-        return standard_time_us(text) if text[:1].isdigit() else None
+        return standard_time_us(text) if text[:4].isdigit() else None
     try:
         return to_us(datetime.combine(day, time(tzinfo=UTC) if clock is None else _time_of_day(clock)))
     except (ValueError, KeyError, OSError, OverflowError):
         return None
+
+
+def names_zone(label: str) -> bool:
+    """Whether a label such as `CET` names a zone other than UTC, even one that is too unclear to be read."""
+    noon_us = read_time_us(f"2026-01-01 12:00 {label}", "ymd")
+    if noon_us is None:
+        return bool(_ZONE_LIKE.fullmatch(label))
+    return "/" in label or noon_us != read_time_us("2026-01-01 12:00", "ymd")
 
 
 def _numeric(text: str) -> int | None:

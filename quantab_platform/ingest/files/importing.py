@@ -12,12 +12,14 @@ from typing import Any
 from quantab_platform.domain.batch import Kind, Reject
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.settings import DEFAULT_DIMENSIONS, MAX_DIMENSIONS
+from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.files.layout import Layout, Wanted
+from quantab_platform.ingest.files.layout import Layout, Wanted, listed, stand_ins
 from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.staging import OpenFile, Staged
-from quantab_platform.ingest.files.workspace import Workspace
+from quantab_platform.ingest.files.units import scale_sql
+from quantab_platform.ingest.files.workspace import Workspace, literal
 from quantab_platform.ingest.validator import FIELDS, Checked, Validator
 from quantab_platform.ingest.writing import RowCounts, save
 from quantab_platform.store import definitions
@@ -65,16 +67,17 @@ class FileImport:
     ) -> None:
         self._store, self._options = store, options
         self._kind: Kind = kind
-        self._dimensions, metrics = _known(store, options) if kind == "events" else ((), ())
-        self._file = OpenFile.open(space, path, Wanted(options, FIELDS[kind], self._dimensions, metrics))
+        self._dimensions, self._units = _known(store, options) if kind == "events" else ((), {})
+        self._file = OpenFile.open(space, path, Wanted(options, FIELDS[kind], self._dimensions, self._units))
         self._layout = self._find_layout()
         self._valueless = 0
+        self._scale: str | None = None
         self._staged = self._stage() if self._layout.used else None
         self._rows = self._staged.size if self._staged else 0
 
     def _find_layout(self) -> Layout:
         header = self._file.table.header
-        layout = header.layout(self._file.wanted)
+        layout = header.layout()
         if self._file.is_empty_list():
             return layout
         header.require(layout, _REQUIRED[self._kind])
@@ -93,16 +96,35 @@ class FileImport:
         """Sort the rows as the store's key is, which also puts equal rows side by side to be numbered."""
         layout = self._layout
         self._file.load(layout)
+        for field in layout.constants.keys() & layout.fields.keys():
+            self._rename_all(field)
+        self._scale = scale_sql(
+            self._file.source.name, self._file.units(layout), lambda metric: self._units.get(metric, "")
+        )
         fields = [field for field in self._file.wanted.spellings if field in layout]
         user = f"coalesce({', '.join(field for field in ('user_id', 'anonymous_id') if field in layout)})"
         if self._kind == "exposures":
             return self._file.stage(fields, "experiment", user, "time_us")
         if "event_id" not in layout:
-            return self._file.stage(fields, "metric", user, "time_us", "number")
+            return self._file.stage(fields, "metric", user, "time_us", "number", scale=self._scale)
         unnamed = self._file.space.rows("SELECT 1 FROM cells WHERE event_id IS NULL LIMIT 1")
         # Rows that share an id and a time must stay in the file's order, whatever their values.
         by_value = ["CASE WHEN event_id IS NULL THEN number END"] if unnamed else []
-        return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value)
+        return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value, scale=self._scale)
+
+    def _rename_all(self, field: str) -> None:
+        """Give every row the option's metric or experiment, unless a column shows that there are several."""
+        file, given = self._file, self._layout.constants[field]
+        names = file.names(field)
+        if len({name.casefold() for name in names}) > 1:
+            column = file.table.header.names[self._layout.fields[field][0]]
+            raise InputError(
+                f"{file.source.name} has more than one {field} in its column {listed([column])}: "
+                f"{listed(names)}. --{field} would store them all as {given}. "
+                f"Give --column {shell_word(f'{field}={column}')} in its place."
+                + (" If the column is a dimension, add --dimension NAME." if field == "metric" else "")
+            )
+        file.space.run(f"UPDATE cells SET {field} = {literal(given)}")
 
     def run(self, progress: Progress) -> FileReport:
         source, now_us = self._file.source, to_us(self._store.now())
@@ -163,11 +185,19 @@ class FileImport:
         """The content, and everything that decides which rows are staged in which order."""
         layout, options = self._layout, self._options
         settings = [options.date_order, options.decimal, options.encoding, options.sheet]
+        settings += [self._scale] if self._scale else []
         parts = [self._file.source.digest, layout.fields, layout.constants, layout.metrics, settings]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _notes(self) -> list[str]:
-        notes = [*self._layout.notes, *self._file.notes()]
+        layout = self._layout
+        unused = [
+            name for name in stand_ins(self._options) if name in layout.fields.keys() - layout.constants
+        ]
+        notes = [f"--{field} was not used: the file has that column." for field in unused]
+        notes += [*layout.notes, *self._file.notes()]
+        if self._scale:
+            notes.append("Values were converted from the file's unit to that of their metric.")
         if self._layout.metrics:
             notes.append(
                 f"Read these columns as metrics: {', '.join(self._layout.metrics)}. "
@@ -181,23 +211,22 @@ class FileImport:
         return notes if self._rows else [*notes, "The file has no rows."]
 
 
-def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The dimensions to keep, and the metrics that may name a wide file's columns."""
+def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The dimensions to keep, and the unit of each metric that the definitions mention."""
     dimensions: tuple[str, ...] = DEFAULT_DIMENSIONS
-    metrics: list[str] = []
+    units: dict[str, str] = {}
     if store.revision() is not None:
         with store.read() as connection:
             dimensions = definitions.dimensions(connection)
-            metrics = [metric.stream for metric in definitions.metrics(connection)]
+            metrics = definitions.metrics(connection)
             for experiment in definitions.experiments(connection):
-                named = (
-                    definitions.metric(connection, measure.metric) for measure in experiment.all_measures
-                )
-                metrics += [metric.stream for metric in named]
+                metrics += [definitions.metric(connection, each.metric) for each in experiment.all_measures]
+            # A derived metric may have a unit of its own.
+            units = {each.stream: definitions.metric(connection, each.stream).unit for each in metrics}
     mapped = [name for name in options.columns if name not in FIELDS["events"]]
     kept = tuple(dict.fromkeys((*dimensions, *options.dimensions, *mapped)))
     if len(kept) > MAX_DIMENSIONS:
         raise InputError(
             f"A store keeps at most {MAX_DIMENSIONS} dimensions. Give fewer --dimension options."
         )
-    return kept, tuple(metrics)
+    return kept, units

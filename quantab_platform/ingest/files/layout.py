@@ -1,15 +1,19 @@
 """Which of a file's columns holds each field, dimension and metric."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from quantab_platform.domain.text import printable, shell_word, suggestion
 from quantab_platform.errors import InputError
+from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.options import ReadOptions
+from quantab_platform.ingest.files.units import is_unit, named_unit, split_label
 
-Role = Literal["id", "value", "other"]
+Role = Literal["id", "variant", "value", "time", "other"]
+Positions = Mapping[str, Sequence[int]]
 
 # Tried in turn, when the file has no column of the field's own name.
 _ALIASES = {
@@ -20,20 +24,29 @@ _ALIASES = {
     "value": ("metric_value",),
     "timestamp": ("datetime", "ts", "date", "time"),
 }
-_IDS = ("user_id", "anonymous_id", "event_id", "metric", "experiment", "variant")
+_ROLES: dict[str, Role] = {
+    "timestamp": "time",
+    "value": "value",
+    "variant": "variant",
+    **dict.fromkeys(("user_id", "anonymous_id", "event_id", "metric", "experiment"), "id"),
+}
 _COMMON_METRICS = ("page_load", "lcp", "inp", "cls", "fcp", "ttfb")
 _STAND_INS = {
     "metric": "--metric NAME",
     "experiment": "--experiment KEY",
     "timestamp": "--timestamp 2026-03-04T09:30:00Z",
 }
-_UNIT = re.compile(r"(?<=\w)\s*(\([^()]*\)|\[[^\[\]]*\])\s*$")
+ROW_PER_USER = ", or add --row-per-user if no user has more than one row"
+# What the web-vitals library gives as the `id` of a measurement, and the keys that it puts beside it.
+_VITALS_ID = re.compile(r"v\d+-\d+(-\d+)?")
+_VITALS_KEYS = {"delta", "navigationtype"}
+_NAMES_EXPERIMENTS = re.compile("exp|test|flag|feature|campaign|key|name")
 _LISTED_COLUMNS = 20
 
 
 def plain(name: str) -> str:
     """A column's name without case, spacing or unit: `User ID` is `user_id`, and `Value (ms)` is `value`."""
-    return "".join(filter(str.isalnum, _UNIT.sub("", name[:200].strip()).casefold())) or name
+    return "".join(filter(str.isalnum, split_label(name[:200].strip())[0].casefold())) or name
 
 
 class Wanted:
@@ -48,12 +61,15 @@ class Wanted:
     ) -> None:
         self.options = options
         self.spellings = {name: self._spellings(name) for name in (*fields, *dimensions)}
-        known = options.metrics or (*metrics, *_COMMON_METRICS)
+        usual = (*metrics, *_COMMON_METRICS)
+        self._metric_names = set(map(plain, (*options.metrics, *usual)))
+        known = options.metrics or usual
         # Of two metrics that one column could name, the earlier is taken.
         self.metrics = {plain(name): name for name in reversed(known)} if "value" in self.spellings else {}
         self._names = {plain(name) for names in self.spellings.values() for name in names} | set(self.metrics)
-        self._ids = {plain(name) for field in _IDS for name in self.spellings.get(field, ())}
-        self._values = {*map(plain, self.spellings.get("value", ())), *self.metrics}
+        self._roles: dict[str, Role] = dict.fromkeys(self.metrics, "value")
+        for field, role in _ROLES.items():
+            self._roles |= dict.fromkeys(map(plain, self.spellings.get(field, ())), role)
         for name in options.columns.keys() - self.spellings.keys():
             raise InputError(
                 f"--column cannot map {name!r} here.{suggestion(name, self.spellings)} "
@@ -63,14 +79,17 @@ class Wanted:
     def _spellings(self, name: str) -> tuple[str, ...]:
         if name in self.options.columns:
             return (self.options.columns[name],)
-        return (name,) if name in stand_ins(self.options) else (name, *_ALIASES.get(name, ()))
+        is_given = name == "timestamp" and self.options.timestamp is not None
+        return (name,) if is_given else (name, *_ALIASES.get(name, ()))
 
     def __contains__(self, column: str) -> bool:
         return plain(column) in self._names
 
+    def is_metric(self, name: str) -> bool:
+        return plain(name) in self._metric_names
+
     def role(self, column: str) -> Role:
-        name = plain(column)
-        return "id" if name in self._ids else "value" if name in self._values else "other"
+        return self._roles.get(plain(column), "other")
 
     def score(self, row: Sequence[str]) -> int:
         """How much a row looks like the header."""
@@ -82,25 +101,34 @@ class Layout:
     """Where each field lies in a header. It has several positions when JSON rows spell its key differently.
 
     `metrics` is filled for a wide file, which has a column for each metric and none named `value`.
-    `time_of_day` goes with a `timestamp` that holds only the date.
+    `time_of_day` goes with a `timestamp` that holds only the date. A field is among both `fields` and
+    `constants` when an option gives it, and a column of another name seems to hold it too.
+
+    `units` has the unit that a column's name states: under its metric, or under None for `value`.
+    `unit_column` states one for each row. `zone` is what the name of the times' column has in brackets.
     """
 
-    fields: Mapping[str, Sequence[int]]
+    fields: Positions
     constants: Mapping[str, str]
-    metrics: Mapping[str, Sequence[int]]
+    metrics: Positions
     time_of_day: Sequence[int]
+    units: Mapping[str | None, str]
+    unit_column: Sequence[int]
+    zone: str
+    row_per_user: bool
     notes: Sequence[str]
 
     def __contains__(self, field: str) -> bool:
         return (
             field in self.fields
             or field in self.constants
+            or (self.row_per_user and field == "user_id")
             or (bool(self.metrics) and field in ("metric", "value"))
         )
 
     @property
     def used(self) -> list[int]:
-        groups = (*self.fields.values(), *self.metrics.values(), self.time_of_day)
+        groups = (*self.fields.values(), *self.metrics.values(), self.time_of_day, self.unit_column)
         return sorted({position for group in groups for position in group})
 
 
@@ -117,18 +145,103 @@ def listed(columns: Iterable[str]) -> str:
 
 
 class Header:
-    """A file's column names. With `merges`, names that differ only in spelling are one column."""
+    """A file's column names, with its `top` rows. With `merges`, names spelt differently are one column.
 
-    def __init__(self, source: str, names: Sequence[str], *, merges: bool = False) -> None:
-        self.source = source
+    The file's own `width` columns are followed by one for each nested cell that `--column` names. `paths`
+    has the position of its parent, and the path within that.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        names: Sequence[str],
+        top: Sequence[Sequence[object]],
+        wanted: Wanted,
+        *,
+        merges: bool = False,
+    ) -> None:
+        self.source, self.merges, self.width = source, merges, len(names)
+        self._top, self._wanted = top, wanted
         self.names = [name.strip() for name in names]
+        self.paths: dict[int, tuple[int, str]] = {}
+        for name in wanted.options.columns.values():
+            parents = [at for at in range(self.width) if name.startswith(f"{self.names[at]}.")]
+            if parents and name not in self.names:
+                self.paths[len(self.names)] = parents[0], name[len(self.names[parents[0]]) + 1 :]
+                self.names.append(name)
         self._plain = list(map(plain, self.names))
-        self.merges = merges
 
-    def layout(self, wanted: Wanted) -> Layout:
-        options = wanted.options
-        fields = {field: self._mapped(field, name) for field, name in options.columns.items()}
-        for field, spellings in wanted.spellings.items():
+    def layout(self) -> Layout:
+        options, fields = self._wanted.options, self._named_fields()
+        is_date = "timestamp" in fields and self._plain[fields["timestamp"][0]] == "date"
+        time_of_day = self._find("time", fields.values()) if is_date else []
+        is_wide = "value" not in fields and "metric" not in fields
+        metrics = self._metrics([*fields.values(), time_of_day]) if is_wide else {}
+        taken = set(chain(time_of_day, *fields.values(), *metrics.values()))
+        # Values under a metric's own name are all of that metric.
+        is_named = "value" not in fields or self._wanted.is_metric(self.names[fields["value"][0]])
+        for field, at in self.telltales():
+            if field not in fields and at not in taken and not (field == "metric" and is_named):
+                fields[field] = [at]
+                taken.add(at)
+        unit_column = fields.pop("row unit", [])
+        own = [field for field, (at, *_) in fields.items() if self._plain[at] == plain(field)]
+        constants = {
+            field: text
+            for field, text in stand_ins(options).items()
+            if field in self._wanted.spellings and field not in (*own, *options.columns)
+        }
+        if metrics:
+            constants.pop("metric", None)
+        elif len(options.metrics) > 1:
+            raise InputError(
+                f"Several --metric options name the columns of a wide file, but {self.source} has a column "
+                "for metric or value, or none of those names. Give --metric once at most. " + self.described()
+            )
+        notes = [
+            f"Read {field} from the column {printable(self.names[at])}."
+            for field, (at, *_) in fields.items()
+            if field not in (*own, *options.columns, *constants)
+        ]
+        has_ids = "user_id" in fields or "anonymous_id" in fields
+        if options.row_per_user and has_ids:
+            notes.append("--row-per-user was not used: the file has a column of ids.")
+        return Layout(
+            fields=fields,
+            constants=constants,
+            metrics=metrics,
+            time_of_day=time_of_day,
+            units=self._units(fields, metrics),
+            unit_column=unit_column,
+            zone=self._zone([*time_of_day, *fields.get("timestamp", ())]),
+            row_per_user=options.row_per_user and not has_ids,
+            notes=notes,
+        )
+
+    def telltales(self) -> Iterator[tuple[str, int]]:
+        """Columns whose top cells show what they hold, whatever they are called: the field, and where."""
+        wanted = self._wanted
+        given = {field: text.casefold() for field, text in stand_ins(wanted.options).items()}
+        for at, name in enumerate(self._plain[: self.width]):
+            cells = [row[at] for row in self._top if at < len(row)]
+            texts = [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()]
+            spelt = [text.casefold() for text in texts]
+            # An experiment is often named after a page or a step, which other columns hold.
+            if given.get("experiment") in spelt and _NAMES_EXPERIMENTS.search(name):
+                yield "experiment", at
+            if "value" not in wanted.spellings:
+                continue
+            if given.get("metric") in spelt or _mostly(wanted.is_metric, texts):
+                yield "metric", at
+            is_beside_vitals = name == "id" and "name" in self._plain and _VITALS_KEYS & {*self._plain}
+            if is_beside_vitals or (name.endswith("id") and _mostly(_VITALS_ID.fullmatch, texts)):
+                yield "event_id", at
+            if name in ("unit", "units") and any(map(is_unit, texts)):
+                yield "row unit", at
+
+    def _named_fields(self) -> dict[str, list[int]]:
+        fields = {field: self._mapped(field, name) for field, name in self._wanted.options.columns.items()}
+        for field, spellings in self._wanted.spellings.items():
             # Beside an anonymous id, `user` is as likely a person's name.
             tried = (
                 spellings[:1] if field == "user_id" and plain("anonymous_id") in self._plain else spellings
@@ -137,26 +250,20 @@ class Header:
                 if found := self._find(spelling, fields.values()):
                     fields[field] = found
                     break
-        is_date = "timestamp" in fields and self._plain[fields["timestamp"][0]] == "date"
-        time_of_day = self._find("time", fields.values()) if is_date else []
-        is_wide = "value" not in fields and "metric" not in fields
-        metrics = self._metrics(wanted, [*fields.values(), time_of_day]) if is_wide else {}
-        given = {field: text for field, text in stand_ins(options).items() if field in wanted.spellings}
-        constants = {field: text for field, text in given.items() if field not in fields}
-        if metrics:
-            constants.pop("metric", None)
-        elif len(options.metrics) > 1:
-            raise InputError(
-                f"Several --metric options name the columns of a wide file, but {self.source} has a column "
-                "for metric or value, or none of those names. Give --metric once at most. " + self.described()
-            )
-        notes = [f"--{field} was not used: the file has that column." for field in given if field in fields]
-        notes += [
-            f"Read {field} from the column {printable(self.names[at])}."
-            for field, (at, *_) in fields.items()
-            if field not in options.columns and self._plain[at] != plain(field)
-        ]
-        return Layout(fields, constants, metrics, time_of_day, notes)
+        return fields
+
+    def _units(self, fields: Positions, metrics: Positions) -> dict[str | None, str]:
+        units: dict[str | None, str | None] = {
+            metric: named_unit(self.names[at]) for metric, (at, *_) in metrics.items()
+        }
+        if "value" in fields:
+            # The option may add the unit that the file leaves out, as in value="taken (s)".
+            spelling = self._wanted.options.columns.get("value", "")
+            units[None] = named_unit(self.names[fields["value"][0]]) or named_unit(spelling)
+        return {metric: unit for metric, unit in units.items() if unit}
+
+    def _zone(self, positions: Sequence[int]) -> str:
+        return next(filter(None, (split_label(self.names[at][:200])[1] for at in positions)), "")
 
     def require(self, layout: Layout, fields: Iterable[str], hints: Mapping[str, str] | None = None) -> None:
         """Fail, naming every option that is needed, unless the layout has the fields."""
@@ -175,24 +282,38 @@ class Header:
 
     def ignored(self, layout: Layout) -> list[str]:
         used = set(layout.used)
+        used |= {parent for parent, _ in self.paths.values()}
         return [name for position, name in enumerate(self.names) if name and position not in used]
 
     def described(self) -> str:
-        return f"Its header reads: {listed(self.names) or 'nothing'}."
+        inner = listed(self._inner_names())
+        names = listed(self.names[: self.width]) or "nothing"
+        return f"Its header reads: {names}." + (f" Nested in those: {inner}." if inner else "")
+
+    def lacks(self, field: str, name: str) -> InputError:
+        names = [*self.names[: self.width], *self._inner_names()]
+        return InputError(
+            f"{self.source} has no column {shell_word(name)} to read {field} from."
+            f"{suggestion(name, names)} {self.described()}"
+        )
+
+    def _inner_names(self) -> list[str]:
+        cells = (pair for row in self._top for pair in zip(self.names[: self.width], row, strict=False))
+        return list(dict.fromkeys(chain.from_iterable(nested.paths(*pair) for pair in cells)))
 
     def _cure(self, field: str) -> str:
         stand_in = f", or give one for every row with {_STAND_INS[field]}" if field in _STAND_INS else ""
+        if field == "user_id" and "value" in self._wanted.spellings:
+            stand_in = ROW_PER_USER
         return f"{field}: name its column with --column {field}=NAME{stand_in}"
 
     def _mapped(self, field: str, name: str) -> list[int]:
         if found := self._find(name, ()):
             return found
-        raise InputError(
-            f"{self.source} has no column {shell_word(name)} to read {field} from."
-            f"{suggestion(name, self.names)} {self.described()}"
-        )
+        raise self.lacks(field, name)
 
-    def _metrics(self, wanted: Wanted, taken: Collection[Sequence[int]]) -> dict[str, list[int]]:
+    def _metrics(self, taken: Collection[Sequence[int]]) -> dict[str, list[int]]:
+        wanted = self._wanted
         found = {
             name: columns for name in sorted(wanted.metrics.values()) if (columns := self._find(name, taken))
         }
@@ -207,7 +328,7 @@ class Header:
         ]
         exact = [at for at in alike if self.names[at] == name]
         if self.merges:
-            spelt = [at for at in alike if at not in exact and not _UNIT.search(self.names[at])]
+            spelt = [at for at in alike if at not in exact and not split_label(self.names[at][:200])[1]]
             if exact or spelt:
                 return exact + spelt
         if len(exact or alike) > 1:
@@ -217,3 +338,7 @@ class Header:
                 "Rename or remove the others, or pick one by its exact name with --column."
             )
         return exact or alike
+
+
+def _mostly(test: Callable[[str], object], texts: Sequence[str]) -> bool:
+    return 2 * sum(bool(test(text)) for text in texts) > len(texts)

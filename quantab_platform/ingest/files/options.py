@@ -18,7 +18,8 @@ class ReadOptions:
     """The options for reading one file.
 
     `metrics`, `experiment` and `timestamp` stand in for missing columns, though in a wide file `metrics`
-    names the columns to read. `columns` maps our name for a field or a dimension to the file's.
+    names the columns to read. `columns` maps our name for a field or a dimension to the file's. With
+    `row_per_user`, each row of a file without ids is a user of its own.
     """
 
     metrics: tuple[str, ...] = ()
@@ -26,6 +27,7 @@ class ReadOptions:
     timestamp: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     dimensions: tuple[str, ...] = ()
+    row_per_user: bool = False
     date_order: str | None = None
     decimal: str | None = None
     encoding: str | None = None

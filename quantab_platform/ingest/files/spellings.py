@@ -1,6 +1,6 @@
 """How one file spells its numbers and times, settled from all of its rows and never guessed.
 
-Both functions read the view `cells`, and return SQL for the typed column, NULL where the text is unreadable.
+These functions read the table `cells`. The SQL that they give for a typed column is NULL for unreadable text.
 """
 
 import re
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.fields import EARLIEST_US, EPOCH_UNITS, LARGEST_US, quoted
-from quantab_platform.ingest.files.dates import read_time_us
+from quantab_platform.ingest.fields import EARLIEST_US, EPOCH_UNITS, LARGEST_US, ROUNDED_TIME, quoted
+from quantab_platform.ingest.files.dates import names_zone, read_time_us
 from quantab_platform.ingest.files.readers.table import FileTable
 from quantab_platform.ingest.files.workspace import Chunk, Workspace, literal
 
@@ -19,6 +19,12 @@ _ONE_GROUP = r"'[-+]?[1-9]\d{0,2}[.,]\d{3}'"
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,9})?"
 # One of the two decimal marks wins over the other when it has this many times the evidence.
 _CLEAR_MAJORITY = 10
+_TRUE, _FALSE = "'true', 't', 'yes'", "'false', 'f', 'no'"
+_WITHOUT_ZONE = r"(^|[\sT])\d\d?:\d\d(:\d\d([.,]\d+)?)?(\s*[AaPp]\.?[Mm]\.?)?$"
+_SCIENTIFIC = r"\d([.,]\d+)?[eE]\+?\d\d?"
+# A spreadsheet shows six digits, which leave an epoch number a multiple of 10,000 seconds.
+_SIX_DIGITS = r"\d([.,]\d{1,5})?[eE].*"
+_SIX_DIGITS_US = 10**10
 
 
 def _with_point(text: str) -> str:
@@ -30,6 +36,19 @@ def _with_point(text: str) -> str:
 _PLAIN = "try_cast(value AS DOUBLE)"
 _POINT = f"""coalesce({_PLAIN}, {_with_point("replace(value, '−', '-')")})"""
 _COMMA = _with_point("translate(value, '.,−', ',.-')")
+
+
+def read_booleans(space: Workspace, by_metric: bool) -> None:
+    """Turn booleans into 1 and 0. Among a metric's measurements, `false` is a failure and not a fast 0."""
+    is_boolean = f"value >= 'A' AND lower(value) IN ({_TRUE}, {_FALSE})"
+    if not space.rows(f"SELECT 1 FROM cells WHERE {is_boolean} LIMIT 1"):
+        return
+    metric = "coalesce(metric, '')" if by_metric else "''"
+    measured = f"SELECT {metric} FROM cells WHERE coalesce({_POINT}, {_COMMA}) NOT IN (0, 1, 'nan'::DOUBLE)"
+    space.run(
+        f"""UPDATE cells SET value = CASE WHEN {metric} IN ({measured}) THEN value || ' (among measurements)'
+        WHEN lower(value) IN ({_TRUE}) THEN '1' ELSE '0' END WHERE {is_boolean}"""
+    )
 
 
 def number_sql(space: Workspace, table: FileTable, decimal: str | None) -> str:
@@ -89,11 +108,25 @@ def _standard_time() -> str:
 STANDARD_TIME = _standard_time()
 
 
+def in_zone(time: str, label: str) -> str:
+    """SQL that adds the zone in a column's name, as in `Time (CET)`, to each time that has none."""
+    if not names_zone(label):
+        return time
+    return f"{time} || if(regexp_matches({time}, '{_WITHOUT_ZONE}'), {literal(f' {label}')}, '')"
+
+
 def with_times(space: Workspace, source: str, order: str | None) -> str:
     """A query for `cells` with `time_us`. What SQL could not read is read in Python, each text once."""
+    _refuse_rounded(space, source)
+    # A writer of all digits drops the zeros at the end of 1.7723574E9, so a few short ones are exact.
+    # Those that were rounded stay text, for the rules to reject.
     space.run(
-        "CREATE OR REPLACE TABLE odd_times AS SELECT timestamp AS text, min(line) AS line FROM cells "
-        "WHERE standard_us IS NULL AND timestamp IS NOT NULL GROUP BY ALL"
+        f"""CREATE OR REPLACE TABLE odd_times AS WITH odd AS (
+            SELECT timestamp AS text, min(line) AS line, count(*) AS uses,
+                regexp_full_match(timestamp, '{ROUNDED_TIME.pattern}') AS is_short
+            FROM cells WHERE standard_us IS NULL AND timestamp IS NOT NULL GROUP BY timestamp)
+        SELECT text, line FROM odd WHERE NOT is_short OR (text NOT SIMILAR TO '{_SIX_DIGITS}' AND (
+            SELECT sum(if(is_short, -uses, uses)) > 0 FROM odd WHERE text SIMILAR TO '{_SCIENTIFIC}'))"""
     )
     time_us, rows = "standard_us", "cells"
     if space.size("odd_times"):
@@ -105,6 +138,21 @@ def with_times(space: Workspace, source: str, order: str | None) -> str:
     # The rules tell units apart by size, so a time outside the range of microseconds goes to them as text.
     in_range = f"{time_us} BETWEEN {EARLIEST_US} AND {LARGEST_US - 1}"
     return f"SELECT cells.*, CASE WHEN {in_range} THEN {time_us} END AS time_us FROM {rows}"
+
+
+def _refuse_rounded(space: Workspace, source: str) -> None:
+    """Refuse times that lost their digits and were then saved as plain numbers. One or two may be exact."""
+    if space.rows(f"SELECT 1 FROM cells WHERE standard_us % {_SIX_DIGITS_US} <> 0 LIMIT 1"):
+        return
+    different, rows, example = space.row(
+        "SELECT count(DISTINCT standard_us), count(*), arg_min(timestamp, line) "
+        "FROM cells WHERE standard_us > 0"
+    )
+    if 2 < different < rows:
+        raise InputError(
+            f"{source} has times that a spreadsheet rounded to six digits, such as {quoted(example)}, which "
+            "moves them by up to 83 minutes. Export the file again, with that column as text."
+        )
 
 
 def _readings(chunks: Iterator[dict[str, list[Any]]], orders: list[str]) -> Iterator[Chunk]:

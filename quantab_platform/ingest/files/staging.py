@@ -12,12 +12,14 @@ from quantab_platform.ingest.files.input_file import InputFile, open_input
 from quantab_platform.ingest.files.layout import Layout, Wanted
 from quantab_platform.ingest.files.readers import delimited, documents, parquet, workbook
 from quantab_platform.ingest.files.readers.table import FileTable
+from quantab_platform.ingest.files.units import Stated, is_unit
 from quantab_platform.ingest.files.workspace import Workspace, literal
 from quantab_platform.ingest.validator import FIELDS, Rows
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ARCHIVES = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _START_LENGTH = 10_000
+_LISTED_NAMES = 10_000
 _TYPED = {"value": "number", "timestamp": "time_us"}
 
 
@@ -46,28 +48,70 @@ class OpenFile:
     def load(self, layout: Layout) -> None:
         """Make the table `cells`: `raw`'s bookkeeping, and trimmed text under the name of each field."""
         self.table.load(layout.used)
-        columns = {field: _cell(positions) for field, positions in layout.fields.items()}
-        columns |= {field: literal(text) for field, text in layout.constants.items()}
+        self._require_paths(layout)
+        columns = {field: literal(text) for field, text in layout.constants.items()}
+        columns |= {field: _cell(positions) for field, positions in layout.fields.items()}
         if layout.time_of_day:
             columns["timestamp"] = f"concat_ws(' ', {columns['timestamp']}, {_cell(layout.time_of_day)})"
+        if layout.zone:
+            columns["timestamp"] = spellings.in_zone(columns["timestamp"], layout.zone)
         if "event_id" in columns:
             # The rules would do this too, but the sort comes first.
             columns["event_id"] = _unless_null_word(columns["event_id"])
+        if layout.row_per_user:
+            # The digest keeps the users of different files apart. An event's revisions are one user's.
+            row = f"coalesce({columns.get('event_id', 'NULL')}, position::VARCHAR)"
+            columns["user_id"] = f"'row-{self.source.digest[:12]}-' || {row}"
         shared = "position, line, fault" + "".join(
             f", {sql} AS {column(field)}" for field, sql in columns.items()
         )
+        if layout.unit_column:
+            shared += f", {_cell(layout.unit_column)} AS unit"
         rows = _unpivoted(shared, layout) if layout.metrics else f"SELECT {shared} FROM raw"
         timed = f", {spellings.STANDARD_TIME} AS standard_us" if "timestamp" in layout else ""
         self.space.run(f"CREATE TABLE cells AS SELECT *{timed} FROM ({rows})")
         self.space.run("DROP TABLE loaded")
+        if "value" in layout:
+            spellings.read_booleans(self.space, by_metric="metric" in layout)
 
-    def typed(self, fields: Collection[str]) -> str:
+    def _require_paths(self, layout: Layout) -> None:
+        """Whether a nested cell exists is known only once every row has been read."""
+        header = self.table.header
+        for field, (at, *_) in layout.fields.items():
+            if at in header.paths and not self.space.rows(f"FROM raw WHERE c{at} IS NOT NULL LIMIT 1"):
+                raise header.lacks(field, header.names[at])
+
+    def names(self, field: str) -> list[str]:
+        """What `cells` has for a field such as the metric, the commonest first."""
+        query = f"SELECT {field} FROM cells WHERE {field} IS NOT NULL GROUP BY ALL ORDER BY count(*) DESC, 1"
+        return [name for (name,) in self.space.rows(f"{query} LIMIT {_LISTED_NAMES}")]
+
+    def units(self, layout: Layout) -> list[Stated]:
+        """The units that the file states for the values in `cells`, the commonest first."""
+        if not layout.units and not layout.unit_column:
+            return []
+        metric = "metric" if "metric" in layout else "'value'"
+        cell = "coalesce(unit, '')" if layout.unit_column else "''"
+        pairs = self.space.rows(
+            f"SELECT {metric}, {cell} FROM cells WHERE value IS NOT NULL AND {metric} IS NOT NULL "
+            "GROUP BY 1, 2 ORDER BY count(*) DESC, 1, 2"
+        )
+        return [
+            Stated(name, unit, f"{metric} = {literal(name)} AND {cell} = {literal(text)}")
+            for name, text in pairs
+            if (unit := text if is_unit(text) else layout.units.get(name) or layout.units.get(None))
+        ]
+
+    def typed(self, fields: Collection[str], scale: str | None = None) -> str:
         """A query for the fields of `cells`. Where a value or a time could be read, its text is dropped."""
         options, rows = self.wanted.options, "SELECT * FROM cells"
         if "timestamp" in fields:
             rows = spellings.with_times(self.space, self.source.name, options.date_order)
         if "value" in fields:
             number = spellings.number_sql(self.space, self.table, options.decimal)
+            if scale:
+                # Fifteen digits make 0.0041 s the 4.1 ms that a file in ms would have, and so the same event.
+                number = f"coalesce(printf('%.15g', {number} * {scale})::DOUBLE, {number})"
             rows = f"SELECT *, {number} AS number FROM ({rows})"
         selected = [
             f"{_TYPED[field]}, CASE WHEN {_TYPED[field]} IS NULL THEN {field} END AS {field}"
@@ -77,13 +121,13 @@ class OpenFile:
         ]
         return f"SELECT position, line, fault, {', '.join(selected)} FROM ({rows})"
 
-    def stage(self, fields: Collection[str], *order: str) -> "Staged":
+    def stage(self, fields: Collection[str], *order: str, scale: str | None = None) -> "Staged":
         """Sort the typed rows, by position in the file last. What all rows share is kept out of the sort."""
         shared = self._shared([name for name in ("metric", "experiment") if name in fields])
         keys = [key for key in order if key not in shared]
         self.space.run(
             f"CREATE TABLE staged AS SELECT * EXCLUDE ({', '.join(('position', *shared))}) "
-            f"FROM ({self.typed(fields)}) ORDER BY {', '.join((*keys, 'position'))}"
+            f"FROM ({self.typed(fields, scale)}) ORDER BY {', '.join((*keys, 'position'))}"
         )
         self.space.run("DROP TABLE cells")
         return Staged(self.space, self.source.name, self.space.size("staged"), shared)

@@ -113,6 +113,59 @@ def test_one_metric_is_picked_from_a_long_or_a_wide_file():
         assert run(content, "--metric", "lcp").exit_code == 0
 
 
+@pytest.mark.parametrize("column", ["name", "what", "metric_name"])
+def test_a_metric_is_picked_from_a_column_of_any_name(column):
+    content = f"user_id,variant,value,{column}\n1,control,5,CLS\n" + lines("b", "control", end=",LCP")
+
+    assert "--metric LCP" in run(content).stderr
+    for name in ("LCP", "lcp"):
+        assert results(content, "--metric", name) == [results(FILE)[0] | {"metric": name}]
+
+
+@pytest.mark.parametrize("field", ["metric", "experiment"])
+def test_an_option_that_picks_no_rows_never_pools_them(field):
+    content = "user_id,variant,value,kind\n" + lines("c", end=",cart") + lines("b", "control", end=",pay")
+
+    refused = run(content, f"--{field}", "pay")
+    (picked,) = results(content, f"--{field}", "pay", "--column", f"{field}=kind")
+
+    assert (refused.exit_code, f"If one of kind holds it, add --column {field}=" in refused.stderr) == (
+        1,
+        True,
+    )
+    assert picked["difference"] == results(FILE, f"--{field}", "pay")[0]["difference"]
+
+
+def test_saved_web_vitals_count_once_each():
+    def vital(user, name, value):
+        inner = {"name": "CLS", "value": value, "delta": 0.1, "id": f"v4-1772357400000-{user}"}
+        return json.dumps({"flag": name, **inner}) + "\n"
+
+    reports = [(user, user % 2 == 1, value + user) for user in range(40) for value in (0.5, 1)]
+    content = "".join(vital(*report) for report in reports)
+
+    (result,) = results(content, "--variant=flag", "--control=false", "--row-per-user", "--statistic=mean")
+
+    assert result["control"] == {"variant": "false", "users": 20, "events": 20, "estimate": 20}
+
+
+def test_values_in_several_units_are_compared_in_the_commonest():
+    content = "user_id,variant,value,unit\n" + lines("b", "control", end=",ms") + "x,b,1.84,s\n"
+
+    assert results(content, "--statistic=mean") == results(FILE + "x,b,1840\n", "--statistic=mean")
+    assert "Values are in ms." in run(content).stdout
+
+
+def test_rows_without_ids_are_users_only_when_that_is_said():
+    rows = [line.partition(",")[2] for line in lines("b", "control").splitlines(keepends=True)]
+    content = "variant,value\n" + "".join(rows)
+    numbered = "user_id,variant,value\n" + "".join(f"{number},{row}" for number, row in enumerate(rows))
+
+    assert "--row-per-user" in run(content).stderr
+    assert results(content, "--row-per-user") == results(numbered)
+    assert results(FILE, "--row-per-user") == results(FILE)
+
+
 def test_a_row_of_no_metric_is_not_pooled_with_the_others():
     content = "user_id,variant,value,metric\n" + lines("b", "control", end=",lcp") + "1,control,5,\n"
 

@@ -26,7 +26,7 @@ lines"
 u2,lcp,slow,2026-03-04,a@example.com
 
 u3,lcp,3,2026-03-04,a@example.com,extra
-u4,lcp,4,2026-03-04,"a@example.com
+"u4,lcp,4,2026-03-04,a@example.com
 u5,lcp,5,2026-03-04,"quoted"
 u6,lcp,6
 u7,lcp,inf,2026-03-04,
@@ -74,13 +74,14 @@ def test_bytes_that_the_encoding_cannot_read_reject_only_their_row(load):
 
 
 def test_lines_of_json(load):
-    good = {"user_id": 7, "metric": "lcp", "value": 1, "timestamp": "2026-03-04"}
+    good = {"user_id": 7, "metric": "lcp", "value": 2, "timestamp": "2026-03-04"}
     rows = [good, good | {"value": True}, good | {"user_id": False}, [good], good | {"user_id": "\ud800"}]
     lines = [*map(json.dumps, rows), "", '{"email": "a@example.com"', "[" * 5000]
 
     loaded = load("\n".join(lines))
 
     assert (list(loaded.faults), loaded.column("user_id")) == ([2, 3, 4, 5, 7, 8], ["7"])
+    assert loaded.faults[3].startswith("user_id is nested data, a boolean")
     assert "example.com" not in repr(loaded.rejects)
     assert list(load(json.dumps(rows[:3], indent=1)).faults) == [8, 14]
     assert list(load(json.dumps(rows[:3])).faults) == [2, 3]
@@ -95,7 +96,7 @@ def test_a_json_array_longer_than_the_buffer(load):
 
 
 def test_lines_of_a_sheet(load):
-    rows = [[], ["Title"], HEADER[:4], [1001, "lcp", 1, "2026-03-04"], [], [1002, "lcp", True, "2026-03-04"]]
+    rows = [[], ["Title"], HEADER[:4], [1001, "lcp", 2, "2026-03-04"], [], [1002, "lcp", True, "2026-03-04"]]
 
     loaded = load(workbook({"data": rows}))
 

@@ -113,7 +113,12 @@ def test_an_exposures_name_is_used_when_only_it_is_ours(site):
 
 
 def test_other_calls_are_skipped_and_errors_name_their_place_in_the_batch(site):
-    batch = [{"type": "identify"}, track("Rated", {"value": True}), track("lcp", {"value": 1}, userId=None)]
+    batch = [{"type": "identify"}, track("Rated", {"value": "good"}), track("lcp", {"value": 1}, userId=None)]
     receipt = site.post({"batch": batch}, "/v1/batch").json()
     assert (receipt["skipped"], [error["index"] for error in receipt["errors"]]) == (2, [2])
     assert site.post({"userId": "ann", "properties": {"value": 1}}, "/v1/page").json()["skipped"] == 1
+
+
+def test_a_boolean_value_is_one_or_zero(site):
+    site.post({"batch": [track("Paid", {"value": True}), track("Paid", {"value": False})]}, "/v1/batch")
+    assert sorted(row["value"] for row in stored(site.platform, "events")) == [0, 1]

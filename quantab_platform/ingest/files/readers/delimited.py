@@ -5,9 +5,9 @@ any other, so those go through Python's `csv`, which also confines a fault to it
 """
 
 import codecs
-import csv
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import duckdb
@@ -15,8 +15,10 @@ import duckdb
 from quantab_platform.ingest.fields import SPACES
 from quantab_platform.ingest.files.input_file import InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted
+from quantab_platform.ingest.files.readers import printed, quoting
 from quantab_platform.ingest.files.readers.table import (
     HEADER_ROWS,
+    TOP_ROWS,
     FileTable,
     HeaderRow,
     NumberedRow,
@@ -27,31 +29,45 @@ from quantab_platform.ingest.files.readers.table import (
 from quantab_platform.ingest.files.workspace import Workspace, literal, path_literal
 
 _DELIMITERS = ",;\t|"
+_LINE_BREAK = re.compile(r"\r\n?|\n")
 _STRICTLY = """quote = '"', escape = '"', header = false, auto_detect = false, strict_mode = true,
     compression = 'none', hive_partitioning = false, buffer_size = 4194304"""
 
 
 def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str) -> FileTable:
     with source.text(encoding) as stream:
-        top = list(islice(source.read_lines(stream), HEADER_ROWS))
-    candidates = {delimiter: _find_header(top, delimiter, wanted) for delimiter in _DELIMITERS}
+        top = list(islice(source.read_lines(stream), HEADER_ROWS + TOP_ROWS))
+    candidates = {delimiter: _find_header(top[:HEADER_ROWS], delimiter, wanted) for delimiter in _DELIMITERS}
     delimiter = max(candidates, key=lambda delimiter: candidates[delimiter].rank)
-    header_line, names = candidates[delimiter].line, candidates[delimiter].names
-    header = Header(source.name, names)
+    found = candidates[delimiter]
+    # A spreadsheet keeps the line breaks of a wrapped name.
+    skip = found.line + len(_LINE_BREAK.findall(" ".join(found.names)))
+    form = printed.recognise(top[:HEADER_ROWS], wanted)
+    if form is not None and wanted.score(form.names) < found.known:
+        form = None
+    roles = list(map(wanted.role, found.names))
+    names, records = form or (
+        found.names,
+        partial(quoting.records, delimiter=delimiter, roles=roles, skip=skip),
+    )
+    top_rows = [row for _, row in _data(records(top), names) if isinstance(row, list)]
+    header = Header(source.name, names, top_rows, wanted)
 
     def load(positions: Sequence[int]) -> None:
         is_utf8 = codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig")
-        if is_utf8 and _load_regular(space, source, delimiter, header_line, header, positions):
+        is_plain = is_utf8 and form is None and not header.paths
+        if is_plain and _load_regular(space, source, delimiter, skip, header, positions):
             return
         with source.text(encoding) as stream:
-            records = _records(source.read_lines(stream), delimiter, len(names), header_line)
-            load_records(space, _data(records, header), positions, header, wanted)
+            load_records(space, _data(records(source.read_lines(stream)), names), positions, header, wanted)
 
     return FileTable(header, load, delimiter=delimiter, encoding=encoding)
 
 
 def _find_header(top: list[str], delimiter: str, wanted: Wanted) -> HeaderRow:
-    return find_header([(at, row) for at, row in _records(top, delimiter) if isinstance(row, list)], wanted)
+    # Each line is also tried by itself, since a stray quote in a title may have swallowed the header.
+    alone = {line: quoting.lone_row(text, delimiter) for line, text in enumerate(top, 1)}
+    return find_header((alone | dict(quoting.records(top, delimiter))).items(), wanted)
 
 
 def _load_regular(
@@ -73,9 +89,8 @@ def _load_regular(
         return False
     first, name = f"c{positions[0]}", header.names[positions[0]]
     blank = " AND ".join(f"coalesce(c{at}, '') < '!'" for at in positions)
-    rows, odd = space.row(
-        f"SELECT count(*), count(*) FILTER (({blank}) OR contains({first}, {literal(name)})) FROM loaded"
-    )
+    no_data = f"({blank}) OR contains({first}, {literal(name)}) OR starts_with({first}, '--')"
+    rows, odd = space.row(f"SELECT count(*), count(*) FILTER ({no_data}) FROM loaded")
     if odd or rows != source.lines - header_line:
         space.run("DROP TABLE loaded")
         return False
@@ -83,54 +98,16 @@ def _load_regular(
     return True
 
 
-def _records(
-    lines: Iterable[str], delimiter: str, width: int | None = None, skip: int = 0
-) -> Iterator[NumberedRow]:
-    """Each row with the line on which it starts. A stray quote spoils that line alone."""
-    fresh, again, taken = islice(lines, skip, None), deque[str](), list[str]()
-
-    def feed() -> Iterator[str]:
-        while line := (again.popleft() if again else next(fresh, "")):
-            taken.append(line)
-            yield line
-
-    number = skip + 1
-    while True:
-        try:
-            for row in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
-                if len(taken) > 1 and width not in (None, len(row)):
-                    break
-                yield number, row
-                number += len(taken)
-                taken.clear()
-        except csv.Error:
-            pass
-        if not taken:
-            return
-        yield number, _lone_line(taken[0], delimiter)
-        number += 1
-        again.extendleft(reversed(taken[1:]))
-        taken.clear()
-
-
-def _lone_line(line: str, delimiter: str) -> list[str] | str:
-    if line.count('"') % 2:
-        return "a quotation mark is never closed"
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return f"a field is longer than {csv.field_size_limit():,} characters"
-
-
-def _data(records: Iterator[NumberedRow], header: Header) -> Iterator[NumberedRow]:
-    """Leave out empty rows, comments and repeats of the header, and give the rest the header's width."""
-    names, width = header.names, len(header.names)
+def _data(records: Iterator[NumberedRow], header: Sequence[str]) -> Iterator[NumberedRow]:
+    """Leave out empty rows, remarks, rules and repeats of the header, and give the rest its width."""
+    names, width = [name.strip() for name in header], len(header)
     for line, row in records:
         if isinstance(row, str):
             yield line, row
         elif (
             not "".join(row).strip(SPACES + "\x1a")
-            or (len(row) < width and row[0].startswith("#"))
+            or (len(row) < width and (row[0].startswith("#") or printed.FOOTER.match(row[0])))
+            or (row[0].startswith("--") and printed.RULE.fullmatch("".join(row)))
             or (names[0] in row[0] and [cell.lstrip("\ufeff").strip() for cell in row] == names)
         ):
             continue

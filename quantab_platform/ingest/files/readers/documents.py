@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, TextIO
 
 import orjson
 
 from quantab_platform.errors import InputError
+from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.input_file import MAX_LINE_LENGTH, InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted
-from quantab_platform.ingest.files.readers.table import FileTable, NumberedRow, as_text, spool_raw
+from quantab_platform.ingest.files.readers.table import TOP_ROWS, FileTable, NumberedRow, as_text, spool_raw
 from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
 MAX_KEYS = 2_000
@@ -29,32 +31,51 @@ def is_json(source: InputFile, start: str) -> bool:
 def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, start: str) -> FileTable:
     """Load every key that might be wanted, since the keys are only known at the end."""
     positions: dict[str, int] = {}
+    paths = [name for name in wanted.options.columns.values() if "." in name]
 
-    def cells(rows: list[dict[str, Any]]) -> Chunk:
-        columns = {}
-        for key in dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape):
-            position = positions.setdefault(key, len(positions))
-            if position >= MAX_KEYS:
+    def keys(rows: list[dict[str, Any]]) -> list[str]:
+        found = list(dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape))
+        for key in found:
+            if positions.setdefault(key, len(positions)) >= MAX_KEYS:
                 raise InputError(
                     f"{source.name} has over {MAX_KEYS:,} different keys. Give each row the same ones."
                 )
-            if key in wanted:
-                columns[f"c{position}"] = as_text([row.get(key) for row in rows], wanted.role(key))
+        return found
+
+    def header() -> Header:
+        rows = [[row.get(key) for key in positions] for row in top]
+        return Header(source.name, list(positions), rows, wanted, merges=True)
+
+    def cells(rows: list[dict[str, Any]]) -> Chunk:
+        columns = {
+            f"c{positions[key]}": as_text([row.get(key) for row in rows], wanted.role(key))
+            for key in keys(rows)
+            if key in wanted or positions[key] in telltales
+        }
+        for number, path in enumerate(paths):
+            columns[f"p{number}"] = as_text([nested.inside(row, path) for row in rows], wanted.role(path))
         return columns
+
+    def load(_: Sequence[int]) -> None:
+        for at in whole.paths:
+            space.run(f"ALTER TABLE loaded RENAME p{paths.index(whole.names[at])} TO c{at}")
 
     with source.text(encoding) as stream:
         opening = _ARRAY.match(start) or _SPREAD_OBJECT.match(start)
         records = _sequence(source, stream, opening) if opening else _lines(source.read_lines(stream))
-        spool_raw(space, records, cells, blank={})
+        first = list(islice(records, TOP_ROWS))
+        top = [row for _, row in first if isinstance(row, dict)]
+        keys(top)
+        telltales = {at for _, at in header().telltales()}
+        spool_raw(space, chain(first, records), cells, blank={})
     if not positions and space.size("loaded"):
         line, fault = space.row("SELECT line, fault FROM raw ORDER BY position LIMIT 1")
         raise InputError(
             f"{source.name}, line {line:,}: {fault or 'the row is empty'}, and no other "
             "row can be read. Give one JSON object on each line, or one list with nothing before it."
         )
-    return FileTable(
-        Header(source.name, list(positions), merges=True), lambda positions: None, encoding=encoding
-    )
+    whole = header()
+    return FileTable(whole, load, encoding=encoding)
 
 
 def _record(line: int, value: object) -> NumberedRow:

@@ -1,36 +1,64 @@
 """Parquet. Its rows are numbered from 1, in place of lines."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import duckdb
 
+from quantab_platform.ingest.fields import NOT_TEXT
 from quantab_platform.ingest.files.input_file import InputFile, damaged
 from quantab_platform.ingest.files.layout import Header, Role, Wanted
-from quantab_platform.ingest.files.readers.table import NOT_TEXT, FileTable, number_rows
+from quantab_platform.ingest.files.readers.table import TOP_ROWS, FileTable, number_rows
 from quantab_platform.ingest.files.workspace import Workspace, literal, path_literal
 
 # Past these, a float no longer holds every whole number.
 _EXACT_BELOW = {"DOUBLE": 2**53, "FLOAT": 2**24}
+# A larger one is written with just the digits that it has, so that a time shows if it was rounded.
+_INEXACT = {"DOUBLE": "%.0f", "FLOAT": "%.6e"}
+_TEXT = ("VARCHAR", "JSON")
 
 
 def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     file = f"read_parquet({path_literal(source.path)}, hive_partitioning = false, binary_as_string = true)"
     with _explained(source):
         kinds = {name: kind for name, kind, *_ in space.rows(f"DESCRIBE SELECT * FROM {file}")}
-    header = Header(source.name, list(kinds))
+    columns = [(f"#{at}", kind) for at, kind in enumerate(kinds.values(), 1)]
+    header = Header(source.name, list(kinds), _top(space, file, columns), wanted)
+    columns += [_inside(space, file, *columns[parent], path) for parent, path in header.paths.values()]
+    roles = list(map(wanted.role, header.names))
 
     def load(positions: Sequence[int]) -> None:
-        texts = [
-            _as_text(f"#{at}", kind, wanted.role(name)) for at, (name, kind) in enumerate(kinds.items(), 1)
-        ]
-        cells = [f"{texts[at]} AS c{at}" for at in positions]
+        cells = [f"{_as_text(*columns[at], roles[at])} AS c{at}" for at in positions]
         with _explained(source):
             space.run(f"CREATE TABLE loaded AS SELECT {', '.join(cells)} FROM {file}")
         number_rows(space, 1)
 
-    numeric = all(kind != "VARCHAR" for name, kind in kinds.items() if wanted.role(name) == "value")
+    numeric = all(
+        kind != "VARCHAR" for (_, kind), role in zip(columns, roles, strict=True) if role == "value"
+    )
     return FileTable(header, load, numeric=numeric)
+
+
+def _top(space: Workspace, file: str, columns: Sequence[tuple[str, str]]) -> list[tuple[str | None, ...]]:
+    """The first rows' text and objects. Damage matters only in a column that is used, which loading finds."""
+    cells = [
+        column if kind in _TEXT else f"to_json({column})" if kind.startswith(("STRUCT", "MAP")) else "NULL"
+        for column, kind in columns
+    ]
+    with suppress(duckdb.Error, UnicodeError):
+        return space.rows(f"SELECT {', '.join(cells)} FROM {file} LIMIT {TOP_ROWS}")
+    return []
+
+
+def _inside(space: Workspace, file: str, column: str, kind: str, path: str) -> tuple[str, str]:
+    """SQL for what a struct, a map or JSON text has at the path, and its type."""
+    if kind in _TEXT:
+        pointer = "/" + path.replace("~", "~0").replace("/", "~1").replace(".", "/")
+        return f"json_extract_string(try_cast({column} AS JSON), {literal(pointer)})", "VARCHAR"
+    member = column + "".join(f"[{literal(key)}]" for key in path.split("."))
+    with suppress(duckdb.BinderException, duckdb.ConversionException):
+        return member, space.row(f"DESCRIBE SELECT {member} FROM {file}")[1]
+    return "NULL", "VARCHAR"
 
 
 def _as_text(column: str, kind: str, role: Role) -> str:
@@ -42,10 +70,11 @@ def _as_text(column: str, kind: str, role: Role) -> str:
     if kind == "TIMESTAMP WITH TIME ZONE":
         return f"make_timestamp(epoch_us({column}))::VARCHAR"
     if kind in _EXACT_BELOW and role != "value":
+        inexact = literal(NOT_TEXT) if ids else f"printf('{_INEXACT[kind]}', {column})"
         # pandas turns whole numbers into floats, with NaN for the gaps.
         return (
             f"CASE WHEN isnan({column}) THEN NULL WHEN abs({column}) >= {_EXACT_BELOW[kind]} "
-            f"THEN {literal(NOT_TEXT) if ids else f'{column}::VARCHAR'} "
+            f"THEN {inexact} "
             f"WHEN {column} = trunc({column}) THEN {column}::BIGINT::VARCHAR ELSE {column}::VARCHAR END"
         )
     return f"{column}::VARCHAR"

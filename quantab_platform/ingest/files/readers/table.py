@@ -7,13 +7,15 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from quantab_platform.ingest import fields
+from quantab_platform.ingest.fields import NOT_TEXT
+from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.layout import Header, Role, Wanted
 from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
 # How far down a header may lie, under titles and notes.
 HEADER_ROWS = 50
-# The rules reject NUL, so it carries a cell that is not text through DuckDB.
-NOT_TEXT = "\0"
+# How many rows are looked at to tell what a column holds.
+TOP_ROWS = 200
 _SPOOLED_ROWS = 5_000
 
 # A line number, and the row's cells or why it has none.
@@ -73,7 +75,7 @@ def _cell_text(cell: object, role: Role) -> str | None:
     try:
         return fields.id_text(cell) if role == "id" else fields.label_text(cell)
     except fields.UnreadableError:
-        return NOT_TEXT if role == "id" or not isinstance(cell, float) else repr(cell)
+        return NOT_TEXT if role == "id" or not isinstance(cell, float) else f"{cell:.0f}"
 
 
 def load_records(
@@ -81,12 +83,16 @@ def load_records(
 ) -> None:
     """Fill `raw` from rows that are lists at least as long as the header."""
 
-    def cells(rows: list[Any]) -> Chunk:
-        return {
-            f"c{at}": as_text([row[at] for row in rows], wanted.role(header.names[at])) for at in positions
-        }
+    def column(rows: list[Any], at: int) -> list[Any]:
+        if at in header.paths:
+            parent, path = header.paths[at]
+            return [nested.inside(row[parent], path) for row in rows]
+        return [row[at] for row in rows]
 
-    spool_raw(space, records, cells, [None] * len(header.names), positions)
+    def cells(rows: list[Any]) -> Chunk:
+        return {f"c{at}": as_text(column(rows, at), wanted.role(header.names[at])) for at in positions}
+
+    spool_raw(space, records, cells, [None] * header.width, positions)
 
 
 def spool_raw(

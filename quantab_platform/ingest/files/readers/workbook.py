@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
@@ -15,6 +16,7 @@ from quantab_platform.ingest.files.input_file import InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted, listed
 from quantab_platform.ingest.files.readers.table import (
     HEADER_ROWS,
+    TOP_ROWS,
     FileTable,
     HeaderRow,
     NumberedRow,
@@ -40,7 +42,8 @@ def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
             "If it is a zip archive, unpack it; otherwise save it again as xlsx or CSV, without a password."
         ) from None
     found = _find_header(sheet, wanted)
-    header = Header(source.name, found.names)
+    top = [row for _, row in islice(_data(sheet, found.line), TOP_ROWS)]
+    header = Header(source.name, found.names, top, wanted)
 
     def load(positions: Sequence[int]) -> None:
         load_records(space, _data(sheet, found.line), positions, header, wanted)
