@@ -111,14 +111,14 @@ def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) ->
 def _require_nothing_to_pick(file: OpenFile, layout: Layout, field: str) -> None:
     """An option that picks no rows is a mere title, which is safe only if no column could tell them apart."""
     header = file.table.header
-    unread = header.ignored(layout) + [header.names[parent] for parent, _ in header.paths.values()]
+    unread = header.ignored(layout)
     names_the_values = plain(header.names[layout.fields.get("value", [0])[0]]) == plain(
         layout.constants[field]
     )
     if unread and not names_the_values:
         raise InputError(
             f"{file.source.name} has no column for {field}, so --{field} would pick no rows. If one of "
-            f"{listed(dict.fromkeys(unread))} holds it, add --column {field}=NAME. "
+            f"{listed(unread)} holds it, add --column {field}=NAME. "
             f"If all rows are of one {field}, leave out --{field}."
         )
 

@@ -41,6 +41,7 @@ ROW_PER_USER = ", or add --row-per-user if no user has more than one row"
 _VITALS_ID = re.compile(r"v\d+-\d+(-\d+)?")
 _VITALS_KEYS = {"delta", "navigationtype"}
 _NAMES_EXPERIMENTS = re.compile("exp|test|flag|feature|campaign|key|name")
+_NESTED_COLUMNS = 200
 _LISTED_COLUMNS = 20
 
 
@@ -105,7 +106,8 @@ class Layout:
     `constants` when an option gives it, and a column of another name seems to hold it too.
 
     `units` has the unit that a column's name states: under its metric, or under None for `value`.
-    `unit_column` states one for each row. `zone` is what the name of the times' column has in brackets.
+    With `has_units_row`, the first row states them instead. `unit_column` states one for each row.
+    `zone` is what the name of the times' column has in brackets.
     """
 
     fields: Positions
@@ -113,6 +115,7 @@ class Layout:
     metrics: Positions
     time_of_day: Sequence[int]
     units: Mapping[str | None, str]
+    has_units_row: bool
     unit_column: Sequence[int]
     zone: str
     row_per_user: bool
@@ -147,8 +150,8 @@ def listed(columns: Iterable[str]) -> str:
 class Header:
     """A file's column names, with its `top` rows. With `merges`, names spelt differently are one column.
 
-    The file's own `width` columns are followed by one for each nested cell that `--column` names. `paths`
-    has the position of its parent, and the path within that.
+    The file's own `width` columns are followed by the nested cells of any that `--column` reaches into.
+    `paths` has the position of each one's parent, and the path within that.
     """
 
     def __init__(
@@ -167,9 +170,23 @@ class Header:
         for name in wanted.options.columns.values():
             parents = [at for at in range(self.width) if name.startswith(f"{self.names[at]}.")]
             if parents and name not in self.names:
-                self.paths[len(self.names)] = parents[0], name[len(self.names[parents[0]]) + 1 :]
-                self.names.append(name)
+                self._unnest(parents[0], name)
         self._plain = list(map(plain, self.names))
+        self._parents = sorted({parent for parent, _ in self.paths.values()})
+
+    def _unnest(self, parent: int, named: str) -> None:
+        """Add a nested cell as a column, and those beside it, which may be its metric or its id."""
+        for name in [named, *self._inner_names([parent])[:_NESTED_COLUMNS]]:
+            if name not in self.names:
+                self.paths[len(self.names)] = parent, name[len(self.names[parent]) + 1 :]
+                self.names.append(name)
+
+    def cells(self, rows: Iterable[Sequence[object]], at: int) -> list[object]:
+        """A column of rows that are at least as wide as the file's header."""
+        if at in self.paths:
+            parent, path = self.paths[at]
+            return [nested.inside(row[parent], path) for row in rows]
+        return [row[at] for row in rows]
 
     def layout(self) -> Layout:
         options, fields = self._wanted.options, self._named_fields()
@@ -203,6 +220,9 @@ class Header:
             for field, (at, *_) in fields.items()
             if field not in (*own, *options.columns, *constants)
         ]
+        valued: dict[str | None, int] = {metric: at for metric, (at, *_) in metrics.items()}
+        valued |= {None: fields["value"][0]} if "value" in fields else {}
+        under_header = self._units_row(valued)
         has_ids = "user_id" in fields or "anonymous_id" in fields
         if options.row_per_user and has_ids:
             notes.append("--row-per-user was not used: the file has a column of ids.")
@@ -211,7 +231,8 @@ class Header:
             constants=constants,
             metrics=metrics,
             time_of_day=time_of_day,
-            units=self._units(fields, metrics),
+            units=self._named_units(valued) | under_header,
+            has_units_row=bool(under_header),
             unit_column=unit_column,
             zone=self._zone([*time_of_day, *fields.get("timestamp", ())]),
             row_per_user=options.row_per_user and not has_ids,
@@ -222,9 +243,10 @@ class Header:
         """Columns whose top cells show what they hold, whatever they are called: the field, and where."""
         wanted = self._wanted
         given = {field: text.casefold() for field, text in stand_ins(wanted.options).items()}
-        for at, name in enumerate(self._plain[: self.width]):
-            cells = [row[at] for row in self._top if at < len(row)]
-            texts = [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()]
+        leaves = [plain(name.rpartition(".")[2]) for name in self.names]
+        has_vitals = "name" in leaves and not _VITALS_KEYS.isdisjoint(leaves)
+        for at, name in enumerate(leaves):
+            texts = [cell.strip() for cell in self.cells(self._top, at) if isinstance(cell, str) and cell]
             spelt = [text.casefold() for text in texts]
             # An experiment is often named after a page or a step, which other columns hold.
             if given.get("experiment") in spelt and _NAMES_EXPERIMENTS.search(name):
@@ -233,8 +255,9 @@ class Header:
                 continue
             if given.get("metric") in spelt or _mostly(wanted.is_metric, texts):
                 yield "metric", at
-            is_beside_vitals = name == "id" and "name" in self._plain and _VITALS_KEYS & {*self._plain}
-            if is_beside_vitals or (name.endswith("id") and _mostly(_VITALS_ID.fullmatch, texts)):
+            if (name == "id" and has_vitals) or (
+                name.endswith("id") and _mostly(_VITALS_ID.fullmatch, texts)
+            ):
                 yield "event_id", at
             if name in ("unit", "units") and any(map(is_unit, texts)):
                 yield "row unit", at
@@ -247,20 +270,29 @@ class Header:
                 spellings[:1] if field == "user_id" and plain("anonymous_id") in self._plain else spellings
             )
             for spelling in () if field in fields else tried:
-                if found := self._find(spelling, fields.values()):
+                if found := self._find(spelling, [*fields.values(), self._parents]):
                     fields[field] = found
                     break
         return fields
 
-    def _units(self, fields: Positions, metrics: Positions) -> dict[str | None, str]:
-        units: dict[str | None, str | None] = {
-            metric: named_unit(self.names[at]) for metric, (at, *_) in metrics.items()
+    def _named_units(self, valued: Mapping[str | None, int]) -> dict[str | None, str]:
+        # The option may add the unit that the file leaves out, as in value="taken (s)".
+        given = named_unit(self._wanted.options.columns.get("value", ""))
+        return {
+            metric: unit for metric, at in valued.items() if (unit := named_unit(self.names[at]) or given)
         }
-        if "value" in fields:
-            # The option may add the unit that the file leaves out, as in value="taken (s)".
-            spelling = self._wanted.options.columns.get("value", "")
-            units[None] = named_unit(self.names[fields["value"][0]]) or named_unit(spelling)
-        return {metric: unit for metric, unit in units.items() if unit}
+
+    def _units_row(self, valued: Mapping[str | None, int]) -> dict[str | None, str]:
+        """The units in a row under the header that has no numbers."""
+        first = self._top[:1]
+        if any(mark.isdigit() for row in first for mark in str(row)):
+            return {}
+        cells = {
+            metric: str(cell).strip("()[] ")
+            for metric, at in valued.items()
+            for cell in self.cells(first, at)
+        }
+        return {metric: text for metric, text in cells.items() if is_unit(text)}
 
     def _zone(self, positions: Sequence[int]) -> str:
         return next(filter(None, (split_label(self.names[at][:200])[1] for at in positions)), "")
@@ -281,25 +313,24 @@ class Header:
         )
 
     def ignored(self, layout: Layout) -> list[str]:
-        used = set(layout.used)
-        used |= {parent for parent, _ in self.paths.values()}
+        used = {*layout.used, *self._parents}
         return [name for position, name in enumerate(self.names) if name and position not in used]
 
     def described(self) -> str:
-        inner = listed(self._inner_names())
+        inner = listed(self._inner_names(range(self.width)))
         names = listed(self.names[: self.width]) or "nothing"
         return f"Its header reads: {names}." + (f" Nested in those: {inner}." if inner else "")
 
     def lacks(self, field: str, name: str) -> InputError:
-        names = [*self.names[: self.width], *self._inner_names()]
+        names = [*self.names[: self.width], *self._inner_names(range(self.width))]
         return InputError(
             f"{self.source} has no column {shell_word(name)} to read {field} from."
             f"{suggestion(name, names)} {self.described()}"
         )
 
-    def _inner_names(self) -> list[str]:
-        cells = (pair for row in self._top for pair in zip(self.names[: self.width], row, strict=False))
-        return list(dict.fromkeys(chain.from_iterable(nested.paths(*pair) for pair in cells)))
+    def _inner_names(self, parents: Iterable[int]) -> list[str]:
+        found = (nested.paths(self.names[at], row[at]) for at in parents for row in self._top)
+        return list(dict.fromkeys(chain.from_iterable(found)))
 
     def _cure(self, field: str) -> str:
         stand_in = f", or give one for every row with {_STAND_INS[field]}" if field in _STAND_INS else ""
@@ -327,7 +358,7 @@ class Header:
             at for at, other in enumerate(self._plain) if other == key and not any(at in t for t in taken)
         ]
         exact = [at for at in alike if self.names[at] == name]
-        if self.merges:
+        if self.merges and name not in (self.names[at] for at in self.paths):
             spelt = [at for at in alike if at not in exact and not split_label(self.names[at][:200])[1]]
             if exact or spelt:
                 return exact + spelt

@@ -71,6 +71,8 @@ class OpenFile:
         timed = f", {spellings.STANDARD_TIME} AS standard_us" if "timestamp" in layout else ""
         self.space.run(f"CREATE TABLE cells AS SELECT *{timed} FROM ({rows})")
         self.space.run("DROP TABLE loaded")
+        if layout.has_units_row:
+            self.space.run("DELETE FROM cells WHERE position = 0 AND fault IS NULL")
         if "value" in layout:
             spellings.read_booleans(self.space, by_metric="metric" in layout)
 

@@ -77,6 +77,7 @@ FORMS = {
     "sep line": "sep=;\n" + text(delimiter=";"),
     "empty rows": text().replace("\n", "\n\n,,,,\n  \n"),
     "comments": "# made today\n" + text() + "# 3 rows\n",
+    "in a code fence": f"```csv\n{text()}```\n",
     "repeated header": text() + text().partition("\n")[0],
     "trailing separators": text(lineterminator=",\n"),
     "day first": spelt("%d/%m/%Y %H:%M:%S"),
@@ -99,6 +100,7 @@ FORMS = {
     "json lines": "".join(json.dumps(row) + "\n" for row in objects()),
     "json lines with a bom and nan": "\ufeff"
     + "\r\n\r\n".join(json.dumps(row | {"x": float("nan")}) for row in objects()),
+    "json lines with comments": "\n// next\n".join(map(json.dumps, objects())),
     "json keys in two spellings": json.dumps(objects()).replace("user_id", "userId", 1),
     "json array": json.dumps(objects(), indent=2),
     "json request body": json.dumps({"events": objects()}),

@@ -139,6 +139,16 @@ def test_values_are_converted_to_the_metrics_unit(platform, saved, columns, opti
     assert [event["value"] for event in stored(platform)] == [1840, 4.1]
 
 
+@pytest.mark.parametrize("column", ["value", "lcp"])
+def test_a_row_under_the_header_may_state_the_unit(platform, tmp_path, column):
+    (path := tmp_path / "in.csv").write_text(f"user_id,{column},timestamp\n,[s],UTC\nu1,1.84,{DAY}\n")
+    platform.metrics.add("lcp", unit="ms")
+
+    report = platform.ingest.events(path, metric="lcp")
+
+    assert (report.rejected, [event["value"] for event in stored(platform)]) == (0, [1840])
+
+
 def test_each_metric_gets_its_own_unit_and_a_misfit_is_refused(platform, tmp_path):
     (path := tmp_path / "in.csv").write_text(as_csv(table(metric="ab", **{"value (s)": [90, 90]})))
     platform.metrics.add("a", unit="ms")
@@ -244,6 +254,19 @@ def test_nested_cells_are_named_by_their_path(load, saved):
         load(path, metric="lcp", columns={"value": "data.valu"})
     with pytest.raises(InputError, match=r"data\.value, data\.at\.user"):
         load(path, metric="lcp")
+
+
+@pytest.mark.parametrize("key", ["data", "metric"])
+def test_a_nested_value_keeps_the_metric_and_the_id_beside_it(load, saved, key):
+    reports = [("CLS", 0.1, "v4-1-1"), ("CLS", 0.3, "v4-1-1"), ("LCP", 1840, "v4-1-2")]
+    vitals = [dict(zip(("name", "value", "id"), report, strict=True)) for report in reports]
+    path, columns = saved(table(user_id="uuu", **{key: vitals})), {"value": f"{key}.value"}
+
+    loaded = load(path, columns=columns)
+
+    assert (loaded.column("metric"), loaded.column("value")) == (["CLS", "LCP"], [0.3, 1840])
+    with pytest.raises(InputError, match=f"--column metric={key}.name"):
+        load(path, columns=columns, metric="LCP")
 
 
 def test_json_text_in_a_parquet_column(load, tmp_path):

@@ -106,7 +106,7 @@ def _data(records: Iterator[NumberedRow], header: Sequence[str]) -> Iterator[Num
             yield line, row
         elif (
             not "".join(row).strip(SPACES + "\x1a")
-            or (len(row) < width and (row[0].startswith("#") or printed.FOOTER.match(row[0])))
+            or (len(row) < width and (row[0].startswith(("#", "```")) or printed.FOOTER.match(row[0])))
             or (row[0].startswith("--") and printed.RULE.fullmatch("".join(row)))
             or (names[0] in row[0] and [cell.lstrip("\ufeff").strip() for cell in row] == names)
         ):

@@ -50,14 +50,14 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         columns = {
             f"c{positions[key]}": as_text([row.get(key) for row in rows], wanted.role(key))
             for key in keys(rows)
-            if key in wanted or positions[key] in telltales
+            if key in wanted or key.strip() in telltales
         }
         for number, path in enumerate(paths):
             columns[f"p{number}"] = as_text([nested.inside(row, path) for row in rows], wanted.role(path))
         return columns
 
-    def load(_: Sequence[int]) -> None:
-        for at in whole.paths:
+    def load(used: Sequence[int]) -> None:
+        for at in whole.paths.keys() & used:
             space.run(f"ALTER TABLE loaded RENAME p{paths.index(whole.names[at])} TO c{at}")
 
     with source.text(encoding) as stream:
@@ -66,7 +66,10 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         first = list(islice(records, TOP_ROWS))
         top = [row for _, row in first if isinstance(row, dict)]
         keys(top)
-        telltales = {at for _, at in header().telltales()}
+        early = header()
+        telltales = {early.names[at] for _, at in early.telltales()}
+        inner = [early.names[at] for at in early.paths]
+        paths += [name for name in inner if name not in paths and (name in wanted or name in telltales)]
         spool_raw(space, chain(first, records), cells, blank={})
     if not positions and space.size("loaded"):
         line, fault = space.row("SELECT line, fault FROM raw ORDER BY position LIMIT 1")
@@ -87,7 +90,8 @@ def _lines(lines: Iterable[str]) -> Iterator[NumberedRow]:
         try:
             yield _record(number, orjson.loads(line))
         except orjson.JSONDecodeError:
-            if text := line.lstrip("\ufeff").strip().removesuffix(","):
+            text = line.lstrip("\ufeff").strip().removesuffix(",")
+            if text and not text.startswith(("#", "//", "```")):
                 yield _lenient(number, text)
 
 

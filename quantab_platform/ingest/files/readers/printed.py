@@ -50,7 +50,7 @@ def _log_records(names: list[str], wanted: Wanted, lines: Iterable[str]) -> Iter
             current = _log_names(line) or current
             roles = list(map(wanted.role, current))
         elif line.strip():
-            delimiter = next((mark for mark in "\t ," if line.count(mark) >= len(current) - 1), " ")
+            delimiter = "\t" if "\t" in line else " " if line.count(" ") >= len(current) - 1 else ","
             row = lone_row(line.rstrip(" \r\n") + "\n", delimiter, roles)
             if isinstance(row, str):
                 yield number, row

@@ -15,6 +15,7 @@ from itertools import islice
 from quantab_platform.ingest.files.layout import Role
 from quantab_platform.ingest.files.readers.table import NumberedRow
 
+_EARLY_LOOK = 4
 _MEASURED = re.compile(r"\d|^\s*(true|false)\s*$", re.IGNORECASE)
 
 
@@ -27,6 +28,9 @@ def records(
     def feed() -> Iterator[str]:
         while line := (again.popleft() if again else next(fresh, "")):
             taken.append(line)
+            # Stray marks on every line would chain each of them to the end of the file.
+            if roles and len(taken) == _EARLY_LOOK and _are_rows(taken, delimiter, roles):
+                return
             yield line
 
     number, width = skip + 1, len(roles)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from quantab_platform.ingest import fields
 from quantab_platform.ingest.fields import NOT_TEXT
-from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.layout import Header, Role, Wanted
 from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
@@ -83,14 +82,8 @@ def load_records(
 ) -> None:
     """Fill `raw` from rows that are lists at least as long as the header."""
 
-    def column(rows: list[Any], at: int) -> list[Any]:
-        if at in header.paths:
-            parent, path = header.paths[at]
-            return [nested.inside(row[parent], path) for row in rows]
-        return [row[at] for row in rows]
-
     def cells(rows: list[Any]) -> Chunk:
-        return {f"c{at}": as_text(column(rows, at), wanted.role(header.names[at])) for at in positions}
+        return {f"c{at}": as_text(header.cells(rows, at), wanted.role(header.names[at])) for at in positions}
 
     spool_raw(space, records, cells, [None] * header.width, positions)
 
