@@ -13,6 +13,7 @@ from typing import Self, SupportsFloat
 from quantab_platform.client.assignment import DEFAULT_CONTROL, Config, Split
 from quantab_platform.client.outbox import OnDrop, Outbox, OutboxState
 from quantab_platform.client.transport import Transport, TransportError
+from quantab_platform.domain.ids import NOBODY, NULL_WORDS, without_float
 from quantab_platform.errors import InputError
 
 # An exposure is logged once in this long, so one that was lost or badly dated is soon made good.
@@ -67,8 +68,7 @@ class Client:
         split = splits.get(key)
         if split is None:
             return controls.get(key, default)
-        ids = {"user_id": _text(user), "anonymous_id": _text(anonymous_id)}
-        unit = ids[split.id]
+        unit = self._id(user if split.id == "user_id" else anonymous_id)
         if unit is None:
             self._outbox.warn(key, f"{key} randomizes {split.id}, and assign() got none. It gave control.")
             return split.variants[0]
@@ -84,8 +84,8 @@ class Client:
             row = {
                 "experiment": experiment,
                 "variant": variant,
-                "user_id": _text(user),
-                "anonymous_id": _text(anonymous_id),
+                "user_id": self._id(user),
+                "anonymous_id": self._id(anonymous_id),
             }
             mark = tuple(row.values())
             if mark in self._exposed:
@@ -113,10 +113,10 @@ class Client:
             row = {
                 **{name: _text(label) for name, label in dimensions.items()},
                 "metric": metric,
-                "user_id": _text(user),
-                "anonymous_id": _text(anonymous_id),
+                "user_id": self._id(user),
+                "anonymous_id": self._id(anonymous_id),
                 "value": float(value),
-                "event_id": _text(event_id) or uuid.uuid4().hex,
+                "event_id": self._id(event_id, NULL_WORDS) or uuid.uuid4().hex,
                 "timestamp": (timestamp or datetime.now(UTC)).isoformat(),
             }
             self._outbox.put("events", row)
@@ -142,6 +142,18 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _id(self, value: object, blanks: frozenset[str] = NOBODY) -> str | None:
+        """An id as the collector will store it, so that the same text is hashed everywhere."""
+        text = _text(value)
+        if text is None or text in blanks:
+            return None
+        exact = without_float(text)
+        if exact is None:
+            self._outbox.warn(
+                "rounded", f"The id {text} has lost digits, so it was left out. Pass ids as text."
+            )
+        return exact
 
     def _start(self) -> None:
         self._outbox = Outbox(self._transport, *self._outbox_options)

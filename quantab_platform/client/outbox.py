@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
+from typing import Any
 
 from quantab_platform.client.transport import Transport, TransportError
 from quantab_platform.domain.batch import Kind
@@ -149,6 +150,7 @@ class Outbox:
         else:
             lost, reason = answer.get("rejected", 0), "rejected"
             detail = f"the collector rejected them, and `quantab rejects` lists why: {answer.get('errors')}"
+            self._pass_on(answer)
         if lost and not self._closed:
             self.drop(reason, lost, detail)
         with self._changed:
@@ -159,6 +161,17 @@ class Outbox:
             self._settled += len(batch)
             self._delivered += len(batch) - lost
             self._changed.notify_all()
+
+    def _pass_on(self, answer: Mapping[str, Any]) -> None:
+        """Log what the collector left out of rows that it stored."""
+        if ignored := answer.get("ignored_columns"):
+            self.warn(
+                "ignored",
+                f"The collector does not keep these dimensions: {ignored}. "
+                "List them under `dimensions` in the [store] table of your config, and run `quantab apply`.",
+            )
+        if notes := answer.get("notes"):
+            self.warn("notes", f"The collector says: {notes}")
 
 
 def _encode(batch: list[tuple[Kind, str]]) -> bytes:

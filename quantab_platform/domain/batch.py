@@ -8,6 +8,10 @@ from typing import Any, Literal
 from quantab_platform.domain.codec import Document
 
 Kind = Literal["events", "exposures"]
+# In a stored identity, what follows this sets apart the events that share an event id.
+SLOT_MARK = "\x01"
+# An identity that starts with this was made from the row, which had no event id.
+DERIVED_MARK = "~"
 _COLUMNS = ("names", "user_ids", "anonymous_ids", "identities", "times_us", "skews_us", "values")
 
 

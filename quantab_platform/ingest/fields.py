@@ -12,6 +12,8 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from quantab_platform.domain.batch import SLOT_MARK
+from quantab_platform.domain.ids import LARGEST_EXACT, NOBODY, NULL_WORDS, without_float
 from quantab_platform.domain.text import MAX_NAME_LENGTH, printable
 from quantab_platform.domain.times import duration_us, parse_time, to_us
 from quantab_platform.errors import InputError
@@ -29,11 +31,6 @@ LARGEST_US = 10**17
 # An epoch number below the bound has that many microseconds to its unit.
 EPOCH_UNITS = ((10**11, 10**6), (10**14, 10**3), (LARGEST_US, 1))
 SPACES = " \t\r\n\u00a0"
-# How programs write a missing value. Taken as an event id, one would make a user's events revisions of each
-# other. A user, a variant or a country may well be called NA.
-NULL_WORDS = frozenset(
-    {"NULL", "null", "None", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "<NA>", "-", "undefined"}
-)
 # What a file's reader gives for a cell that has no text. No real cell can be it, since NUL is rejected.
 NOT_TEXT = "\0not text"
 # An epoch number in scientific notation that has too few digits to tell the second.
@@ -42,9 +39,9 @@ ROUNDED_TIME = re.compile(r"\d([.,]\d{1,8})?[eE]\+?(0?9|1\d)")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _NOT_STORABLE = re.compile("[\x00\ud800-\udfff]")
 _DECIMAL = re.compile(r"\d{1,20}(\.\d*)?([eE]\+?\d{1,2})?", re.ASCII)
-_ROUNDED_ID = re.compile(r"\d([.,]\d{1,14})?E\+[12]\d")
+# Within ids joined by bars: the end of one that a float may have printed.
+_FLOAT_END = re.compile(r"[.,]\d*(?:0|[eE]\d+)(?:\||$)|\+\d+(?:\||$)", re.ASCII)
 _QUERY = re.compile("[?#]")
-_LARGEST_EXACT = 2**53
 _QUOTED_LENGTH = 40
 
 
@@ -74,7 +71,9 @@ def id_text(cell: object) -> str | None:
         return cell
     if isinstance(cell, bool) or not isinstance(cell, int | float):
         raise UnreadableError("is not text")
-    if not abs(cell) < (MAX_VALUE if isinstance(cell, int) else _LARGEST_EXACT):
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    if not abs(cell) < (MAX_VALUE if isinstance(cell, int) else LARGEST_EXACT):
         raise UnreadableError("is a number that cannot be kept exactly. Write it as text")
     return str(int(cell)) if cell == int(cell) else repr(cell)
 
@@ -111,20 +110,31 @@ def _is_clean_text(limit: int, cells: list[Any], banned: Sequence[str] = ()) -> 
     return all(cells) and (len(joined) <= limit or max(map(len, cells)) <= limit)
 
 
-def _read_id(cell: object) -> str | None:
+def _read_id(blanks: frozenset[str], cell: object) -> str | None:
     text = _read_text(MAX_ID_LENGTH, cell)
-    if text and "E+" in text and _ROUNDED_ID.fullmatch(text):
-        raise UnreadableError(f"{quoted(text)} was rounded by a spreadsheet. Export that column as text")
-    return text
+    if text is None or text in blanks:
+        return None
+    if "." not in text and "," not in text and "+" not in text:
+        return text
+    if exact := without_float(text):
+        return exact
+    raise UnreadableError(
+        f"{quoted(text)} was rounded by a spreadsheet or a float. Export that column as text"
+    )
 
 
 def _read_event_id(cell: object) -> str | None:
-    text = _read_id(cell)
-    return None if text in NULL_WORDS else text
+    text = _read_id(NULL_WORDS, cell)
+    if text and SLOT_MARK in text:
+        raise UnreadableError("holds a control character")
+    return text
 
 
-def _is_clean_event_ids(cells: list[Any]) -> bool:
-    return ID.is_clean(cells) and NULL_WORDS.isdisjoint(cells)
+def _is_clean_ids(blanks: frozenset[str], cells: list[Any]) -> bool:
+    if not _is_clean_text(MAX_ID_LENGTH, cells) or not blanks.isdisjoint(cells):
+        return False
+    joined = "|".join(cells)
+    return not (("." in joined or "," in joined or "+" in joined) and _FLOAT_END.search(joined))
 
 
 def _read_name(cell: object) -> str | None:
@@ -223,8 +233,8 @@ def dimension_rule(name: str) -> Rule:
     return _PAGE if name == "page" else _LABEL
 
 
-ID = Rule(_read_id, partial(_is_clean_text, MAX_ID_LENGTH, banned=("E+",)))
-EVENT_ID = Rule(_read_event_id, _is_clean_event_ids)
+ID = Rule(partial(_read_id, NOBODY), partial(_is_clean_ids, NOBODY))
+EVENT_ID = Rule(_read_event_id, partial(_is_clean_ids, NULL_WORDS))
 NAME = Rule(_read_name, partial(_is_clean_text, MAX_NAME_LENGTH))
 VARIANT = Rule(_read_variant, NAME.is_clean)
 VALUE = Rule(_read_value, _is_clean_values)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from quantab_platform.domain.batch import Kind
-from quantab_platform.ingest.fields import EARLIEST_US, standard_time_us
+from quantab_platform.ingest.fields import EARLIEST_US, EVENT_ID, UnreadableError, standard_time_us
 from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
 
 # Below this, a difference between the clocks is mostly time in transit, and correcting it reorders events.
@@ -50,8 +50,15 @@ def parse_rows(
             # The time of arrival says nothing about identity: two requests may share it.
             ids = columns.get("event_id") or [None] * len(objects)
             columns["event_id"] = [
-                secrets.token_hex(12) if time is None and event_id in (None, "") else event_id
+                secrets.token_hex(12) if time is None and _is_no_id(event_id) else event_id
                 for time, event_id in zip(times, ids, strict=True)
             ]
     validator = Validator(kind, now_us=received_us, skew_us=skew_us, dimensions=dimensions)
     return validator.check(Rows(source, range(len(objects)), columns, broken)), ignored
+
+
+def _is_no_id(cell: object) -> bool:
+    try:
+        return EVENT_ID.read(cell) is None
+    except UnreadableError:
+        return False

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import compress, repeat
 from typing import Any
 
-from quantab_platform.domain.batch import Batch, Kind, Reject
+from quantab_platform.domain.batch import DERIVED_MARK, Batch, Kind, Reject
+from quantab_platform.domain.ids import R_NULL
 from quantab_platform.domain.times import from_us, iso
 from quantab_platform.ingest import fields
 
@@ -23,6 +24,8 @@ FIELDS: dict[Kind, tuple[str, ...]] = {
     ),
     "exposures": ("user_id", "anonymous_id", "experiment", "variant", "timestamp"),
 }
+# Keeps visitor 42 apart from user 42. No id can hold it.
+VISITOR_MARK = "\0"
 _KEPT_CELL_LENGTH = 120
 
 Column = list[Any]
@@ -82,11 +85,24 @@ class RowChecker:
         return values
 
     def users(self) -> tuple[Column, Column | None, Column]:
-        """User ids, anonymous ids, and whichever of the two keys each row."""
+        """User ids, anonymous ids, and each row's owner: its user id, or else its marked anonymous id."""
         anonymous = self.optional("anonymous_id", fields.ID)
-        known = self.optional("user_id", fields.ID) or [None] * len(self.rows.lines)
-        either = known if anonymous is None else [a or b for a, b in zip(known, anonymous, strict=True)]
-        return known, anonymous, self.require("user_id", either)
+        known = owners = self.optional("user_id", fields.ID) or [None] * len(self.rows.lines)
+        if anonymous is not None:
+            if R_NULL in known or R_NULL in anonymous:
+                known, anonymous = _unless_r_null(known, anonymous), _unless_r_null(anonymous, known)
+            owners = [a or (b and b + VISITOR_MARK) for a, b in zip(known, anonymous, strict=True)]
+        if not all(owners):
+            for position in (position for position, owner in enumerate(owners) if owner is None):
+                self.faults.setdefault(position, self._no_owner(position))
+        return known, anonymous, owners
+
+    def _no_owner(self, position: int) -> str:
+        for field in ("user_id", "anonymous_id"):
+            cell = self.rows.columns[field][position] if field in self.rows.columns else None
+            if isinstance(cell, str) and cell.strip(fields.SPACES):
+                return f"{field} {fields.quoted(cell)} stands for nobody, and the row has no other id"
+        return "user_id is missing"
 
     def sound(self) -> list[bool] | None:
         """Which rows have no fault so far; None when that is all of them."""
@@ -189,11 +205,15 @@ class Validator:
                 _, _, time_us, value = last = content
                 number = seen[content] = seen.get(content, 0) + 1
                 # Adding zero turns -0.0 into 0.0.
-                event_id = f"~{time_us:x}:{value + 0.0!r}:{number}{salt}"
+                event_id = f"{DERIVED_MARK}{time_us:x}:{value + 0.0!r}:{number}{salt}"
             identities.append(event_id)
         if last is not None:
             self._seen = {last: seen[last]}
         return identities
+
+
+def _unless_r_null(ids: Column, others: Column) -> Column:
+    return [None if text == R_NULL and other else text for text, other in zip(ids, others, strict=True)]
 
 
 def _content(columns: Mapping[str, Column], position: int) -> str:

@@ -88,13 +88,14 @@ class Database:
             raise ConflictError(f"{target} exists already. Move it away, or choose another name.")
         with writing(target), TemporaryDirectory(prefix=".backup-", dir=target.parent) as scratch:
             partial = Path(scratch, "store")
-            partial.touch(mode=store.path.stat().st_mode & 0o777 | 0o200)
+            partial.touch(mode=0o600)
             with store.outside_transaction() as source, closing(sqlite3.connect(partial)) as copy:
                 try:
                     source.backup(copy)
                 except sqlite3.OperationalError as error:
                     raise OSError(str(error)) from error
             partial.rename(target)
+        store.finish_erasure()
         return target
 
     def copy(self, database: str | sa.Engine, advance: Callable[[int], object] = lambda rows: None) -> int:

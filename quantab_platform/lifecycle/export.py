@@ -55,7 +55,7 @@ def export(
             raise ConflictError(f"{path} exists already. Move it away, or export to another folder.")
     files = []
     with writing(folder):
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
         # Files get their names only when all are complete, so half an export cannot pass for a whole one.
         with TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
             with store.read() as connection:
@@ -76,6 +76,7 @@ def export(
                 for file in files:
                     _to_parquet(Path(scratch), file)
             for file in files:
+                Path(scratch, file.path.name).chmod(0o600)
                 Path(scratch, file.path.name).rename(file.path)
     return Export(commit, tuple(files))
 

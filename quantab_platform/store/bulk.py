@@ -5,6 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from quantab_platform.domain.batch import SLOT_MARK
+
 # Rows for each statement. SQLite allows 32,766 variables, and a full page reuses its prepared statement.
 _PAGE_ROWS = 500
 
@@ -41,13 +43,26 @@ def insert(
 
 
 def lookup(
-    connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequence[Any]], wanted: Sequence[str]
+    connection: sa.Connection,
+    table: sa.Table,
+    keys: Mapping[str, Sequence[Any]],
+    wanted: Sequence[str],
+    *,
+    slots: bool = False,
 ) -> list[tuple[Any, ...]]:
-    """For each row that matches a key: that key's position, then the `wanted` columns."""
+    """For each row that matches a key: that key's position, then the `wanted` columns.
+
+    With `slots`, an identity also matches those that go on with the slot mark.
+    """
     if not (positions := range(len(next(iter(keys.values()))))):
         return []
     aliases = ", ".join(f"k{i}" for i in range(len(keys)))
-    matches = " AND ".join(f'"{table.c[key].name}" = k{i}' for i, key in enumerate(keys))
+    matches = " AND ".join(
+        f"identity BETWEEN k{i} AND k{i} || '{SLOT_MARK}~'"
+        if key == "identity" and slots
+        else f'"{table.c[key].name}" = k{i}'
+        for i, key in enumerate(keys)
+    )
     selected = _names(table, wanted)
     if connection.dialect.name == "postgresql":
         # OFFSET 0 keeps the subquery whole, so each key is one index probe whatever the statistics say.

@@ -6,7 +6,7 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.001
 _READER_WAIT_MS = 1_000
 # As much as the largest upload.
 _ROOM_BYTES = 4 << 20
+_PRIVATE = 0o600
 _CHANGING = ("has_tombstones", "last_serial", "last_user_key")
 _NEXT_COMMIT = (
     counter.update()
@@ -78,6 +79,8 @@ class Store:
         self.where = engines.describe(self.engine.url)
         self._checked = False
         self._write_failed = False
+        # Exists while SQLite's files hold old pages with erased data.
+        self._erased_mark = self.path and Path(f"{self.path}-erased")
 
     def _open(self, database: str | sa.URL) -> sa.Engine:
         url = engines.parse_url(database) if isinstance(database, str) else database
@@ -98,8 +101,11 @@ class Store:
     def read(self) -> Iterator[sa.Connection]:
         """A connection that sees the store as it stood at one commit."""
         self.require()
-        with self._transaction(writing=False) as connection:
-            yield connection
+        try:
+            with self._transaction(writing=False) as connection:
+                yield connection
+        finally:
+            self.finish_erasure()
 
     @contextmanager
     def write(self, *, create: bool = False) -> Iterator[Commit]:
@@ -116,6 +122,7 @@ class Store:
         except StoreUnavailableError:
             self._write_failed = True
             raise
+        self.finish_erasure()
 
     def probe(self) -> None:
         """Fail as a write would now, by making a commit that changes nothing.
@@ -152,6 +159,9 @@ class Store:
     def upgrade(self, target: str = "head") -> str | None:
         """Create or migrate the schema in one transaction, and return the revision that was found."""
         with write_turn(self.path):
+            if self.path and not self.path.exists():
+                # It will hold ids and webhook secrets. SQLite gives its other files the same mode.
+                self.path.touch(_PRIVATE)
             if self.path and self._owned:
                 with self.outside_transaction() as sqlite:
                     # Halves the page reads of a scan. It only takes effect on a new file.
@@ -160,14 +170,40 @@ class Store:
             with self._transaction(writing=True) as connection:
                 return migrate.upgrade(connection, self.where, target)
 
-    def empty_log(self) -> None:
-        """Drop the old page images in SQLite's write-ahead log, unless a reader still needs them."""
-        if self.path:
-            with write_turn(self.path), self.outside_transaction() as sqlite:
-                (wait_ms,) = sqlite.execute("PRAGMA busy_timeout").fetchone()
-                sqlite.execute(f"PRAGMA busy_timeout = {_READER_WAIT_MS}")
-                sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-                sqlite.execute(f"PRAGMA busy_timeout = {wait_ms:d}")
+    @contextmanager
+    def erase(self) -> Iterator[Commit]:
+        """A commit after which SQLite's old pages are overwritten, as soon as no reader needs them."""
+        with self.write() as commit:
+            yield commit
+            if self._erased_mark:
+                self._erased_mark.touch(_PRIVATE)
+        if self.holds_erased_pages:
+            self._empty_log(wait=True)
+
+    @property
+    def holds_erased_pages(self) -> bool:
+        return self._erased_mark is not None and os.access(self._erased_mark, os.F_OK)
+
+    def finish_erasure(self) -> None:
+        """Finish an erasure that a reader held up. Every process tries, so the last to read succeeds."""
+        if self.holds_erased_pages:
+            self._empty_log(wait=False)
+
+    def _empty_log(self, *, wait: bool) -> None:
+        # If the store is busy or read-only, the mark stays for the next to try.
+        with (
+            suppress(StoreUnavailableError, OSError),
+            write_turn(self.path, wait=wait),
+            self.outside_transaction() as sqlite,
+        ):
+            (usual_ms,) = sqlite.execute("PRAGMA busy_timeout").fetchone()
+            sqlite.execute(f"PRAGMA busy_timeout = {_READER_WAIT_MS if wait else 0}")
+            try:
+                ((held_up, _, _),) = sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            finally:
+                sqlite.execute(f"PRAGMA busy_timeout = {usual_ms:d}")
+            if self._erased_mark and not held_up:
+                self._erased_mark.unlink(missing_ok=True)
 
     @contextmanager
     def outside_transaction(self) -> Iterator[sqlite3.Connection]:
@@ -218,13 +254,13 @@ def _next_commit(connection: sa.Connection) -> sa.Row[*tuple[Any, ...]]:
 
 
 @contextmanager
-def write_turn(database: Path | None) -> Iterator[None]:
+def write_turn(database: Path | None, *, wait: bool = True) -> Iterator[None]:
     """A SQLite writer's turn: a lock file, held from BEGIN until the commit's checkpoint has ended.
 
     SQLite's own wait backs off to 100 ms, and misses the gaps in an import. And before 3.51.3 a checkpoint
     that races with another connection's write can damage the file; under this lock they never overlap.
     """
-    deadline = time.monotonic() + engines.LOCK_WAIT_SECONDS
+    deadline = time.monotonic() + (engines.LOCK_WAIT_SECONDS if wait else 0)
     with ExitStack() as turn:
         if database:
             # Whoever holds the second file is next, so an import cannot take turn after turn.
@@ -236,7 +272,8 @@ def write_turn(database: Path | None) -> Iterator[None]:
 @contextmanager
 def _locked(database: Path, suffix: str, deadline: float) -> Iterator[None]:
     try:
-        descriptor = os.open(f"{database}{suffix}", os.O_RDONLY | os.O_CREAT, 0o644)
+        mode = database.stat().st_mode & 0o666 if database.exists() else _PRIVATE
+        descriptor = os.open(f"{database}{suffix}", os.O_RDONLY | os.O_CREAT, mode)
     except OSError as error:
         raise StoreUnavailableError(
             f"Cannot write in {database.parent}: {error.strerror}. "

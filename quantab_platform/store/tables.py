@@ -81,7 +81,10 @@ definitions = _table(
 users = _table(
     "users",
     sa.Column("user_key", BigKey, primary_key=True, autoincrement=False),
-    sa.Column("external_id", Id, nullable=False, unique=True),
+    sa.Column("external_id", Id, nullable=False),
+    # 0 for a user id, and 1 for an anonymous id.
+    sa.Column("kind", sa.SmallInteger, nullable=False),
+    sa.UniqueConstraint("external_id", "kind"),
 )
 
 links = _table(
@@ -94,6 +97,7 @@ links = _table(
 tombstones = _table(
     "tombstones",
     sa.Column("digest", Id, primary_key=True),
+    sa.Column("kind", sa.SmallInteger, primary_key=True),
     sa.Column("erased_us", sa.BigInteger, nullable=False),
 )
 
@@ -121,7 +125,10 @@ changes = _table(
 
 
 def _record_columns(*, keyed: bool) -> list[sa.Column[Any]]:
-    """What events, exposures and their history share. The owner is the user id, else the anonymous id."""
+    """What events, exposures and their history share.
+
+    The owner is the user id, else the anonymous id, with which an event was first reported.
+    """
     return [
         sa.Column("stream_id", sa.Integer, primary_key=keyed, nullable=False),
         sa.Column("owner_key", sa.BigInteger, primary_key=keyed, nullable=False),

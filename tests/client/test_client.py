@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from quantab_platform import Client, Platform, QuantabError
+from quantab_platform.domain.ids import NOBODY
 from quantab_platform.server import create_app
 from tests.support.collector import open_site, running, stored, wait_until
 from tests.support.postgres import free_port
@@ -195,3 +196,29 @@ assert not {"numpy", "sqlalchemy", "pydantic"} & set(sys.modules)
 def test_each_process_flushes_at_exit_and_loads_nothing_heavy(site):
     subprocess.run([sys.executable, "-c", PROGRAM, site.url, site.key], check=True, timeout=60)
     assert site.values() == [2, 3, 1]
+
+
+def test_an_id_that_went_through_a_float_gets_the_same_variant(site):
+    site.platform.experiments.create("lazy", ["control", "treatment"])
+    with connect(site) as client:
+        variants = [client.assign("lazy", number) for number in range(50)]
+        for spell in (float, np.float64, "{}.0".format):
+            assert [client.assign("lazy", spell(number)) for number in range(50)] == variants
+    assert exposures(site) == [(str(number), variant) for number, variant in enumerate(variants)]
+
+
+def test_nobody_and_a_rounded_id_are_not_assigned(site, caplog):
+    site.platform.experiments.create("lazy", {"old": 1, "new": 999})
+    with connect(site) as client:
+        assert {client.assign("lazy", user) for user in (*NOBODY, float("nan"), 1.4e18)} == {"old"}
+        client.track("page_load", "None", 1, anonymous_id="phone")
+    assert exposures(site) == []
+    assert [(row["user_id"], row["anonymous_id"]) for row in stored(site.platform)] == [(None, "phone")]
+    assert "1.4e+18 has lost digits" in caplog.text
+
+
+def test_a_dimension_that_is_not_kept_is_logged(site, caplog):
+    with connect(site) as client:
+        client.track("page_load", "ann", 1, page="/", plan="pro")
+    (warning,) = [record.getMessage() for record in caplog.records]
+    assert "does not keep these dimensions: ['plan']" in warning

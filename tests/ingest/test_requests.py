@@ -95,14 +95,14 @@ def test_one_time_in_any_spelling_gives_one_identity(time):
 
 
 def test_ids_are_text():
-    ids = ["007", 7, 7.0, "NA", "null", " x "]
+    ids = ["007", 7, 7.0, "NA", "nullable", " x "]
 
     assert check(*(EVENT | {"user_id": each} for each in ids)).events.user_ids == [
         "007",
         "7",
         "7",
         "NA",
-        "null",
+        "nullable",
         "x",
     ]
 

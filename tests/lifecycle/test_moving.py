@@ -22,7 +22,7 @@ def test_an_export_reads_back_to_the_same_analysis(cli, platform, store, clock, 
     from quantab_platform.cli.main import app
 
     run_experiment(platform)
-    awkward = ["007", "7", "=1+1", "1e5", "null", 'ü,"x']
+    awkward = ["007", "7", "=1+1", "1e5", "NA", 'ü,"x']
     add_events(
         store, "load", awkward, 0.1 + 0.2, 1_700_000_000_123_456, anonymous=[None] * 5 + ["c"], plan="pro"
     )

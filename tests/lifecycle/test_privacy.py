@@ -1,11 +1,18 @@
 import json
+import os
+import re
+import subprocess
+import tracemalloc
 from datetime import timedelta
 
+import pytest
 import sqlalchemy as sa
 
+from quantab_platform import Platform
 from quantab_platform.domain.batch import Reject
-from quantab_platform.store import tables
-from quantab_platform.store.events import rejects
+from quantab_platform.store import database, tables
+from quantab_platform.store.events import rejects, rows
+from quantab_platform.store.monitor import looks
 from tests.support.data import START, add_events, add_exposures
 
 DAY = timedelta(days=1)
@@ -14,11 +21,11 @@ DAY = timedelta(days=1)
 def everything(store):
     """Every stored value as bytes, the blocks' blobs included."""
     with store.read() as connection:
-        rows = [
+        found = [
             row for table in tables.metadata.tables.values() for row in connection.execute(table.select())
         ]
     return b"".join(
-        value if isinstance(value, bytes) else str(value).encode() for row in rows for value in row
+        value if isinstance(value, bytes) else str(value).encode() for row in found for value in row
     )
 
 
@@ -56,7 +63,7 @@ def test_erasure_leaves_no_trace_and_refuses_a_retry(platform, store):
         rejects.add(commit, [Reject("request", 1, "bad", "person-1,x", "person-1")])
     stored = everything(store)
     if store.path:
-        stored += b"".join(path.read_bytes() for path in store.path.parent.iterdir())
+        stored += on_disk(store)
     assert [
         text
         for text in (b"person-1", b"cookie-1,", b"/before-login", b"/replaced", b"/private")
@@ -68,11 +75,174 @@ def test_erasure_leaves_no_trace_and_refuses_a_retry(platform, store):
     assert platform.db.check().ok
 
 
+def values(platform, user, **which):
+    return sorted(event["value"] for event in platform.users.export(user, **which).events)
+
+
+def on_disk(store):
+    """The bytes of SQLite's files, read by another process: closing one here would drop its locks."""
+    paths = list(store.path.parent.glob(f"{store.path.name}*"))
+    return subprocess.run(["cat", *paths], capture_output=True, check=True).stdout
+
+
+def test_a_user_id_and_an_anonymous_id_with_the_same_text_are_strangers(cli, platform, store):
+    add_events(store, "load", ["7", None, "42"], [1, 2, 3], anonymous=["42", "42", None])
+    assert values(platform, "7") == values(platform, "42", id="anonymous_id") == [1, 2]
+    for command in (["export", "42"], ["erase", "42", "--yes"]):
+        asked = cli("user", *command)
+        assert (asked.exit_code, asked.stdout, "--id user_id or --id anonymous_id" in asked.stderr) == (
+            1,
+            "",
+            True,
+        )
+
+    assert platform.users.erase("7").events == 2
+    assert add_events(store, "load", ["42", None], 4, anonymous=["7", "42"]) == ["accepted", "erased"]
+    # Erasing visitor 42 a second time must not fall on user 42.
+    assert cli("user", "erase", "42", "--yes").exit_code == 1
+    assert values(platform, "42", id="user_id") == [3, 4]
+
+
+def test_one_person_with_the_same_text_for_both_ids_is_not_asked_which(platform, store):
+    add_events(store, "load", ["ann", None], [1, 2], anonymous="ann")
+    assert platform.users.erase("ann").events == 2
+    assert platform.users.erase("ann").events == 0
+
+
 def test_a_shared_device_does_not_take_the_other_user_with_it(platform, store):
-    add_events(store, "load", ["first", "second"], [1, 2], anonymous="kiosk")
-    assert [event["user_id"] for event in platform.users.export("kiosk").events] == [None, None]
+    add_events(store, "load", ["first", "second", None], [1, 2, 3], anonymous="kiosk")
+    assert values(platform, "kiosk") == [3]
     assert platform.users.erase("first").shared_ids == ["kiosk"]
-    assert [event["value"] for event in platform.users.export("second").events] == [2]
+    # With one user left, it is still not that user's own.
+    assert (values(platform, "second"), values(platform, "kiosk")) == ([2], [3])
+
+
+def test_erasing_a_shared_device_leaves_its_users_rows_less_the_id(cli, platform, store, tmp_path):
+    lines = [f"u{n},kiosk,load,{n},{START},e,test,{('control', 'treatment')[n % 2]}" for n in range(30)]
+    lines += [f",kiosk,load,99,{START},own,,", f"u1,kiosk,load,slow,{START},bad,,"]
+    path = tmp_path / "rows.csv"
+    path.write_text(
+        "\n".join(["user_id,anonymous_id,metric,value,timestamp,event_id,experiment,variant", *lines])
+    )
+    platform.experiments.create("test", ["control", "treatment"], ["load:p50"])
+    # u0's row revises this one, and so lies under the kiosk's key.
+    add_events(store, "load", None, 5, START - DAY, event_ids="e", anonymous=["kiosk"])
+    platform.ingest.events(path)
+    add_events(store, "load", ["u2"], 2.5, START + DAY / 48, event_ids="e", anonymous=["kiosk"])
+    before = platform.analyze("test").results
+
+    assert "anonymous id: 30. Their 60 rows with it stay" in cli("user", "erase", "kiosk").stderr
+    erased = platform.users.erase("kiosk")
+
+    assert (erased.events, erased.other_users, erased.shared_ids) == (1, 30, [])
+    assert platform.analyze("test").results == before
+    assert len(platform.users.export("u1").rejects) == 1
+    again = platform.ingest.events(path)
+    assert (again.accepted, again.exposures, again.erased) == (0, 0, 1)
+    assert add_events(store, "load", ["u3"], 1, anonymous="kiosk") == ["accepted"]
+    assert b"kiosk" not in everything(store)
+    assert [platform.users.erase(user).events for user in ("u0", "u2")] == [1, 1]
+    assert platform.db.check().ok
+
+
+@pytest.mark.parametrize(
+    ("user", "in_path"),
+    [("42", "42"), ("cust-81a7", "cust-81a7"), ("ann@shop.example", "ann%40shop.example")],
+)
+def test_an_id_in_a_dimension_leaves_results_alerts_and_rejects(platform, store, user, in_path):
+    page, bystanders = f"/profile/{in_path}", [f"/profile/{in_path}0", "/product/42"]
+    platform.experiments.create("test", ["control", "treatment"], ["load:p50"])
+    add_exposures(store, "test", [user, "other"], ["control", "treatment"])
+    add_events(
+        store, "load", [user, "other", "other"], 1, page=[page, *bystanders], release=[user, None, None]
+    )
+    made = [
+        platform.analyze("test", **options)
+        for options in ({"by": "page"}, {"by": "release"}, {"where": {"page": page}})
+    ]
+    with store.write() as commit:
+        looks.save_latest(commit.connection, "test", looks.LatestLook(START, 1, made[0].to_dict()))
+        alert = dict.fromkeys(("experiment", "kind", "subject", "title"), "test") | {"opened_us": 0}
+        commit.connection.execute(
+            tables.alerts.insert(), alert | {"message": f"It is slow on {page}.", "details": {"on": [page]}}
+        )
+        rejects.add(commit, [Reject("file", 1, "bad", json.dumps({"page": page}), "other")])
+
+    platform.users.erase(user)
+
+    assert not re.search(re.escape(page).encode() + b"(?!0)", everything(store))
+    by_page, by_release = (
+        {segment.value for segment in platform.results.get(each.id).segments} for each in made[:2]
+    )
+    assert by_page == {"/profile/(erased)", *bystanders}
+    assert by_release == {"(erased)", ""}
+    assert [platform.results.get(each.id).results for each in made] == [each.results for each in made]
+
+
+def test_a_distinctive_id_also_leaves_the_rows_of_those_who_viewed_the_profile(platform, store):
+    add_events(store, "load", ["cust-81a7", "v1"], 1, page="/api/v1/cart")
+    for value in (2, 3):
+        add_events(store, "load", ["fan"], value, event_ids="e", page="/profile/cust-81a7/photos")
+    add_events(store, "load", ["fan"], 4, page="/api/v1/cart")
+    for user in ("cust-81a7", "v1"):
+        platform.users.erase(user)
+    assert b"cust-81a7" not in everything(store)
+    assert {event["page"] for event in platform.users.export("fan").events} == {
+        "/profile/(erased)/photos",
+        "/api/v1/cart",
+    }
+    assert platform.db.check().ok
+
+
+@pytest.mark.parametrize("reader", ["quantab", "another program"])
+def test_old_pages_are_overwritten_once_an_earlier_reader_has_finished(sqlite_url, reader, monkeypatch):
+    monkeypatch.setattr(database, "_READER_WAIT_MS", 10)
+    with Platform(sqlite_url) as serving, Platform(sqlite_url) as exporting:
+        add_events(serving.store, "load", ["person-1", "person-2"], 1)
+        is_ours = reader == "quantab"
+        with exporting.store.read() if is_ours else exporting.store.engine.connect() as connection:
+            if not is_ours:
+                connection.exec_driver_sql("BEGIN")
+            connection.execute(tables.users.select()).all()
+            assert serving.users.erase("person-1").waits_for_reader
+            assert b"person-1" in on_disk(serving.store)
+        if not is_ours:
+            serving.db.status()
+        assert b"person-1" not in on_disk(serving.store)
+        assert not serving.users.erase("person-2").waits_for_reader
+
+
+def test_a_new_store_its_backup_and_its_export_are_private(sqlite_url, tmp_path):
+    usual = os.umask(0o022)
+    try:
+        with Platform(sqlite_url) as platform:
+            add_events(platform.store, "load", [1], 1)
+            platform.db.copy(f"sqlite:///{tmp_path}/copy.db")
+            for format in ("parquet", "jsonl"):
+                platform.export(tmp_path / format, format=format)
+            modes = {path: path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")}
+            # A store from an earlier release may be readable by all.
+            platform.store.path.chmod(0o644)
+            backup = platform.db.backup(tmp_path / "backup.db")
+    finally:
+        os.umask(usual)
+    assert {"quantab.db-wal", "events.parquet", "copy.db"} <= {path.name for path in modes}
+    assert set(modes.values()) == {backup.stat().st_mode & 0o077} == {0}
+
+
+def test_an_export_holds_one_page_of_rows_at_a_time(platform, store, monkeypatch):
+    monkeypatch.setattr(rows, "PAGE_ROWS", 100)
+    add_events(store, "load", ["busy"] * 5_000, 1)
+    tracemalloc.start()
+    try:
+        with platform.users.stream("busy") as parts:
+            assert sum(1 for _ in parts["events"]) == 5_000
+        _, streamed = tracemalloc.get_traced_memory()
+        platform.users.export("busy")
+        _, whole = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert streamed < whole / 3
 
 
 def test_erasure_needs_consent(cli, store):

@@ -62,7 +62,9 @@ def load(url, folder, revision):
         platform.store.upgrade(revision)
         with platform.store.engine.begin() as connection:
             for table in tables(connection):
-                names, *rows = read_lines(folder / f"{table.name}.jsonl")
+                if not (path := folder / f"{table.name}.jsonl").exists():
+                    continue
+                names, *rows = read_lines(path)
                 connection.execute(table.delete())
                 connection.execute(table.insert(), [_row(table, names, cells) for cells in rows])
                 if (

@@ -23,6 +23,8 @@ RELEASED = {
 STORED = {each["command"]: each for each in pinned.read_lines(FOLDER / "stored.jsonl")}
 ANALYSES = STORED["results list --limit 1000"]["output"]["analyses"]
 KEYS = FACTS["keys"]
+# The release took user u9 and visitor u9 for one person.
+BOTH_KINDS = "user export u9"
 
 
 @pytest.fixture
@@ -65,10 +67,21 @@ def test_all_that_the_release_showed_is_still_shown(quantab):
     lost = [
         f"{command}: {loss}"
         for command, expected in STORED.items()
+        if command != BOTH_KINDS
         for loss in pinned.losses(expected, quantab(command), ignore={"url", "revision"})
     ]
 
     assert lost == []
+
+
+def test_a_text_that_was_both_kinds_of_id_keeps_all_its_rows(quantab):
+    visitor, user = (quantab(f"{BOTH_KINDS} --id {kind}")["output"] for kind in ("anonymous_id", "user_id"))
+
+    assert [event["user_id"] for event in visitor["events"]] == [None]
+    for part in ("events", "exposures"):
+        assert sorted(map(str, visitor[part] + user[part])) == sorted(
+            map(str, STORED[BOTH_KINDS]["output"][part])
+        )
 
 
 def test_every_analysis_opens_and_is_confirmed_by_its_rows(quantab, upgraded, cli):

@@ -8,8 +8,10 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 
 from quantab_platform import Client
+from quantab_platform.domain.ids import NOBODY
 from tests.support.browser import browser  # noqa: F401
 from tests.support.collector import running, stored, wait_until
+from tests.support.ids import EXACT, ROUNDED
 
 PHONE = "Mozilla/5.0 (Linux; Android 14) AppleWebKit/537.36 Chrome/130.0 Mobile Safari/537.36"
 # What web-vitals does for LCP, from the browser's own measurement.
@@ -198,3 +200,35 @@ def test_plain_beacons_of_text_and_of_json(shop):
         f"{shop.site.url}/v1/events?key={shop.site.key}",
     )
     assert wait_until(lambda: len(shop.rows("beacon")) == 2)
+
+
+def test_it_reads_ids_as_the_python_client_does(shop):
+    shop.site.platform.experiments.create("42", {"a": 1, "b": 1, "c": 1})
+    shop.attributes = 'data-visitor="undefined" data-user="None"'
+    page = shop.visitor()
+    page.goto("/")
+    users = [*EXACT, *sorted(NOBODY), *ROUNDED, 1.4e18, 5]
+    variants = page.evaluate(
+        """async (users) => {
+          const variants = [];
+          for (const user of users) quantab.identify(user), variants.push(await quantab.assign(42));
+          return variants;
+        }""",
+        users,
+    )
+    page.evaluate("quantab.flush()")
+    exposed = wait_until(lambda: stored(shop.site.platform, "exposures"))
+    assert {row["user_id"] for row in exposed} == {*EXACT.values(), "5"}
+    assert {len(row["anonymous_id"]) for row in exposed} == {32}
+    assert shop.site.platform.ingest.rejects().total == 0
+    with Client(shop.site.url, shop.site.key, startup_timeout=30) as client:
+        assert variants == [client.assign("42", user) for user in users]
+
+
+def test_a_dimension_that_is_not_kept_is_named_once_in_the_console(shop):
+    page, logged = shop.visitor(), []
+    page.on("console", lambda message: logged.append(message.text))
+    page.goto("/")
+    for _ in range(2):
+        page.evaluate("quantab.track('search', 12, {plan: 'pro'}), quantab.flush()")
+    assert ["dimension plan is not kept" in text for text in logged if text.startswith("quantab")] == [True]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.domain.batch import Reject, select_rows
 from quantab_platform.domain.codec import encode
+from quantab_platform.domain.ids import NOBODY, R_NULL, REVISION_US
 from quantab_platform.domain.settings import DEFAULT_DIMENSIONS
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import printable, shell_word, suggestion
@@ -23,7 +24,7 @@ from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.staging import OpenFile, Staged
 from quantab_platform.ingest.files.units import scale_sql
 from quantab_platform.ingest.files.workspace import literal, open_workspace
-from quantab_platform.ingest.validator import FIELDS, RowChecker
+from quantab_platform.ingest.validator import FIELDS, VISITOR_MARK, RowChecker
 from quantab_platform.stats import registry
 from quantab_platform.stats.compare import compare_reduced
 from quantab_platform.stats.multiplicity import correct
@@ -124,18 +125,31 @@ def _require_nothing_to_pick(file: OpenFile, layout: Layout, field: str) -> None
 
 
 def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
-    """Drop all but the latest of a user's readable rows with one event id, as the store would."""
-    key = f"coalesce({', '.join(ids)}), variant, event_id"
-    repeats = f"SELECT 1 FROM cells WHERE event_id IS NOT NULL GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
+    """Drop the readable rows that a later one revises, as the store would."""
+    repeats = "SELECT 1 FROM cells WHERE event_id IS NOT NULL GROUP BY event_id HAVING count(*) > 1 LIMIT 1"
     if "event_id" not in layout or not file.space.rows(repeats):
         return []
     timed = "timestamp" in layout
     rows = file.typed([*ids, "variant", "event_id", "value", *(["timestamp"] if timed else [])])
-    latest_first = "time_us DESC, position DESC" if timed else "position DESC"
+    nobody = ", ".join(map(literal, sorted(NOBODY | {R_NULL} if len(ids) > 1 else NOBODY)))
+    person, device = (
+        f"CASE WHEN {field} NOT IN ({nobody}) THEN {field} END" if field in ids else "NULL"
+        for field in ("user_id", "anonymous_id")
+    )
+
+    def is_followed(owner: str, condition: str = "true") -> str:
+        window = f"(PARTITION BY {owner}, variant, event_id ORDER BY at_us NULLS FIRST, position)"
+        return (
+            f"({owner} IS NOT NULL AND lead(position) OVER {window} IS NOT NULL AND "
+            f"coalesce(lead(at_us) OVER {window} - at_us, 0) <= {REVISION_US} AND {condition.format(window)})"
+        )
+
+    across_a_login = is_followed("device", "(person IS NULL OR lead(person) OVER {} IS NULL)")
     (dropped,) = file.space.row(
-        f"""DELETE FROM cells WHERE position IN (SELECT position FROM ({rows})
-        WHERE event_id IS NOT NULL AND isfinite(number) AND coalesce({", ".join(ids)}) IS NOT NULL
-        QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY {latest_first}) > 1)"""
+        f"""DELETE FROM cells WHERE position IN (SELECT position FROM (
+            SELECT *, {person} AS person, {device} AS device, {"time_us" if timed else 0} AS at_us
+            FROM ({rows}) WHERE event_id IS NOT NULL AND isfinite(number)
+        ) QUALIFY {is_followed("person")} OR {across_a_login})"""
     )
     return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
 
@@ -146,7 +160,7 @@ def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
     parts, rejected, rejects = [], 0, list[Reject]()
     for rows in staged:
         checker = RowChecker(rows)
-        _, _, owners = checker.users()
+        user_ids, anonymous_ids, owners = checker.users()
         columns = {
             "users": owners,
             "variants": checker.require("variant", checker.column("variant", fields.VARIANT)),
@@ -154,7 +168,7 @@ def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
         }
         rejected += len(checker.faults)
         if checker.faults and len(rejects) < LISTED_REJECTS:
-            rejects += checker.rejects(owners, None)
+            rejects += checker.rejects(user_ids, anonymous_ids)
         kept = select_rows(columns, checker.sound())
         users = np.fromiter(map(user_codes.__getitem__, kept["users"]), np.int64)
         variants = np.fromiter(map(variant_codes.__getitem__, kept["variants"]), np.int32)
@@ -182,9 +196,10 @@ def _require_one_variant_each(
     crossed = np.flatnonzero(last[users] != variants)
     if len(crossed):
         row = crossed[0]
+        user = ids[users[row]].removesuffix(VISITOR_MARK)
         raise InputError(
             f"{source} has users in more than one variant: {len(np.unique(users[crossed])):,} of "
-            f"{len(ids):,}, such as {fields.quoted(ids[users[row]])} in both {names[variants[row]]!r} and "
+            f"{len(ids):,}, such as {fields.quoted(user)} in both {names[variants[row]]!r} and "
             f"{names[last[users[row]]]!r}. Check that --user names the randomized id. Otherwise remove those "
             "users, or use `quantab ingest` and `quantab analyze`, which leave them out and count them."
         )

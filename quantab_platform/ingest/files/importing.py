@@ -105,11 +105,13 @@ class FileImport:
         user = f"coalesce({', '.join(field for field in ('user_id', 'anonymous_id') if field in layout)})"
         if self._kind == "exposures":
             return self._file.stage(fields, "experiment", user, "time_us")
+        # Under a user id that stands for nobody, it is the anonymous id that makes rows equal.
+        by_value = ["number", *(["anonymous_id"] if "user_id" in layout and "anonymous_id" in layout else [])]
         if "event_id" not in layout:
-            return self._file.stage(fields, "metric", user, "time_us", "number", scale=self._scale)
+            return self._file.stage(fields, "metric", user, "time_us", *by_value, scale=self._scale)
         unnamed = self._file.space.rows("SELECT 1 FROM cells WHERE event_id IS NULL LIMIT 1")
         # Rows that share an id and a time must stay in the file's order, whatever their values.
-        by_value = ["CASE WHEN event_id IS NULL THEN number END"] if unnamed else []
+        by_value = [f"CASE WHEN event_id IS NULL THEN {key} END" for key in by_value if unnamed]
         return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value, scale=self._scale)
 
     def _rename_all(self, field: str) -> None:

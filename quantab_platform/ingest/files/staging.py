@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantab_platform.domain.ids import NULL_WORDS
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.fields import MAX_AHEAD_US, NULL_WORDS, SPACES
+from quantab_platform.ingest.fields import MAX_AHEAD_US, SPACES
 from quantab_platform.ingest.files import spellings
 from quantab_platform.ingest.files.input_file import InputFile, open_input
 from quantab_platform.ingest.files.layout import Layout, Wanted

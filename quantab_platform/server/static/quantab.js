@@ -17,11 +17,33 @@
   // A key that is tied to origins needs to see ours, whatever the page's referrer policy.
   const asPage = { credentials: "omit", referrerPolicy: "origin" };
   const warn = (message) => console.warn(`quantab: ${message}`);
+  const warned = new Set();
+  const warnOnce = (message) => warned.has(message) || (warned.add(message), warn(message));
   const text = (value) => (value == null ? undefined : String(value).trim() || undefined);
   const randomId = () =>
     Array.from(crypto.getRandomValues(new Uint8Array(16)), (n) => n.toString(16).padStart(2, "0")).join("");
 
   // Who and where
+
+  // What programs print for nobody. Taken as an id, it would make one person of everyone not logged in.
+  const NOBODY = new Set(
+    `NULL|null|Null|None|none|NONE|nil|NaN|nan|NAN|N/A|n/a|#N/A|<NA>|-|\\N|undefined|(null)|<null>|<nil>|(none)|
+    (not set)|[object Object]|anonymous|Anonymous|AnonymousUser|anonymousUser|guest|Guest|unknown|Unknown|
+    false|False|00000000-0000-0000-0000-000000000000`.split(/\|\s*/),
+  );
+
+  // An id as the collector will store it, so that the same text is hashed everywhere: 1001.0 is 1001.
+  function idOf(value) {
+    const id = text(value);
+    if (!id || NOBODY.has(id)) return undefined;
+    const scientific = /^-?\d(?:[.,](\d+)[eE]\+?|[eE]\+)(\d{1,3})$/.exec(id);
+    const zeroDecimals = /^-?(0|[1-9]\d*)[.,](00?|0{4,})$/.test(id);
+    if (!scientific && !zeroDecimals && !Number.isInteger(value)) return id;
+    const number = Number(id.replace(",", "."));
+    const cutShort = scientific && (scientific[1] || "").length < scientific[2];
+    if (Number.isSafeInteger(number) && !cutShort) return String(number);
+    warn(`the id ${id} has lost digits, so it was left out: pass ids as text`);
+  }
 
   function storedVisitor() {
     let id = randomId();
@@ -41,7 +63,7 @@
     return /Mobi/.test(agent) ? "mobile" : "desktop";
   }
 
-  const ids = { anonymous_id: text(options.visitor) || storedVisitor(), user_id: text(options.user) };
+  const ids = { anonymous_id: idOf(options.visitor) || storedVisitor(), user_id: idOf(options.user) };
   const device = deviceClass();
   const currentPage = () => (options.page || location.pathname).slice(0, 200);
   const landingPage = currentPage();
@@ -76,6 +98,9 @@
       backoff = FLUSH_MS;
       const answer = await response.json().catch(() => ({ message: `status ${response.status}` }));
       if (!response.ok || answer.rejected) warn(answer.message || JSON.stringify(answer.errors));
+      for (const name of answer.ignored_columns || [])
+        warnOnce(`the dimension ${name} is not kept: list it under dimensions in the [store] table of your config`);
+      for (const note of answer.notes || []) warnOnce(note);
     } catch {
       queue = batch.concat(queue).slice(0, QUEUE_ROWS);
       timer ??= setTimeout(flush, backoff);
@@ -195,8 +220,8 @@
     // Taken before the wait, so that what the page tracks in the meantime counts.
     const timestamp = stamp();
     const { experiments, controls } = await freshConfig();
-    const split = experiments.find((entry) => entry.key === experiment);
-    if (!split) return new Map(Object.entries(controls)).get(experiment) ?? fallback;
+    const split = experiments.find((entry) => entry.key === String(experiment));
+    if (!split) return new Map(Object.entries(controls)).get(String(experiment)) ?? fallback;
     if (!ids[split.id]) {
       warn(`${experiment} randomizes user_id: call quantab.identify first, or create it with --id anonymous_id`);
       return split.variants[0];
@@ -209,7 +234,7 @@
 
   window.quantab = {
     visitorId: ids.anonymous_id,
-    identify: (user) => void (ids.user_id = text(user)),
+    identify: (user) => void (ids.user_id = idOf(user)),
     assign,
     expose: (experiment, variant) => logExposure({ experiment, variant, ...ids }, stamp()),
     track: record,

@@ -1,7 +1,8 @@
 """Rows that could not be read, with where they came from and why."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -12,11 +13,15 @@ from quantab_platform.domain.times import from_us
 from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import users
+from quantab_platform.store.events.users import IdKind
 from quantab_platform.store.tables import rejects
 
 # A write key is public, so only the newest rejects from requests are kept. Those from files all stay.
 KEPT_FROM_REQUESTS = 10_000
 TEXT_LIMIT = 2_000
+ERASED = "(erased)"
+# A reject's content is JSON, unless it was cut short.
+_ANONYMOUS_ID = re.compile(r'"anonymous_id": ("(\\.|[^"\\])*"?|[^,}]*)')
 _TEXTS = ("source", "reason", "content", "user_id", "anonymous_id")
 
 
@@ -52,9 +57,7 @@ def add(commit: Commit, found: Sequence[Reject], import_id: int | None = None) -
     if not found:
         return
     connection = commit.connection
-    ids = list({storable(text) for reject in found for text in (reject.user_id, reject.anonymous_id) if text})
-    erased = users.known(commit, ids).erased
-    new = [reject for reject in found if erased.isdisjoint((reject.user_id, reject.anonymous_id))]
+    new = _without_erased(commit, found)
     shared = {"received_us": commit.at_us}
     if import_id is not None:
         shared["import_id"] = import_id
@@ -71,6 +74,27 @@ def add(commit: Commit, found: Sequence[Reject], import_id: int | None = None) -
         newest = sa.select(sa.func.max(rejects.c.id)).where(from_requests)
         cutoff = (connection.scalar(newest) or 0) - KEPT_FROM_REQUESTS
         connection.execute(rejects.delete().where(from_requests, rejects.c.id <= cutoff))
+
+
+def _without_erased(commit: Commit, found: Sequence[Reject]) -> list[Reject]:
+    """The rejects less those of erased owners, and less an erased anonymous id that is beside a user id."""
+    erased = {}
+    for kind in IdKind:
+        ids = {storable(text) for reject in found if (text := getattr(reject, kind.field))}
+        erased[kind] = users.known(commit, kind, list(ids)).erased
+    kept = []
+    for reject in found:
+        if reject.user_id in erased[IdKind.USER]:
+            continue
+        if reject.anonymous_id is None or reject.anonymous_id not in erased[IdKind.ANONYMOUS]:
+            kept.append(reject)
+        elif reject.user_id:
+            kept.append(replace(reject, anonymous_id=None, content=without_anonymous_id(reject.content)))
+    return kept
+
+
+def without_anonymous_id(content: str) -> str:
+    return _ANONYMOUS_ID.sub(f'"anonymous_id": "{ERASED}"', content)
 
 
 def listing(

@@ -1,17 +1,18 @@
 """Whole rows of events, exposures and history: reading, moving, and turning them into columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 import sqlalchemy as sa
 
-from quantab_platform.domain.batch import Kind
+from quantab_platform.domain.batch import SLOT_MARK, Kind
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns, Labels, groups
-from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.database import Commit
 from quantab_platform.store.events.streams import Stream
 from quantab_platform.store.tables import RECORDS, history
 
@@ -41,6 +42,10 @@ class Record(NamedTuple):
         return self.stream_id, self.owner_key, self.identity
 
     @property
+    def event_id(self) -> str:
+        return self.identity.partition(SLOT_MARK)[0]
+
+    @property
     def client_us(self) -> int:
         """The time on the sender's clock. It orders revisions, since correction cannot change it."""
         return self.time_us - self.skew_us
@@ -55,12 +60,11 @@ def by_column(records: Sequence[Record], names: Sequence[str]) -> dict[str, Sequ
 
 
 def matching(
-    connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequence[Any]]
+    connection: sa.Connection, table: sa.Table, keys: Mapping[str, Sequence[Any]], *, slots: bool = False
 ) -> list[tuple[int, Record]]:
     """The rows that match the keys, each with its key's position."""
-    return [
-        (position, Record(*row)) for position, *row in bulk.lookup(connection, table, keys, fields(table))
-    ]
+    found = bulk.lookup(connection, table, keys, fields(table), slots=slots)
+    return [(position, Record(*row)) for position, *row in found]
 
 
 def still_standing(connection: sa.Connection, kind: Kind, page: Sequence[Record]) -> list[Record]:
@@ -79,13 +83,17 @@ def pages(
             yield [Record(*row) for row in page]
 
 
-def snapshot_pages(store: Store, stream: Stream, condition: sa.ColumnElement[bool]) -> Iterator[list[Record]]:
-    """Pages in key order, each from a new snapshot, for work that commits between them."""
+def keyed_pages(
+    read: Callable[[], AbstractContextManager[sa.Connection]],
+    stream: Stream,
+    condition: sa.ColumnElement[bool],
+) -> Iterator[list[Record]]:
+    """Pages in key order, each from a new `read`, for work that changes rows between them."""
     table = RECORDS[stream.kind]
     place = sa.tuple_(table.c.owner_key, table.c.identity)
     query = first = _of_stream(table, stream.id).where(condition).order_by(*table.c[KEY]).limit(PAGE_ROWS)
     while True:
-        with store.read() as connection:
+        with read() as connection:
             page = [Record(*row) for row in connection.execute(query)]
         if not page:
             return

@@ -1,5 +1,6 @@
 """The one write path for events and exposures, from files and requests alike."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from itertools import repeat
@@ -8,17 +9,22 @@ from typing import Any
 import numpy as np
 import orjson
 
-from quantab_platform.domain.batch import Batch, select_rows
+from quantab_platform.domain.batch import DERIVED_MARK, Batch, select_rows
+from quantab_platform.domain.ids import REVISION_US
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns, Integers, Labels, groups
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import rows, streams, users
+from quantab_platform.store.events.revisions import Slots
 from quantab_platform.store.events.rows import KEY, Record
+from quantab_platform.store.events.users import IdKind
 from quantab_platform.store.imports import claims, imports
 from quantab_platform.store.tables import RECORDS
 
 _READING = ("user_key", "anonymous_key", "label", "value")
+# An anonymous id with more users than this is no device, and a lookup under each of them would be slow.
+_MOST_USERS_OF_A_DEVICE = 500
 
 
 class WriteOutcome(StrEnum):
@@ -30,20 +36,21 @@ class WriteOutcome(StrEnum):
 def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[WriteOutcome]:
     """Store a batch, with one outcome for each of its rows.
 
-    Of the rows with one identity, the latest by the sender's clock stands, and arrival breaks a tie.
+    Of the versions of one event, the latest by the sender's clock stands, and arrival breaks a tie.
     """
     if not len(batch):
         return []
     outcomes = [WriteOutcome.ACCEPTED] * len(batch)
-    incoming = _Incoming(batch)
-    ids, last_old_key = incoming.ids(), commit.last_user_key
-    stored = users.known(commit, ids)
-    if stored.erased:
-        incoming.drop(incoming.carrying(stored.erased), outcomes, WriteOutcome.ERASED)
+    incoming, last_old_key = _Incoming(batch), commit.last_user_key
+    ids = incoming.ids()
+    stored = {kind: users.known(commit, kind, texts) for kind, texts in ids.items()}
+    if any(known.erased for known in stored.values()):
+        erased = {kind: known.erased for kind, known in stored.items()}
+        incoming.drop(incoming.clear_erased(erased), outcomes, WriteOutcome.ERASED)
         if not len(incoming):
             return outcomes
         ids = incoming.ids()
-    incoming.resolve(commit, users.register(commit, ids, stored))
+    incoming.resolve(commit, {kind: users.register(commit, kind, ids[kind], stored[kind]) for kind in ids})
     if import_id is not None:
         imports.add_streams(commit.connection, import_id, incoming.columns["stream_id"])
     incoming.drop(incoming.superseded(), outcomes, WriteOutcome.DUPLICATE)
@@ -77,13 +84,24 @@ class _Incoming:
     def __len__(self) -> int:
         return len(self.columns["position"])
 
-    def ids(self) -> list[str]:
-        both = dict.fromkeys(self.columns["user_id"]) | dict.fromkeys(self.columns.get("anonymous_id", ()))
-        return [text for text in both if text is not None]
+    def ids(self) -> dict[IdKind, list[str]]:
+        columns = {kind: self.columns[kind.field] for kind in IdKind if kind.field in self.columns}
+        return {kind: list(filter(None, dict.fromkeys(column))) for kind, column in columns.items()}
 
-    def carrying(self, ids: set[str]) -> set[int]:
-        columns = (self.columns.get(name, ()) for name in ("user_id", "anonymous_id"))
-        return {row for column in columns for row, text in enumerate(column) if text in ids}
+    def clear_erased(self, erased: Mapping[IdKind, set[str]]) -> set[int]:
+        """Take erased anonymous ids off the rows of other users, and return the rows of erased owners."""
+        user_ids = self.columns["user_id"]
+        gone = {row for row, text in enumerate(user_ids) if text in erased[IdKind.USER]}
+        if devices := erased.get(IdKind.ANONYMOUS):
+            anonymous, identities = list(self.columns["anonymous_id"]), list(self.columns["identity"])
+            for row in [row for row, text in enumerate(anonymous) if text in devices]:
+                if not user_ids[row]:
+                    gone.add(row)
+                if self.kind == "exposures":
+                    identities[row] = identities[row].removesuffix(anonymous[row])
+                anonymous[row] = None
+            self.columns |= {"anonymous_id": anonymous, "identity": identities}
+        return gone
 
     def drop(self, unwanted: set[int], outcomes: list[WriteOutcome], outcome: WriteOutcome) -> None:
         if not unwanted:
@@ -93,14 +111,14 @@ class _Incoming:
         keep = [row not in unwanted for row in range(len(self))]
         self.columns, self.labels = select_rows(self.columns, keep), select_rows(self.labels, keep)
 
-    def resolve(self, commit: Commit, keys: Mapping[str, int]) -> None:
+    def resolve(self, commit: Commit, keys: Mapping[IdKind, Mapping[str, int]]) -> None:
         """Add the keys of streams and users, and a serial for each row."""
         columns = self.columns
         stream_ids = streams.ensure(commit, self.kind, columns["name"])
         columns["stream_id"] = list(map(stream_ids.__getitem__, columns.pop("name")))
-        columns["owner_key"] = columns["user_key"] = list(map(keys.get, columns.pop("user_id")))
+        columns["owner_key"] = columns["user_key"] = list(map(keys[IdKind.USER].get, columns.pop("user_id")))
         if "anonymous_id" in columns:
-            columns["anonymous_key"] = list(map(keys.get, columns.pop("anonymous_id")))
+            columns["anonymous_key"] = list(map(keys[IdKind.ANONYMOUS].get, columns.pop("anonymous_id")))
             pairs = list(zip(columns["user_key"], columns["anonymous_key"], strict=True))
             columns["owner_key"] = [user or anonymous for user, anonymous in pairs]
             users.link(commit.connection, pairs)
@@ -108,15 +126,39 @@ class _Incoming:
         commit.last_serial += len(self)
 
     def superseded(self) -> set[int]:
-        """The rows that lose to another row of this batch."""
+        """The rows that plainly lose to another row of this batch: it has the same key, and is soon after."""
         if len(set(self.columns["identity"])) == len(self):
             return set()
-        keys = list(zip(*(self.columns[name] for name in KEY), strict=True))
-        latest = {keys[row]: row for row in np.argsort(self.client_times(), kind="stable").tolist()}
-        return set(range(len(self))).difference(latest.values())
+        keys, times = list(zip(*(self.columns[name] for name in KEY), strict=True)), self.client_times()
+        latest = {keys[row]: row for row in np.argsort(times, kind="stable").tolist()}
+        earlier, at = set(range(len(self))).difference(latest.values()), times.tolist()
+        return {row for row in earlier if at[latest[keys[row]]] - at[row] <= REVISION_US}
 
-    def keys(self, chosen: Sequence[int]) -> dict[str, list[Any]]:
-        return {name: list(map(self.columns[name].__getitem__, chosen)) for name in KEY}
+    def rivals(self) -> set[int]:
+        """The rows that share their identity and one of their ids with another row of this batch."""
+        columns, found = self.columns, set[int]()
+        if len(set(columns["identity"])) < len(self):
+            for name in {"owner_key", "anonymous_key"}.intersection(columns):
+                keys = list(zip(columns["stream_id"], columns[name], columns["identity"], strict=True))
+                if len(counts := Counter(keys)) < len(keys):
+                    found.update(row for row, key in enumerate(keys) if key[1] and counts[key] > 1)
+        return found
+
+    def keys(self, places: Sequence[tuple[int, int]]) -> dict[str, list[Any]]:
+        """The keys that some rows would have, each under the owner that comes with it."""
+        streams, identities = self.columns["stream_id"], self.columns["identity"]
+        return {
+            "stream_id": [streams[row] for row, _ in places],
+            "owner_key": [owner for _, owner in places],
+            "identity": [identities[row] for row, _ in places],
+        }
+
+    def move(self, placed: Mapping[int, Record]) -> None:
+        """Give some rows the slots that were found for them."""
+        for name in ("owner_key", "identity", "user_key"):
+            self.columns[name] = column = list(self.columns[name])
+            for row, record in placed.items():
+                column[row] = getattr(record, name)
 
     def readings(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
         """Each row's values for these columns, with the time as the sender gave it."""
@@ -161,27 +203,42 @@ def _as_json(labels: Mapping[str, Sequence[str | None]]) -> list[str | None] | N
     return list(map(texts.__getitem__, combinations))
 
 
+def _places(commit: Commit, incoming: _Incoming, last_old_key: int) -> list[tuple[int, int]]:
+    """Each row with each owner under which another version of it may be stored."""
+    columns = incoming.columns
+    # An id that is new in this commit has no stored rows to look for.
+    places = [(row, owner) for row, owner in enumerate(columns["owner_key"]) if owner <= last_old_key]
+    if incoming.kind == "events" and "anonymous_key" in columns:
+        on_devices = [
+            (row, device)
+            for row, device in enumerate(columns["anonymous_key"])
+            if device and device <= last_old_key and not columns["identity"][row].startswith(DERIVED_MARK)
+        ]
+        logged_out = list({device for row, device in on_devices if not columns["user_key"][row]})
+        users_of = users.linked(commit.connection, IdKind.ANONYMOUS, logged_out)
+        for row, device in on_devices:
+            owners = [device] if columns["user_key"][row] else users_of.get(device, [])
+            if len(owners) <= _MOST_USERS_OF_A_DEVICE:
+                places += [(row, owner) for owner in owners]
+    return places
+
+
 def _repeats(
-    commit: Commit, incoming: _Incoming, import_id: int | None, last_old_key: int
-) -> tuple[set[int], list[int]]:
-    """The rows that are stored just as they are, and those whose identity is stored with other content."""
-    # A user who is new in this commit has no stored rows to look for.
-    candidates = [row for row, owner in enumerate(incoming.columns["owner_key"]) if owner <= last_old_key]
+    commit: Commit, incoming: _Incoming, places: Sequence[tuple[int, int]]
+) -> tuple[dict[int, tuple[int | None, int]], set[int]]:
+    """The rows that are stored just as they are, each with its holder and serial; and all with any match."""
     table = RECORDS[incoming.kind]
     compared = [name for name in _READING if name in table.c]
     wanted = ["import_id", "serial", "time_us", "skew_us", *compared]
-    found = bulk.lookup(commit.connection, table, incoming.keys(candidates), wanted)
+    found = bulk.lookup(commit.connection, table, incoming.keys(places), wanted, slots=True)
     readings = incoming.readings(["time_us", *compared]) if found else []
-    repeated, revised, claimed = set(), [], []
+    repeated, matched = {}, set()
     for position, holder_id, serial, time_us, skew_us, *reading in found:
-        row = candidates[position]
+        row = places[position][0]
+        matched.add(row)
         if (time_us - skew_us, *reading) == readings[row]:
-            repeated.add(row)
-            claimed.append((holder_id, serial))
-        else:
-            revised.append(row)
-    claims.add(commit.connection, import_id, claimed)
-    return repeated, revised
+            repeated[row] = holder_id, serial
+    return repeated, matched
 
 
 def _settle(
@@ -191,26 +248,46 @@ def _settle(
     import_id: int | None,
     last_old_key: int,
 ) -> list[Record]:
-    """Decide between incoming and stored rows of one identity, and return the stored ones that lost."""
-    losers, revised = _repeats(commit, incoming, import_id, last_old_key)
-    replaced, waiting = [], []
-    for position, old in rows.matching(commit.connection, RECORDS[incoming.kind], incoming.keys(revised)):
-        row = revised[position]
-        new = incoming.record(row, commit, import_id)
-        if new.client_us < old.client_us:
-            losers.add(row)
-            # What lost to another import is kept, so that it can take over if that import is undone.
-            if old.import_id not in (None, import_id):
-                waiting.append(new)
-        else:
-            replaced.append(old)
-            if (new.client_us, new.value) == (old.client_us, old.value):
-                outcomes[incoming.columns["position"][row]] = WriteOutcome.DUPLICATE
-    if revised:
+    """Decide between each event's incoming and stored versions, and return the stored ones that lost."""
+    places = _places(commit, incoming, last_old_key)
+    repeated, matched = _repeats(commit, incoming, places)
+    contested = incoming.rivals() | matched.difference(repeated)
+    claimed = [claim for row, claim in repeated.items() if row not in contested]
+    losers, replaced = repeated.keys() - contested, list[Record]()
+    if contested:
+        keys = incoming.keys([place for place in places if place[0] in contested and place[0] in matched])
+        found = rows.matching(commit.connection, RECORDS[incoming.kind], keys, slots=True)
+        slots, placed, waiting, decided = Slots(record for _, record in found), {}, [], set()
+        records = {row: incoming.record(row, commit, import_id) for row in contested}
+        # Latest first, so that no row has to give up a slot that it has just taken.
+        for row in sorted(contested, key=lambda row: (records[row].client_us, row), reverse=True):
+            new, old = slots.place(records[row])
+            if old and _reading(new) == _reading(old):
+                losers.add(row)
+                claimed.append((old.import_id, old.serial))
+            elif old and (new.client_us < old.client_us or new.key in decided):
+                losers.add(row)
+                # What lost to another import is kept, so that it can take over if that import is undone.
+                if old.import_id not in (None, import_id):
+                    waiting.append(new)
+            else:
+                slots.put(new)
+                placed[row] = new
+                if old:
+                    replaced.append(old)
+                    if (new.client_us, new.value) == (old.client_us, old.value):
+                        outcomes[incoming.columns["position"][row]] = WriteOutcome.DUPLICATE
+            decided.add(new.key)
         rows.remember(commit, replaced + waiting)
         rows.remove(commit.connection, incoming.kind, replaced)
+        incoming.move(placed)
+    claims.add(commit.connection, import_id, claimed)
     incoming.drop(losers, outcomes, WriteOutcome.DUPLICATE)
     return replaced
+
+
+def _reading(record: Record) -> tuple[Any, ...]:
+    return record.client_us, *(getattr(record, name) for name in _READING)
 
 
 def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced: list[Record]) -> None:

@@ -42,7 +42,7 @@ def undo(store: Store, import_id: int, advance: Callable[[int], object] = lambda
     others = claims.RowClaims(import_id)
     totals: Counter[str] = Counter()
     for stream in touched:
-        for page in rows.snapshot_pages(store, stream, RECORDS[stream.kind].c.import_id == import_id):
+        for page in rows.keyed_pages(store.read, stream, RECORDS[stream.kind].c.import_id == import_id):
             with store.write() as commit:
                 totals.update(_undo_page(commit, stream, page, others))
                 imports.set_state(commit, import_id, "undoing")

@@ -1,91 +1,123 @@
-"""Everything that the store holds about one person: finding it, and deleting it."""
+"""Deleting everything that the store holds about one person, and nothing of anyone else."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 
+import orjson
 import sqlalchemy as sa
 
-from quantab_platform.store import bulk
+from quantab_platform.domain.batch import SLOT_MARK
+from quantab_platform.store import bulk, tables
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import DAY_US
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import rejects, rows, streams, users
-from quantab_platform.store.events.rejects import StoredReject
-from quantab_platform.store.events.rows import KEY, Record
+from quantab_platform.store.events.rows import Record
 from quantab_platform.store.events.streams import Stream
+from quantab_platform.store.events.users import IdKind
 from quantab_platform.store.tables import RECORDS, history
-from quantab_platform.store.tables import rejects as rejects_table
+from quantab_platform.store.upkeep import holdings
+from quantab_platform.store.upkeep.holdings import Person
+from quantab_platform.store.upkeep.redaction import Redaction, holds_any, redact_records
+
+Choice = Callable[[sa.Table], sa.ColumnElement[bool]]
+# A row as it is to be, or None if it is to go.
+Change = Callable[[Record], Record | None]
 
 
-@dataclass(frozen=True)
-class Holdings:
-    """One person's ids and rows. `shared_ids` came with theirs, but with someone else's too."""
-
-    ids: list[str]
-    shared_ids: list[str]
-    standing: dict[Stream, list[Record]]
-    earlier: dict[Stream, list[Record]]
-    rejects: list[StoredReject]
-
-
-def holdings(connection: sa.Connection, external_id: str) -> Holdings:
-    external_id = rejects.storable(external_id)
-    key = users.keys_of(connection, [external_id]).get(external_id)
-    own, shared = (set(), set()) if key is None else _own_and_shared(connection, key)
-    names = users.ids_of(connection, list(own | shared))
-    ids = sorted({external_id, *(names[key] for key in own)})
-    standing, earlier = {}, {}
-    for stream in streams.listing(connection):
-        standing[stream] = _carrying(connection, RECORDS[stream.kind], stream, own, shared)
-        earlier[stream] = _carrying(connection, history, stream, own, shared)
-    return Holdings(ids, sorted(names[key] for key in shared), standing, earlier, _rejects(connection, ids))
-
-
-def erase(commit: Commit, held: Holdings) -> None:
+def erase(commit: Commit, person: Person) -> None:
     connection = commit.connection
-    for stream, standing in held.standing.items():
-        earlier = held.earlier[stream]
-        if not standing and not earlier:
-            continue
-        rows.remove(connection, stream.kind, standing)
-        bulk.delete(connection, history, rows.by_column(earlier, (*KEY, "serial")))
-        # Replaced rows may still lie, retracted, in the blocks of their own days.
-        blocks.purge(connection, stream.id, {record.time_us // DAY_US for record in standing + earlier})
-        streams.shrank(commit, stream.id, len(standing))
-    bulk.delete(connection, rejects_table, {"id": [reject.id for reject in held.rejects]})
-    users.forget(commit, held.ids)
+    everything = streams.listing(connection)
+    redaction = Redaction(person.texts, _own_values(connection, everything, person))
+    for stream in everything:
+        _change(commit, stream, person.owns, lambda record: None)
+        if person.others:
+            _change(commit, stream, person.lent, partial(_without_device, person, stream))
+        if stream.kind == "events" and redaction.distinctive:
+            _redact_dimensions(commit, stream, redaction)
+    _erase_rejects(connection, person)
+    redact_records(connection, redaction)
+    for kind, ids in sorted(person.ids.items()):
+        users.forget(commit, kind, ids)
 
 
-def _own_and_shared(connection: sa.Connection, key: int) -> tuple[set[int], set[int]]:
-    """One person's keys, and those shared with others. A device of several users is no one's own."""
-    own, shared = {key}, set[int]()
-    owners = users.linked(connection, key, to="user_key")
-    (own if len(owners) == 1 else shared).update(owners)
-    for user in list(own):
-        for anonymous in users.linked(connection, user, to="anonymous_key"):
-            (own if len(users.linked(connection, anonymous, to="user_key")) == 1 else shared).add(anonymous)
-    return own, shared - own
+def _own_values(connection: sa.Connection, everything: list[Stream], person: Person) -> Iterator[str]:
+    """The values of dimensions on the rows that carry the person's ids."""
+    ids = [stream.id for stream in everything if stream.kind == "events"]
+    for table in (tables.events, history):
+        for chosen in (person.owns, person.lent):
+            labels = sa.select(table.c.label).distinct().where(table.c.stream_id.in_(ids), chosen(table))
+            for label in connection.scalars(labels):
+                yield from rows.labels_of("events", label).values()
 
 
-def _carrying(
-    connection: sa.Connection, table: sa.Table, stream: Stream, own: set[int], shared: set[int]
-) -> list[Record]:
-    owners = list(own | shared)
-    found = rows.matching(connection, table, {"stream_id": [stream.id] * len(owners), "owner_key": owners})
-    return [record for _, record in found if record.user_key in own or record.anonymous_key in own]
+def _change(commit: Commit, stream: Stream, chosen: Choice, change: Change) -> None:
+    """Change or delete the chosen rows and their history, leaving nothing of them as they were."""
+    connection, table = commit.connection, RECORDS[stream.kind]
+    days, removed = set[int](), 0
+    earlier = sa.select(history).where(history.c.stream_id == stream.id, chosen(history))
+    for row in connection.execute(earlier).mappings().all():
+        old = Record(**{name: row[name] for name in Record._fields})
+        if (new := change(old)) != old:
+            statement = history.delete() if new is None else history.update().values(new._asdict())
+            connection.execute(statement.where(history.c.id == row["id"]))
+            # Replaced rows may still lie, retracted, in the blocks of their own days.
+            days.add(old.time_us // DAY_US)
+    for page in rows.keyed_pages(lambda: nullcontext(connection), stream, chosen(table)):
+        changed = {old: new for old in page if (new := change(old)) != old}
+        kept = [new for new in changed.values() if new is not None]
+        rows.remove(connection, stream.kind, list(changed))
+        bulk.insert(connection, table, rows.by_column(kept, rows.fields(table)))
+        blocks.revive(connection, stream.id, rows.to_columns(stream.kind, kept))
+        days.update(old.time_us // DAY_US for old in changed)
+        removed += len(changed) - len(kept)
+    if days:
+        blocks.purge(connection, stream.id, days)
+        streams.shrank(commit, stream.id, removed)
 
 
-def _rejects(connection: sa.Connection, ids: Sequence[str]) -> list[StoredReject]:
-    """Rejects under these ids, and lines too broken to have an id that hold one of them as a whole field."""
-    column = rejects_table.c
-    unattributed = column.user_id.is_(None) & column.anonymous_id.is_(None)
-    mentioned = sa.or_(*(column.content.contains(text, autoescape=True) for text in ids))
-    query = rejects_table.select().where(
-        column.user_id.in_(ids) | column.anonymous_id.in_(ids) | (unattributed & mentioned)
+def _without_device(device: Person, stream: Stream, record: Record) -> Record:
+    """A user's row less an erased anonymous id, which may be its owner, and ends an exposure's identity."""
+    (key,), (text,) = device.devices, device.texts
+    identity = record.identity
+    if stream.kind == "exposures":
+        identity = record.event_id.removesuffix(text)
+    if stream.kind == "exposures" or record.owner_key == key:
+        # The user may have a row with that identity already.
+        identity += f"{SLOT_MARK}d{key}"
+    return record._replace(
+        owner_key=record.user_key if record.user_key and record.owner_key == key else record.owner_key,
+        identity=identity,
+        anonymous_key=None if record.anonymous_key == key else record.anonymous_key,
     )
-    field = re.compile(rf"(?<![\w.:-])({'|'.join(map(re.escape, ids))})(?![\w.:-])")
-    found = (StoredReject(*row) for row in connection.execute(query))
-    return [
-        reject for reject in found if reject.user_id or reject.anonymous_id or field.search(reject.content)
-    ]
+
+
+def _redact_dimensions(commit: Commit, stream: Stream, redaction: Redaction) -> None:
+    """Redact other people's rows, such as their views of this person's profile."""
+
+    def redacted(record: Record) -> Record:
+        old = rows.labels_of("events", record.label)
+        new = {name: redaction.value(text) for name, text in old.items()}
+        return record if new == old else record._replace(label=orjson.dumps(new).decode())
+
+    # The blocks list their distinct values, which spares most streams a scan of their rows.
+    parts = blocks.scan(commit.connection, stream.id, ("times", "labels"))
+    values = (text for part in parts for column in part.labels.values() for text in column.names if text)
+    is_mentioned = any(redaction.value(text) != text for text in values)
+
+    def chosen(table: sa.Table) -> sa.ColumnElement[bool]:
+        return holds_any(table.c.label, redaction.distinctive if is_mentioned or table is history else ())
+
+    _change(commit, stream, chosen, redacted)
+
+
+def _erase_rejects(connection: sa.Connection, person: Person) -> None:
+    table = tables.rejects
+    bulk.delete(connection, table, {"id": [reject.id for reject in holdings.own_rejects(connection, person)]})
+    # Those that are left with an anonymous id of theirs have someone else's user id.
+    anonymous_ids = set(person.ids.get(IdKind.ANONYMOUS, ()))
+    beside = sa.select(*table.c["id", "anonymous_id", "content"]).where(table.c.anonymous_id.is_not(None))
+    for reject in [row for row in connection.execute(beside) if row.anonymous_id in anonymous_ids]:
+        cleared = {"anonymous_id": None, "content": rejects.without_anonymous_id(reject.content)}
+        connection.execute(table.update().where(table.c.id == reject.id), cleared)

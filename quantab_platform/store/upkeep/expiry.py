@@ -10,6 +10,7 @@ from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events import rows, streams
 from quantab_platform.store.events.rows import Record
 from quantab_platform.store.events.streams import Stream
+from quantab_platform.store.events.users import ERASED_USER
 from quantab_platform.store.tables import RECORDS, history, links, rejects, users
 from quantab_platform.store.tables import streams as streams_table
 
@@ -19,14 +20,14 @@ def expired_pages(store: Store, stream: Stream, cutoff_us: int) -> Iterable[list
         # The blocks tell at once whether the rows are worth a scan.
         if not blocks.overlapping(connection, stream.id, None, cutoff_us):
             return []
-    return rows.snapshot_pages(store, stream, RECORDS[stream.kind].c.time_us < cutoff_us)
+    return rows.keyed_pages(store.read, stream, RECORDS[stream.kind].c.time_us < cutoff_us)
 
 
 def delete_page(commit: Commit, stream: Stream, page: Sequence[Record]) -> int:
     standing = rows.still_standing(commit.connection, stream.kind, page)
     rows.remove(commit.connection, stream.kind, standing)
     streams.shrank(commit, stream.id, len(standing))
-    _drop_unused_ids(commit.connection, {record.owner_key for record in standing})
+    _drop_unused_ids(commit.connection, {record.user_key or record.owner_key for record in standing})
     return len(standing)
 
 
@@ -34,7 +35,9 @@ def delete_traces(store: Store, stream: Stream, cutoff_us: int) -> None:
     """Delete the old history, and the old rows that only retractions hide."""
     with store.write() as commit:
         old = history.delete().where(history.c.stream_id == stream.id, history.c.time_us < cutoff_us)
-        owners = commit.connection.scalars(old.returning(history.c.owner_key))
+        owners = commit.connection.scalars(
+            old.returning(sa.func.coalesce(history.c.user_key, history.c.owner_key))
+        )
         _drop_unused_ids(commit.connection, set(owners))
         listed = blocks.overlapping(commit.connection, stream.id, None, cutoff_us)
     for day in {block.day for block in listed if block.retraction}:
@@ -49,13 +52,16 @@ def delete_rejects(commit: Commit, cutoff_us: int) -> int:
 def _drop_unused_ids(connection: sa.Connection, keys: set[int]) -> None:
     """Delete the ids that no row uses any more, since an id is personal data too."""
     any_stream = sa.select(streams_table.c.id)
-    in_use = [
-        sa.exists().where(table.c.stream_id.in_(any_stream), table.c.owner_key == users.c.user_key)
-        for table in (*RECORDS.values(), history)
-    ]
-    in_use.append(
-        sa.exists().where(links.c.anonymous_key == users.c.user_key, links.c.user_key != users.c.user_key)
-    )
+    key = users.c.user_key
+    devices = sa.select(links.c.anonymous_key).where(links.c.user_key == key).correlate(users)
+    in_use = [sa.exists().where(links.c.anonymous_key == key, links.c.user_key != ERASED_USER)]
+    for table in (*RECORDS.values(), history):
+        stored = sa.exists().where(table.c.stream_id.in_(any_stream))
+        # An event that was revised across a login lies under its anonymous id.
+        in_use += [
+            stored.where(table.c.owner_key == key),
+            stored.where(table.c.owner_key.in_(devices), table.c.user_key == key),
+        ]
     pending = sorted(keys)
     while pending:
         page, pending = pending[: rows.PAGE_ROWS], pending[rows.PAGE_ROWS :]
@@ -63,3 +69,4 @@ def _drop_unused_ids(connection: sa.Connection, keys: set[int]) -> None:
         gone = {"user_key": list(connection.scalars(unused.returning(users.c.user_key)))}
         pending += [anonymous for _, anonymous in bulk.lookup(connection, links, gone, ["anonymous_key"])]
         bulk.delete(connection, links, gone)
+        bulk.delete(connection, links, {"anonymous_key": gone["user_key"]})

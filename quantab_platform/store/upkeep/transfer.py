@@ -28,7 +28,7 @@ def as_file_rows(
             "anonymous_id": ids.get(record.anonymous_key or 0),
             "timestamp": iso(from_us(record.time_us)),
             **(
-                {"metric": stream.name, "value": record.value, "event_id": record.identity}
+                {"metric": stream.name, "value": record.value, "event_id": record.event_id}
                 if stream.kind == "events"
                 else {"experiment": stream.name}
             ),

@@ -122,3 +122,37 @@ def test_other_calls_are_skipped_and_errors_name_their_place_in_the_batch(site):
 def test_a_boolean_value_is_one_or_zero(site):
     site.post({"batch": [track("Paid", {"value": True}), track("Paid", {"value": False})]}, "/v1/batch")
     assert sorted(row["value"] for row in stored(site.platform, "events")) == [0, 1]
+
+
+def test_numbers_name_an_experiment_and_its_variants_as_text_does(each_site):
+    each_site.platform.experiments.create("42", ["control", "treatment"])
+    viewed = [{"experiment_id": key, "variation_id": 1, "variation_name": "treatment"} for key in (42, 42.0)]
+    batch = [track("Experiment Viewed", each, userId=user) for user, each in enumerate(viewed)]
+    each_site.post({"batch": batch}, "/v1/batch")
+    rows = stored(each_site.platform, "exposures")
+    assert [(row["name"], row["variant"]) for row in rows] == [("42", "treatment")] * 2
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"timestamp": "2026-03-04T09:30:00Z", "originalTimestamp": "2026-03-04T11:30:00Z"},
+        {"originalTimestamp": "2026-03-04T11:30:00Z"},
+    ],
+)
+def test_a_replayed_message_keeps_its_time(each_site, times):
+    # The phone's clock was two hours ahead.
+    delivery = {"sentAt": "2026-03-04T11:30:10Z", "receivedAt": "2026-03-04T09:30:10Z"}
+    each_site.post(track("alone", {"value": 1}, **times, **delivery), "/v1/track")
+    batch = [track("batched", {"value": 1}, **times, **delivery)]
+    each_site.post({"batch": batch, "sentAt": delivery["sentAt"]}, "/v1/batch")
+    meant = datetime(2026, 3, 4, 9, 30, tzinfo=UTC).timestamp() * 1e6
+    assert [row["time_us"] for row in stored(each_site.platform)] == [meant] * 2
+
+
+def test_a_vital_revised_across_a_login_counts_once(each_site):
+    for user, value in ((None, 200), ("ann", 320)):
+        each_site.post(
+            track("INP", {"id": "v6-1", "value": value}, userId=user, anonymousId="a"), "/v1/track"
+        )
+    assert [(row["user_id"], row["value"]) for row in stored(each_site.platform)] == [("ann", 320)]

@@ -27,6 +27,8 @@ from quantab_platform.ingest.files.workspace import Workspace, first_line
 
 MAX_UNPACKED_BYTES = 500_000_000
 MAX_CELLS = 30_000_000
+# A spreadsheet keeps 15 digits of a number.
+_ROUNDED_FROM = 10**15
 _LAST_CELL = re.compile(r'<dimension ref="\w+:(?P<column>[A-Z]{1,3})(?P<row>\d{1,7})"')
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError)
 
@@ -46,9 +48,19 @@ def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     header = Header(source.name, found.names, top, wanted)
 
     def load(positions: Sequence[int]) -> None:
-        load_records(space, _data(sheet, found.line), positions, header, wanted)
+        ids = [at for at, name in enumerate(found.names) if wanted.role(name) == "id"]
+        load_records(space, _marking_rounded(_data(sheet, found.line), ids), positions, header, wanted)
 
     return FileTable(header, load)
+
+
+def _marking_rounded(rows: Iterator[NumberedRow], ids: Sequence[int]) -> Iterator[NumberedRow]:
+    """Write the ids that a sheet cannot hold with too few digits, so that the rules reject them."""
+    for line, row in rows:
+        for at in ids:
+            if isinstance(row[at], float) and abs(row[at]) >= _ROUNDED_FROM:
+                row[at] = f"{row[at]:e}"
+        yield line, row
 
 
 def _check_size(source: InputFile) -> None:

@@ -1,12 +1,14 @@
 """Segment's tracking API, turned into our rows."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest import fields
+from quantab_platform.ingest.requests import clock_skew_us
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
 from quantab_platform.server.collector.uploads import Receipt, Upload, check_count
 from quantab_platform.server.refusals import RefusedError
@@ -66,15 +68,27 @@ def _read(name: str, document: Mapping[str, Any], call: Call) -> Upload:
             elif _is_numeric(properties.get("value")):
                 events[index] = _event(message, properties, call.state.dimensions)
     skipped = len(messages) - len(events) - len(exposures)
-    return Upload({"exposures": exposures, "events": events}, document.get("sentAt"), skipped)
+    # A replay's `sentAt` is of its first delivery, so its distance from now is no error in a clock.
+    replayed = any(_object(part).get("receivedAt") for part in (document, *messages))
+    sent_at = None if replayed else document.get("sentAt")
+    return Upload({"exposures": exposures, "events": events}, sent_at, skipped)
 
 
 def _who_and_when(message: Mapping[str, Any]) -> dict[str, object]:
     return {
         "user_id": message.get("userId"),
         "anonymous_id": message.get("anonymousId"),
-        "timestamp": message.get("timestamp") or message.get("originalTimestamp"),
+        "timestamp": message.get("timestamp") or _uncorrected_time(message),
     }
+
+
+def _uncorrected_time(message: Mapping[str, Any]) -> object:
+    """The time of a message without a `timestamp`. A replayed one is corrected by its first delivery."""
+    original, received = message.get("originalTimestamp"), message.get("receivedAt")
+    original_us, received_us = fields.standard_time_us(original), fields.standard_time_us(received)
+    if original_us is None or received_us is None:
+        return original or received
+    return original_us + clock_skew_us(message.get("sentAt"), received_us)
 
 
 def _exposure(message: Mapping[str, Any], properties: Mapping[str, Any], state: CachedState) -> object:
@@ -88,8 +102,11 @@ def _exposure(message: Mapping[str, Any], properties: Mapping[str, Any], state: 
 def _first(candidates: list[object], known: Collection[str]) -> object:
     """The candidate to use: an id before its name, unless only the name is one of ours."""
     given = [each for each in candidates if each not in (None, "")]
-    ours = [each for each in given if isinstance(each, str | int) and str(each) in known]
-    return next(iter(ours + given), None)
+    for each in given:
+        with suppress(fields.UnreadableError):
+            if (name := fields.NAME.read(each)) in known:
+                return name
+    return next(iter(given), None)
 
 
 def _event(message: Mapping[str, Any], properties: Mapping[str, Any], dimensions: Collection[str]) -> object:
