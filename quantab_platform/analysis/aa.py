@@ -99,7 +99,7 @@ def measure_aa(
         else:
             metrics = [definitions.metric(connection, name) for name in names]
         for metric, check in _checkers(connection, experiment, metrics, store.now()):
-            settings = replace(options, step=metric.step, cap=metric.cap)
+            settings = options.of(metric)
             for measure in (each for each in asked if each.metric == metric.name):
                 name = methods[measure.statistic]
                 found[measure] = check(
@@ -155,7 +155,7 @@ def _checkers(
     with open_evidence(connection, experiment, experiment.window(), now) as evidence:
         for metric in metrics:
             sample, share = evidence.events(metric).sample(experiment.control)
-            yield metric, partial(_check_share, partial(aa.check_sample, sample), share)
+            yield metric, partial(_check_share, partial(aa.check, sample), share)
 
 
 def _check_share(check: _Checker, share: float, *arguments: Any, **options: Any) -> AACheck:

@@ -1,8 +1,7 @@
 """Comparing each treatment with control on one metric's events."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,15 +12,11 @@ from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import UnsupportedError
 from quantab_platform.evidence.protocol import Events
-from quantab_platform.stats import multiplicity, registry, sequential
+from quantab_platform.stats import multiplicity, registry
 from quantab_platform.stats.compare import compare_reduced
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.protocol import Activity, Reducer
+from quantab_platform.stats.reduce.protocol import Reducer
 from quantab_platform.stats.results import Horizon, Note, Result
-
-# Stricter than an analysis, so that the note stays rare enough to be read.
-_ACTIVITY_ALPHA = 0.01
-_ACTIVITY_USERS = 30
 
 
 def corrected(context: Context, horizon: Horizon, comparisons: int) -> Options:
@@ -45,8 +40,7 @@ def with_history_window(result: Result) -> Result:
     """Record how much history was read, which a method cannot know."""
     if "variance_reduction" not in result.method.parameters:
         return result
-    parameters = {**result.method.parameters, "history_window_days": HISTORY_DAYS}
-    return replace(result, method=replace(result.method, parameters=parameters))
+    return result.with_parameters(history_window_days=HISTORY_DAYS)
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,7 @@ class Comparer:
         from quantab_platform.stats.curve import effect_curve
 
         control, *treatments = self.context.experiment.variant_names
-        work = partial(effect_curve, options=replace(self.options, step=metric.step, cap=metric.cap))
+        work = partial(effect_curve, options=self.options.of(metric))
         try:
             found = {treatment: events.reduce(treatment, work) for treatment in treatments}
         except UnsupportedError as error:
@@ -83,35 +77,11 @@ class Comparer:
     def _compare(
         self, metric: Metric, measures: Sequence[Measure], treatment: str, reducer: Reducer
     ) -> list[Result]:
-        options = replace(self.options, step=metric.step, cap=metric.cap)
+        options = self.options.of(metric)
         variants = (self.context.experiment.control, treatment)
-        activity = _activity_notes(*reducer.activity(), options)
         results = []
         for measure in measures:
             method = self.methods[measure.statistic]
             result = compare_reduced(reducer, measure.statistic, options, method, metric.name, variants)
-            results.append(with_history_window(result).with_notes(*self.family.notes(measure), *activity))
+            results.append(with_history_window(result).with_notes(*self.family.notes(measure)))
         return results
-
-
-def _activity_notes(control: Activity, treatment: Activity, options: Options) -> list[Note]:
-    """A note if the variant changed how many events a user produces."""
-    if min(control.users, treatment.users) < _ACTIVITY_USERS:
-        return []
-    before, after = (arm.events / arm.users for arm in (control, treatment))
-    variance = sum(
-        (arm.squares / arm.users - (arm.events / arm.users) ** 2) / (arm.users - 1)
-        for arm in (control, treatment)
-    )
-    if before == after:
-        return []
-    z = (after - before) / math.sqrt(variance) if variance > 0 else math.inf
-    if abs(z) < sequential.critical_value(
-        replace(options, alpha=_ACTIVITY_ALPHA), control.events + treatment.events
-    ):
-        return []
-    message = (
-        f"The variant changed the events per user from {before:.2f} to {after:.2f} (z-test on users). "
-        "A different mix of events can move the statistic without any one of them changing."
-    )
-    return [Note("events-per-user", message)]

@@ -145,7 +145,7 @@ def open_evidence(
 ) -> Iterator[Evidence]:
     """The experiment's data in this snapshot of the store, or at the commit `as_of`, or in its warehouse."""
     if experiment.source is None:
-        yield StoredEvidence(connection, experiment, window, as_of)
+        yield StoredEvidence(connection, experiment, window, now, as_of)
         return
     if as_of is not None:
         raise UnsupportedError(

@@ -1,5 +1,6 @@
 """Whether an experiment's data can be trusted, and what is wrong if not."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -7,9 +8,12 @@ from datetime import datetime, timedelta
 from quantab_platform.analysis.context import Context
 from quantab_platform.analysis.model import Health, HealthCheck, MetricHealth
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
-from quantab_platform.domain.times import brief_time, from_us
+from quantab_platform.domain.times import brief_time, duration_us, from_us, to_us
+from quantab_platform.domain.units import plain_number
 from quantab_platform.evidence.protocol import EventCounts
+from quantab_platform.ingest.fields import MAX_AHEAD_US
 from quantab_platform.stats import health as tests
 from quantab_platform.stats.results import Note, Result
 from quantab_platform.store import aa_checks
@@ -19,6 +23,18 @@ from quantab_platform.store.imports import imports
 MAX_MULTIPLE_SHARE = 0.01
 # An import commits several times a second, so one that has been silent this long was interrupted.
 _IMPORT_SILENCE = timedelta(minutes=1)
+# Negative values from fewer users than both of these are a few bad clocks, and move no statistic.
+_NEGATIVE_USERS, _NEGATIVE_SHARE = 3, 0.001
+# Users who view more pages meet more real zeros too, but seldom this many times more.
+_DISGUISED_RATIO = 1.5
+_LOSSES = {
+    "not_exposed": "are from users who were never exposed. Check that events and exposures spell ids alike",
+    "before_exposure": "came before their user's exposure. Check the time zones, or set --lookback",
+    "missing_id": "lack the id that the experiment randomizes",
+    "excluded_user": "are from users who saw several variants, or an unknown one",
+    "unreadable": "have no usable value or time",
+}
+_USUAL_LOSSES = ("not_exposed", "before_exposure")
 
 
 def is_stale(experiment: Experiment, newest: datetime | None, now: datetime) -> bool:
@@ -45,6 +61,10 @@ def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Seq
         metrics={name: _metric_health(found) for name, found in counts.items()},
         aa=_aa_verdicts(context),
         importing=any(context.now - from_us(record.touched_us) < _IMPORT_SILENCE for record in unfinished),
+        unfinished_until=max(
+            (from_us(record.last_us or to_us(context.now) + MAX_AHEAD_US) for record in unfinished),
+            default=None,
+        ),
     )
     problems = (
         *_split_problems(context, health),
@@ -54,7 +74,10 @@ def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Seq
         *(
             problem
             for name, metric in health.metrics.items()
-            for problem in _metric_problems(context, name, metric)
+            for problem in (
+                *_metric_problems(context, name, metric),
+                *_value_problems(context.metrics[name], counts[name]),
+            )
         ),
     )
     return replace(health, problems=problems)
@@ -92,6 +115,7 @@ def _metric_health(counts: EventCounts) -> MetricHealth:
         dropped=dict(counts.dropped),
         measured_share=_check(tests.event_coverage(list(counts.exposed.values()), measured)),
         newest_event=_time(counts.newest_us),
+        fresh_until={variant: _time(arm.fresh_us) for variant, arm in counts.presence.items()},
     )
 
 
@@ -106,9 +130,28 @@ def _unfinished_imports(context: Context) -> list[imports.Import]:
     unfinished = imports.unfinished(connection) if experiment.source is None and context.as_of is None else []
     if not unfinished:
         return []
-    read = [streams.find(connection, "events", metric.stream) for metric in context.metrics.values()]
-    ids = {stream.id for stream in (*read, streams.find(connection, "exposures", experiment.key)) if stream}
-    return [record for record in unfinished if ids & imports.stream_ids(connection, record.id)]
+    window, entered_us = context.window, context.evidence.exposed().first_us
+    start_us, end_us = (
+        to_us(window.start) if window.start else 0,
+        to_us(window.end) if window.end else math.inf,
+    )
+    # A file matters only if some of its rows could count: a backfill of last year does not.
+    counts_from = {("exposures", experiment.key): start_us} | {
+        ("events", metric.stream): (entered_us or start_us) - duration_us(experiment.lookback)
+        for metric in context.metrics.values()
+    }
+    since = {
+        stream.id: counts_from[stream.kind, stream.name]
+        for stream in streams.listing(connection)
+        if (stream.kind, stream.name) in counts_from
+    }
+    return [
+        record
+        for record in unfinished
+        for ids in [imports.stream_ids(connection, record.id) & since.keys()]
+        if (record.first_us or 0) < end_us
+        and any((record.last_us or math.inf) >= since[each] for each in ids)
+    ]
 
 
 def _listed(counts: Mapping[str, int]) -> str:
@@ -206,17 +249,60 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
             f"The share of exposed users with any {name} event differs by variant ({shares}). "
             "A variant that breaks the page, or the measuring, sends fewer.",
         )
-    if metric.newest_event is None and any(metric.exposed_users.values()):
+    exposed, counted = sum(metric.exposed_users.values()), sum(metric.events.values())
+    lost = {reason: count for reason, count in metric.dropped.items() if reason in _LOSSES}
+    # Events of other users are usual. They are a fault only if the exposed users mostly have none.
+    if 2 * sum(metric.measured_users.values()) >= exposed:
+        lost = {reason: count for reason, count in lost.items() if reason not in _USUAL_LOSSES}
+    if exposed and not counted:
         why = (
             f"all were dropped ({_listed(metric.dropped)})"
             if metric.dropped
             else "none has arrived. Check its name with `quantab metric list`"
         )
         yield Note("no-events", f"No event of {name} counts: {why}.")
-    latest = context.window.phase == context.experiment.phase_count
-    if latest and metric.newest_event and is_stale(context.experiment, metric.newest_event, context.now):
+    elif exposed and sum(lost.values()) > counted:
+        worst = max(lost, key=lost.__getitem__)
+        yield Note(
+            "events-left-out",
+            f"Most {name} events do not count: {counted:,} do, and {lost[worst]:,} {_LOSSES[worst]}.",
+        )
+    stale = [
+        (since, variant)
+        for variant, since in metric.fresh_until.items()
+        if since and is_stale(context.experiment, since, context.now)
+    ]
+    if stale and context.window.phase == context.experiment.phase_count:
+        since, variant = min(stale)
         yield Note(
             "stale",
-            f"The newest {name} event that counts is from {brief_time(metric.newest_event)}. "
+            f"Next to no user in {variant} has sent a {name} event that counts since {brief_time(since)}. "
             "The feed may have stopped.",
         )
+
+
+def _value_problems(metric: Metric, counts: EventCounts) -> Iterator[Note]:
+    """Find failures in disguise, such as timeouts logged as -1 or 0, which make a variant look fast."""
+    arms, users = list(counts.presence.values()), list(counts.users.values())
+    is_sentinel = not metric.unit and len({end for arm in arms for end in arm.negatives}) == 1
+    if metric.failure_value == "none" or not (metric.is_time_or_size or is_sentinel):
+        return
+    odd = [arm.not_positive if metric.is_time else arm.negative for arm in arms]
+    shares = {
+        name: count / total for name, count, total in zip(counts.users, odd, users, strict=True) if total
+    }
+    value = plain_number(min((end for arm in arms for end in arm.negatives), default=0))
+    declare = f"quantab metric set {shell_word(metric.stream)} --failure-value"
+    advice = (
+        f"If {value} marks a failure, run `{declare} {value}`. If such values are real, run `{declare} none`."
+    )
+    differs = _check(tests.event_coverage(users, odd)).status == "fail"
+    if differs and max(shares.values()) > _DISGUISED_RATIO * min(shares.values()):
+        listed = ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
+        below = "of 0 or less" if metric.is_time else "below 0"
+        message = f"The share of users with a {metric.name} {below} differs by variant ({listed})."
+        yield Note("disguised-failures", f"{message} {advice}")
+    elif (negative := sum(arm.negative for arm in arms)) >= max(
+        _NEGATIVE_USERS, _NEGATIVE_SHARE * sum(users)
+    ):
+        yield Note("negative-values", f"{negative:,} users sent a negative {metric.name}. {advice}")

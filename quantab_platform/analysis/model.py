@@ -12,6 +12,7 @@ from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.stats.results import Interval, Note, Result
 
 Kind = Literal["analysis", "exploratory", "guardrails"]
+View = Literal["whole", "recent", "like-for-like", "unadjusted", "missing-as-worst"]
 State = Literal["breached", "safe", "watching", "insufficient-data"]
 
 
@@ -26,6 +27,7 @@ class MetricHealth(Document):
     """One metric's counts by variant: users exposed, those with an event, events, and events above the cap.
 
     `measured_share` tests whether the variants have the same share of exposed users with an event.
+    `fresh_until` is the latest time since which several of a variant's users have sent one.
     """
 
     exposed_users: Mapping[str, int]
@@ -35,6 +37,7 @@ class MetricHealth(Document):
     dropped: Mapping[str, int]
     measured_share: HealthCheck
     newest_event: datetime | None
+    fresh_until: Mapping[str, datetime | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,7 @@ class Health(Document):
     """The state of an experiment's data, with a note in `problems` for each thing that is wrong.
 
     `importing` says that a file with this experiment's data was being loaded, so guardrails should wait.
+    `unfinished_until` is the latest time in any such file that is not yet loaded in full.
     """
 
     srm: HealthCheck
@@ -56,6 +60,7 @@ class Health(Document):
     metrics: Mapping[str, MetricHealth]
     aa: Mapping[str, str]
     importing: bool
+    unfinished_until: datetime | None = None
     problems: tuple[Note, ...] = ()
 
     json_extras = ("events_before_exposure",)
@@ -82,7 +87,8 @@ class Standing(Document):
     """One guardrail for one treatment.
 
     `harm` and `detectable`, the smallest harm that would show by now, are fractions of control if `relative`,
-    and otherwise in the statistic's own unit. `why` explains a state that the bounds alone do not.
+    and otherwise in the statistic's own unit. `why` explains a state that the bounds alone do not. `view` is
+    the way of looking at the events that decided, and `since` the start of a recent one.
     """
 
     guardrail: Guardrail
@@ -92,6 +98,8 @@ class Standing(Document):
     detectable: float | None
     relative: bool = False
     why: str | None = None
+    view: View = "whole"
+    since: datetime | None = None
 
     json_names: ClassVar = {"relative": "harm_is_relative"}
 
@@ -183,6 +191,11 @@ class Analysis(Document):
     @property
     def trustworthy(self) -> bool:
         return self.health.trustworthy
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it saw half of a file, and no breach apart from that, so that nothing may act on it."""
+        return self.health.importing and not any(standing.state == "breached" for standing in self.standings)
 
     @property
     def newest_event(self) -> datetime | None:

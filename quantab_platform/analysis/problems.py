@@ -27,6 +27,10 @@ EFFECTS = {
         False, True, "undecided", ("multiple-exposures", "too many users saw several variants")
     ),
     "live-aa-difference": Effect(True, True, "fail", (AA_FAILED, "the live A/A test found a difference")),
+    "disguised-failures": Effect(
+        True, True, "undecided", (HEALTH_FAILED, "a variant sends values that look like failures")
+    ),
+    "negative-values": Effect(blocks_safe=True, gate="undecided"),
     "stale": Effect(gate="undecided"),
     "no-exposures": Effect(gate="undecided"),
 }

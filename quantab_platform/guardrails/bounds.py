@@ -1,24 +1,20 @@
-"""Judge whether a treatment does more harm than is tolerated, validly at any number of looks."""
+"""Judge whether a treatment does more harm than is tolerated, in one set of events."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from quantab_platform.analysis.model import State
 from quantab_platform.domain.metric import Better
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
-from quantab_platform.stats.compare import VARIANTS, compare_reduced
-from quantab_platform.stats.methods.cluster_score.method import DOMINANT_SHARE
+from quantab_platform.stats import activity
+from quantab_platform.stats.compare import VARIANTS, compare_plainly
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.protocol import Activity, Pair, Reducer
-from quantab_platform.stats.results import Interval, MassPoint, Note, Result
+from quantab_platform.stats.reduce.protocol import Pair, Reducer
+from quantab_platform.stats.results import Interval, MassPoint, Result
 from quantab_platform.stats.sequential import critical_value
 from quantab_platform.stats.ties import FEWEST_USERS, compare_shares, describe_shares, find_ties
-
-_ORDINARY_ACTIVITY = 0.999
 
 
 @dataclass(frozen=True)
@@ -59,8 +55,8 @@ def judge(
 ) -> Judgement:
     """Compare the bounds on harm with a tolerance: a fraction of control if `relative`, else an amount.
 
-    The test is one-sided and always valid, whatever `options` says of sides and horizon. The result's
-    p-value is for any harm at all; the state comes from the bounds.
+    The test is one-sided, whatever `options` says. The result's p-value is for any harm at all; the state
+    comes from the bounds.
     """
     if better not in ("lower", "higher"):
         raise InputError(f"better must be 'lower' or 'higher'; got {better!r}.")
@@ -68,24 +64,16 @@ def judge(
         raise InputError(f"The tolerance must be a finite number, 0 or more; got {tolerance!r}.")
     parsed = Statistic.parse(statistic)
     sign = 1 if better == "lower" else -1
-    options = replace(options, horizon="anytime", alternative="greater" if sign > 0 else "less")
+    options = replace(options, alternative="greater" if sign > 0 else "less")
 
     allowed = _Allowance(sign, tolerance, relative)
-
-    def look(events: Reducer) -> Judgement:
-        judgement = _by_bounds(compare_reduced(events, parsed, options, None, metric, variants), allowed)
-        if parsed.kind != "quantile" or judgement.state == "breached":
-            return judgement
-        if judgement.state == "insufficient-data":
-            return _by_excess(judgement, events, parsed.parameter, options, allowed)
-        return _by_cap(judgement, events, parsed.parameter, options) if sign > 0 else judgement
-
-    judgement = look(reducer)
-    # A share of users already counts each of them once.
-    if judgement.state == "breached" or parsed.kind == "over":
+    judgement = _by_bounds(compare_plainly(reducer, parsed, options, None, metric, variants), allowed)
+    if parsed.kind != "quantile" or judgement.state == "breached":
         return judgement
-    limit = _bot_limit(reducer.activity(), judgement.result)
-    return judgement if limit is None else _after_retest(judgement, look(reducer.thinned(limit)), limit)
+    fair = activity.limited(reducer, parsed, options).reducer
+    if judgement.state != "insufficient-data":
+        return _by_cap(judgement, fair, parsed.parameter, options) if sign > 0 else judgement
+    return judgement if options.within else _by_excess(judgement, fair, parsed.parameter, options, allowed)
 
 
 def _by_bounds(result: Result, allowed: _Allowance) -> Judgement:
@@ -139,40 +127,10 @@ def _by_cap(judgement: Judgement, reducer: Reducer, level: float, options: Optio
     result, cap = judgement.result, options.cap
     if cap is None or result.treatment.estimate != cap:
         return judgement
-    shares = compare_shares(reducer, find_ties(reducer, level, options), cap, options)
+    shares = compare_shares(reducer, cap, find_ties(reducer, level, options).resolution, options)
     if shares is not None:
         result = replace(result, mass_point=shares).with_notes(describe_shares(shares))
     return replace(judgement, result=result, state="breached" if _grew(shares, 1) else "watching")
-
-
-def _bot_limit(activity: Pair[Activity], result: Result) -> int | None:
-    """Give the most events that an ordinary user has, if someone with more may be blinding the test."""
-    busiest = max(arm.busiest for arm in activity)
-    dominant = any(note.code == "dominant-user" for note in result.notes)
-    outweighs = busiest**2 > DOMINANT_SHARE * sum(arm.squares for arm in activity)
-    if not (dominant or outweighs) or min(arm.users for arm in activity) < 2:
-        return None
-    sizes = np.concatenate([arm.sizes for arm in activity])
-    order = np.argsort(sizes)
-    users = np.cumsum(np.concatenate([arm.counts for arm in activity])[order])
-    # Rounding the rank down keeps the bot from setting its own limit in a small experiment.
-    limit = int(sizes[order][users.searchsorted(math.floor(_ORDINARY_ACTIVITY * (users[-1] - 1)) + 1)])
-    return limit if limit < busiest else None
-
-
-def _after_retest(whole: Judgement, thinned: Judgement, limit: int) -> Judgement:
-    """Breach if the retest does, and be safe only if both are."""
-    decides = thinned.state == "breached" or (whole.state == "safe" and thinned.state != "safe")
-    opening = (
-        f"A very active user could hide harm, so the test was repeated with at most {limit:,} events a user."
-    )
-    if not decides:
-        note = Note("activity-capped", f"{opening} That found no breach.")
-        return replace(whole, result=whole.result.with_notes(note))
-    method = thinned.result.method
-    method = replace(method, parameters={**method.parameters, "events_per_user_cap": limit})
-    note = Note("activity-capped", f"{opening} These numbers are from that test.")
-    return replace(thinned, result=replace(thinned.result, method=method).with_notes(note))
 
 
 def _grew(shares: MassPoint | None, sign: int) -> bool:

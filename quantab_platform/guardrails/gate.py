@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.problems import effect
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.times import brief_time
 from quantab_platform.words import sentences
 
 Decision = Literal["pass", "fail", "undecided"]
@@ -32,18 +34,28 @@ class Gate:
         return {"decision": self.decision, "reasons": list(self.reasons), **self.analysis.to_dict()}
 
 
-def decide(look: Analysis) -> Gate:
-    if not look.health.importing and (failures := tuple(_failures(look))):
+def decide(look: Analysis, experiment: Experiment) -> Gate:
+    if failures := tuple(_failures(look, experiment)):
         return Gate(look, "fail", failures)
     doubts = tuple(_doubts(look))
     return Gate(look, "undecided" if doubts else "pass", doubts)
 
 
-def _failures(look: Analysis) -> Iterator[str]:
+def _failures(look: Analysis, experiment: Experiment) -> Iterator[str]:
     for standing in look.standings:
         if standing.state == "breached":
-            yield f"{standing.guardrail.measure} is breached in {standing.result.treatment.variant}."
-    yield from (problem.message for problem in look.health.problems if effect(problem.code).gate == "fail")
+            measure, variant = standing.subject
+            yield f"{measure} is breached in {variant}. {standing.why or ''}".strip()
+    # Half of a file can fail any check of the split.
+    if not look.health.importing:
+        yield from (
+            problem.message for problem in look.health.problems if effect(problem.code).gate == "fail"
+        )
+    if experiment.stopped_at:
+        yield (
+            f"It was stopped at {brief_time(experiment.stopped_at)}, so there is nothing to let through. "
+            f"To go on, run `quantab experiment resume {shell_word(experiment.key)}`."
+        )
 
 
 def _doubts(look: Analysis) -> Iterator[str]:

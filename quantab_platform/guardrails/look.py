@@ -1,22 +1,21 @@
 """One look at an experiment's guardrails. Keeping their states, and alerting, is the monitor's job."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import sqlalchemy as sa
 
 from quantab_platform.analysis import health as health_checks
 from quantab_platform.analysis.comparing import corrected, with_history_window
 from quantab_platform.analysis.context import Context, open_context
-from quantab_platform.analysis.family import Family, family
+from quantab_platform.analysis.family import family
 from quantab_platform.analysis.model import Analysis, Request, Standing
 from quantab_platform.analysis.run import own_results
-from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.metric import Metric
+from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.guardrails import policy
-from quantab_platform.guardrails.bounds import judge
+from quantab_platform.guardrails.views import Views, silences
+from quantab_platform.stats import multiplicity
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.protocol import Reducer
 from quantab_platform.store.database import Store
 from quantab_platform.store.monitor import alerts, guardrail_states
 
@@ -26,71 +25,58 @@ BREACH = "guardrail-breached"
 def evaluate(store: Store, key: str, earlier: Analysis | None = None) -> Analysis:
     """Judge every guardrail for every treatment. The analysis is not stored."""
     with open_context(store, key, Request(), earlier) as context:
-        measures = [guardrail.measure for guardrail in context.experiment.guardrails]
-        members = family(context, measures, measures)
-        options = corrected(context, "anytime", max(members.size, 1))
-        standings, counts = [], {}
-        for metric, group in context.by_metric(context.experiment.all_measures):
-            events, guarded = (
-                context.evidence.events(metric),
-                [measure for measure in group if measure in measures],
-            )
-            for treatment in context.experiment.variant_names[1:] if guarded else ():
-                work = partial(_judge, context, options, members, metric, guarded, treatment)
-                standings += events.reduce(treatment, work)
-            counts[metric.name] = events.counts()
-            del events
-        health = health_checks.assess(context, counts, own_results(context))
-        standings.sort(key=lambda standing: measures.index(standing.guardrail.measure))
-        final = tuple(
-            policy.decide(
-                replace(each, result=health_checks.marked(each.result, health)),
-                context.metrics[each.guardrail.measure.metric],
-                health,
-            )
-            for each in standings
-        )
-        return context.analysis(
-            "guardrails", health, results=tuple(standing.result for standing in final), standings=final
-        )
+        return look_at(context)
 
 
-def _judge(
-    context: Context,
-    options: Options,
-    members: Family,
-    metric: Metric,
-    measures: Sequence[Measure],
-    treatment: str,
-    reducer: Reducer,
-) -> list[Standing]:
+def look_at(context: Context) -> Analysis:
+    experiment = context.experiment
+    measures = [guardrail.measure for guardrail in experiment.guardrails]
+    members = family(context, measures, measures)
+    strict = corrected(context, "anytime", max(members.size, 1))
+    found, counts = [], {}
+    for metric, _ in context.by_metric(experiment.all_measures):
+        seen, counts[metric.name] = _views_of(context, metric, strict)
+        found += seen
+    health = health_checks.assess(context, counts, own_results(context))
     standings = []
-    for guardrail in context.experiment.guardrails:
-        if guardrail.measure not in measures:
-            continue
-        statistic, tolerance = guardrail.measure.statistic, guardrail.tolerance
-        found = judge(
-            reducer,
-            statistic,
-            replace(options, step=metric.step, cap=metric.cap),
-            better=metric.better,
-            tolerance=tolerance.margin(metric, statistic),
-            relative=tolerance.relative,
-            metric=metric.name,
-            variants=(context.experiment.control, treatment),
+    for views in sorted(found, key=lambda views: measures.index(views[0].guardrail.measure)):
+        whole = views[0]
+        metric = context.metrics[whole.guardrail.measure.metric]
+        views += silences(
+            whole,
+            experiment,
+            metric,
+            counts[metric.name],
+            context.evidence.exposed(),
+            strict,
+            health.unfinished_until,
         )
-        result = with_history_window(found.result).with_notes(*members.notes(guardrail.measure))
-        standings.append(
-            Standing(
-                guardrail=guardrail,
-                result=result,
-                state=found.state,
-                harm=found.harm,
-                detectable=found.detectable,
-                relative=found.relative,
-            )
+        standing = policy.decide(views, metric, health)
+        result = with_history_window(standing.result).with_notes(*members.notes(whole.guardrail.measure))
+        standings.append(replace(standing, result=health_checks.marked(result, health)))
+    results = tuple(standing.result for standing in standings)
+    return context.analysis("guardrails", health, results=results, standings=tuple(standings))
+
+
+def _views_of(context: Context, metric: Metric, strict: Options) -> tuple[list[list[Standing]], EventCounts]:
+    """The views of each guardrail on a metric, for each treatment. Its events are let go afterwards."""
+    experiment, events, found = context.experiment, context.evidence.events(metric), []
+    lenient = multiplicity.correct(context.options("anytime"), phases=context.window.phase)
+    for treatment in experiment.variant_names[1:]:
+        views = Views(
+            experiment=experiment,
+            metric=metric,
+            treatment=treatment,
+            events=events,
+            exposed=context.evidence.exposed(),
+            lenient=lenient.of(metric),
+            strict=strict.of(metric),
+            widened=context.widened,
         )
-    return standings
+        found += [
+            views.standings(each) for each in experiment.guardrails if each.measure.metric == metric.name
+        ]
+    return found, events.counts()
 
 
 def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:
@@ -104,7 +90,9 @@ def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:
         if not (state and state.is_breach_of(look.phase, standing.guardrail)):
             return standing
         earlier = policy.Breach(state.at, unseen.get(alert_subject(standing)))
-        return policy.decide(standing, look.metrics[standing.guardrail.measure.metric], look.health, earlier)
+        return policy.decide(
+            [standing], look.metrics[standing.guardrail.measure.metric], look.health, earlier
+        )
 
     return replace(look, standings=tuple(map(settled, look.standings)))
 

@@ -1,5 +1,7 @@
-"""The policy: a guardrail's state from its bounds, the data's health and its previous state. It is pure."""
+"""The policy: a guardrail's state from its views, the data's health and its previous state. It is pure."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
@@ -7,11 +9,7 @@ from typing import NamedTuple
 from quantab_platform.analysis.model import Health, Standing
 from quantab_platform.analysis.problems import effect
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.times import brief_time
-from quantab_platform.stats import health as tests
-
-# Below this fraction of control's share of measured users, a variant has broken the page or its measuring.
-_SILENT_SHARE = 0.5
+from quantab_platform.domain.times import brief_time, to_us
 
 
 class Breach(NamedTuple):
@@ -21,17 +19,40 @@ class Breach(NamedTuple):
     open_alert: int | None
 
 
-def decide(standing: Standing, metric: Metric, health: Health, earlier: Breach | None = None) -> Standing:
-    """Settle a standing that has its bounds' state. Bad health blocks `safe`, and never hides a breach."""
-    if standing.state == "breached":
-        return standing
-    if why := _silence(standing, health) or (earlier and _held(standing, metric, earlier)):
-        return replace(standing, state="breached", why=why)
+def decide(
+    views: Sequence[Standing], metric: Metric, health: Health, earlier: Breach | None = None
+) -> Standing:
+    """Combine a guardrail's views, the whole window first. Any can breach, and `safe` needs them all.
+
+    Bad health blocks `safe`, and never hides a breach.
+    """
+    whole, *others = views
+    if breaches := [each for each in views if each.state == "breached" and not _is_half_loaded(each, health)]:
+        return whole if whole is breaches[0] else max(breaches, key=_clarity)
+    doubts = [each for each in others if each.state != "safe" and (whole.state == "safe" or each.since)]
+    standing = max(doubts, key=_clarity, default=whole)
+    if why := earlier and _held(standing, metric, earlier):
+        return replace(standing, state="breached", why=f"{standing.why} {why}" if standing.since else why)
+    if health.importing:
+        return replace(
+            standing, state="watching", why="An import is under way, and half of a file is not judged."
+        )
     failed = ", ".join(sorted(code for code in health.codes if effect(code).blocks_safe))
     if standing.state == "safe" and failed:
         why = f"Within tolerance, but the data failed a check ({failed})."
         return replace(standing, state="watching", why=why)
-    return standing
+    return standing if standing is whole else replace(standing, state="watching")
+
+
+def _is_half_loaded(standing: Standing, health: Health) -> bool:
+    """Whether a file that is being loaded right now has rows among this view's events."""
+    until = health.unfinished_until
+    return health.importing and not (standing.since and until and standing.since > until)
+
+
+def _clarity(standing: Standing) -> tuple[float, int]:
+    """Rank views by how sure their harm is, and equals by how long it has lasted."""
+    return standing.harm.low if standing.harm else math.inf, -to_us(standing.since) if standing.since else 0
 
 
 def _held(standing: Standing, metric: Metric, earlier: Breach) -> str | None:
@@ -46,23 +67,3 @@ def _held(standing: Standing, metric: Metric, earlier: Breach) -> str | None:
     else:
         return None
     return f"It was breached at {brief_time(earlier.at)}, and stays so until {until}."
-
-
-def _silence(standing: Standing, health: Health) -> str | None:
-    # Files are loaded in the order of their user ids, so half of one may lack a whole variant.
-    if "import-unfinished" in health.codes:
-        return None
-    arms = (standing.result.control, standing.result.treatment)
-    metric = health.metrics[standing.guardrail.measure.metric]
-    exposed = [metric.exposed_users[arm.variant] for arm in arms]
-    measured = [metric.measured_users[arm.variant] for arm in arms]
-    if not all(exposed) or measured[1] / exposed[1] >= _SILENT_SHARE * measured[0] / exposed[0]:
-        return None
-    p_value = tests.event_coverage(exposed, measured)
-    if p_value is None or p_value >= tests.ALPHA:
-        return None
-    return (
-        f"Only {measured[1]:,} of the {exposed[1]:,} users in {arms[1].variant} sent any "
-        f"{standing.result.metric}, "
-        f"against {measured[0]:,} of {exposed[0]:,} in {arms[0].variant} (sequential test on users)."
-    )

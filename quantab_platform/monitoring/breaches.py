@@ -43,7 +43,8 @@ def record(commit: Commit, look: Analysis, *, repeated: bool = False) -> Analysi
     if standings and (changes or not repeated):
         point = Look(commit.at, [standing.to_dict() for standing in standings])
         looks.append(connection, key, point, changed=bool(changes))
-    alert_on_data(commit, experiment, look)
+    if not look.health.importing:
+        alert_on_data(commit, experiment, look)
     return held
 
 

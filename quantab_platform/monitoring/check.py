@@ -9,7 +9,7 @@ from quantab_platform.analysis.run import save
 from quantab_platform.domain.times import parse_duration
 from quantab_platform.errors import StoreLockedError
 from quantab_platform.guardrails.gate import Gate, decide
-from quantab_platform.guardrails.look import evaluate
+from quantab_platform.guardrails.look import evaluate, with_holds
 from quantab_platform.monitoring import breaches
 from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.store import definitions
@@ -26,7 +26,7 @@ def check(store: Store, key: str, wait: str | timedelta | None = None) -> Gate:
     while True:
         try:
             seen = _inputs(store, key)
-            gate = decide(_look(store, key))
+            gate = _decide(store, key)
         except StoreLockedError:
             # The failure came after a wait for the lock, so there is no need to pause.
             if time.monotonic() >= deadline:
@@ -60,12 +60,11 @@ def _await_change(store: Store, look: Analysis, seen: str | None, deadline: floa
     return False
 
 
-def _look(store: Store, key: str) -> Analysis:
+def _decide(store: Store, key: str) -> Gate:
     look = evaluate(store, key)
-    if look.health.importing:
-        why = "An import is under way, and half of a file is not judged."
-        return replace(
-            look, standings=tuple(replace(each, state="watching", why=why) for each in look.standings)
-        )
+    if look.is_provisional:
+        with store.read() as connection:
+            return decide(with_holds(connection, look), definitions.experiment(connection, key))
     with store.write() as commit:
-        return breaches.record(commit, look)
+        experiment = definitions.experiment(commit.connection, key)
+        return decide(breaches.record(commit, look), experiment)

@@ -6,13 +6,14 @@ import numpy as np
 
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.stats import multiplicity, registry, sequential
+from quantab_platform.stats import activity, mix, multiplicity, registry, sequential
 from quantab_platform.stats.compare import recorded_options
 from quantab_platform.stats.methods.cluster_score.inversion import Search
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
 from quantab_platform.stats.reduce.protocol import Floats, Pair, Reducer
 from quantab_platform.stats.results import Interval, Method, Note
+from quantab_platform.stats.rounding import allow_for_rounding
 from quantab_platform.stats.ties import Ties, find_ties, is_mass_point, shortfalls
 
 LEVELS = tuple(percent / 100 for percent in (*range(5, 100, 5), 99))
@@ -60,6 +61,10 @@ class EffectCurve(Document):
 
 def effect_curve(reducer: Reducer, options: Options) -> EffectCurve:
     """Run cluster-score at each of `LEVELS`, with alpha divided among them, and without using history."""
+    reducer = activity.limited(
+        reducer, Statistic("quantile", 0.5), replace(options, variance_reduction=False)
+    ).reducer
+    reducer = mix.like_for_like(reducer, options.within) if options.within else reducer
     pointwise = multiplicity.correct(options, measures=len(LEVELS))
     plotted = numpy_quantiles(reducer, PLOTTED_LEVELS)
     quantiles = Quantiles(PLOTTED_LEVELS, tuple(plotted[0].tolist()), tuple(plotted[1].tolist()))
@@ -92,7 +97,11 @@ def _points(reducer: Reducer, plain: Pair[Floats], ties: Ties, options: Options)
         traces = search.run([LEVELS[index] for index in usable], critical)
         intervals = search.intervals(traces, (plain[0][usable], plain[1][usable]))
         for index, (difference, relative) in zip(usable, intervals, strict=True):
-            points[index] = replace(points[index], difference=difference, relative=relative)
+            point = points[index]
+            difference, relative = allow_for_rounding(
+                reducer, point.level, ties.step, point.control, difference, relative
+            )
+            points[index] = replace(point, difference=difference, relative=relative)
     return tuple(points)
 
 

@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from quantab_platform.errors import InputError
-from quantab_platform.stats.options import Options
+from quantab_platform.stats.options import SMALLEST_ALPHA, Options
+
+
+def share(options: Options, part: float) -> Options:
+    """Give one of several tests of the same question its part of alpha."""
+    alpha = max(options.alpha * part, SMALLEST_ALPHA)
+    record = {"name": "bonferroni", "family_alpha": options.alpha, **(options.correction or {})}
+    return replace(options, alpha=alpha, correction={**record, "view_share": part, "effective_alpha": alpha})
 
 
 def correct(options: Options, *, variants: int = 1, measures: int = 1, phases: int = 1) -> Options:

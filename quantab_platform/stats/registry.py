@@ -49,9 +49,9 @@ _HERE = "quantab_platform.stats.methods"
 _BUILT_IN = {
     spec.name: spec
     for spec in (
-        MethodSpec("cluster-score", f"{_HERE}.cluster_score.method:cluster_score"),
-        MethodSpec("cluster-delta", f"{_HERE}.delta:cluster_delta", ("quantile", "mean")),
-        MethodSpec("bootstrap", f"{_HERE}.bootstrap.method:bootstrap"),
+        MethodSpec("cluster-score", f"{_HERE}.cluster_score.method:cluster_score", version=2),
+        MethodSpec("cluster-delta", f"{_HERE}.delta:cluster_delta", ("quantile", "mean"), version=2),
+        MethodSpec("bootstrap", f"{_HERE}.bootstrap.method:bootstrap", version=2),
         MethodSpec("two-proportion", f"{_HERE}.proportion:two_proportion", ("over",)),
         MethodSpec("resampling-free", f"{_HERE}.independent:resampling_free", independent=True),
         MethodSpec("naive", f"{_HERE}.independent:naive", independent=True),

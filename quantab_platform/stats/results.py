@@ -86,7 +86,8 @@ class Result(Document):
     """One statistic, compared between control and one treatment.
 
     `alpha` is the level of this comparison after any correction, so `p_value < alpha` is the verdict.
-    `unadjusted` is the difference before variance reduction, where that was applied.
+    `unadjusted` is the difference before variance reduction, where that was applied. `like_for_like` is the
+    same comparison at the arms' common mix, where the variant changed the mix.
     """
 
     metric: str | None = None
@@ -103,6 +104,7 @@ class Result(Document):
     notes: tuple[Note, ...] = ()
     unadjusted: Interval | None = None
     mass_point: MassPoint | None = None
+    like_for_like: "Result | None" = None
 
     @property
     def significant(self) -> bool:
@@ -110,6 +112,12 @@ class Result(Document):
 
     def with_notes(self, *notes: Note) -> Self:
         return replace(self, notes=(*self.notes, *notes))
+
+    def with_parameters(self, **parameters: Any) -> Self:
+        return replace(self, method=replace(self.method, parameters={**self.method.parameters, **parameters}))
+
+    def note(self, code: str) -> Note | None:
+        return next((note for note in self.notes if note.code == code), None)
 
 
 @dataclass(frozen=True, kw_only=True)

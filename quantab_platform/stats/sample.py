@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
+from quantab_platform.stats.reduce.cells import Dimension
 from quantab_platform.stats.reduce.protocol import Floats
+from quantab_platform.stats.reduce.user_codes import as_text
 
 # Squares of sums of such values still fit a double.
 LARGEST_VALUE = 1e100
@@ -42,11 +44,22 @@ class Sample(_Events):
 
     Both are array-likes of equal length (lists, NumPy, pandas, Polars), in any order. Ids may be integers,
     text, bytes or UUIDs. Arrays are not copied, so leave them unchanged while the sample is in use.
-    `history` lets the default method remove the variance that it explains.
+    `history` lets the default method remove the variance that it explains. `dimensions` has a column for each
+    trait of the events, such as the page, by which a change of mix is noticed.
     """
 
-    def __init__(self, users: Any, values: Any, *, history: History | None = None) -> None:
+    def __init__(
+        self,
+        users: Any,
+        values: Any,
+        *,
+        history: History | None = None,
+        dimensions: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(users, values)
+        self.dimensions = {
+            name: _dimension(name, data, len(self)) for name, data in (dimensions or {}).items()
+        }
         if history is not None and not isinstance(history, History):
             raise InputError(f"history must be a History(users, values); got {type(history).__name__}.")
         self.history = history
@@ -83,6 +96,17 @@ def _ids(data: Any) -> NDArray[Any]:
         if (ids == np.floor(ids)).all():
             return ids.astype(np.int64)
     return ids
+
+
+def _dimension(name: str, data: Any, events: int) -> Dimension:
+    if isinstance(data, Dimension):
+        return data
+    cells = _column(data, f"The dimension {name!r}", object).tolist()
+    if len(cells) != events:
+        raise InputError(f"The dimension {name!r} has {len(cells):,} entries for {events:,} events.")
+    numbers: dict[str, int] = {}
+    known = {cell: numbers.setdefault(as_text(cell), len(numbers)) for cell in dict.fromkeys(cells)}
+    return Dimension(list(numbers), np.fromiter(map(known.__getitem__, cells), np.int32, events))
 
 
 def _values(data: Any) -> Floats:

@@ -154,7 +154,7 @@ def screen(reducer: Reducer, level: float, options: Options) -> Ties | Insuffici
     value = float(quantiles[0][0])
     if not (ties.same(value, quantiles[1][0]) and is_mass_point(reducer, ties, value, level, options)):
         return ties
-    shares = compare_shares(reducer, ties, value, options)
+    shares = compare_shares(reducer, value, ties.resolution, options)
     if shares is None:
         return Insufficient(f"Every event in both arms has the value {value:g}, so nothing can be compared.")
     return Insufficient(
@@ -182,9 +182,9 @@ def shortfalls(reducer: Reducer, levels: Numbers, quantiles: Pair[Floats]) -> li
     return [_shortfall(np.array([sides[0][:, j], sides[1][:, j]])) for j in range(len(levels))]
 
 
-def compare_shares(reducer: Reducer, ties: Ties, value: float, options: Options) -> MassPoint | None:
+def compare_shares(reducer: Reducer, value: float, resolution: float, options: Options) -> MassPoint | None:
     """Compare the arms' shares of events from a mass point up, clustered by user. None if all are on it."""
-    edges = [value - 2 * ties.resolution, value + 2 * ties.resolution]
+    edges = [value - 2 * resolution, value + 2 * resolution]
     activity, moments = reducer.activity(), reducer.moments((edges, edges), 0.0)
     events = activity[0].events + activity[1].events
     pooled = (moments[0].total + moments[1].total) / events

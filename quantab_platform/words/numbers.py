@@ -78,7 +78,15 @@ class Scale:
 
     @classmethod
     def of(cls, result: Result, metric: Metric | None = None) -> Self:
-        return cls.for_statistic(result.statistic, metric).fitted(result.difference)
+        return cls.for_result(result, metric).fitted(result.difference)
+
+    @classmethod
+    def for_result(cls, result: Result, metric: Metric | None = None) -> Self:
+        """The mean of values that are all 0 or 1 is a share too."""
+        is_rate = result.method.parameters.get("hit_value") == 1 and not (
+            metric and (metric.unit == "%" or metric.is_time_or_size)
+        )
+        return cls.share() if is_rate else cls.for_statistic(result.statistic, metric)
 
     @classmethod
     def for_statistic(cls, statistic: str | Statistic, metric: Metric | None = None) -> Self:
@@ -137,6 +145,13 @@ def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
         found.append(("relative", Scale.relative().fitted(result.relative).interval(result.relative)))
     if result.unadjusted:
         found.append(("unadjusted", scale.interval(result.unadjusted)))
+    if (alike := result.like_for_like) and alike.difference and alike.p_value is not None:
+        found.append(
+            (
+                "like for like",
+                f"{Scale.of(alike, metric).interval(alike.difference)}, {p_statement(alike.p_value)}",
+            )
+        )
     if point := result.mass_point:
         change = Scale.share().fitted(point.difference).interval(point.difference)
         found.append(("share", f"{change}, {p_statement(point.p_value)}"))

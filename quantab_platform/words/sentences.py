@@ -9,7 +9,8 @@ from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.domain.units import convert, plain_number
+from quantab_platform.domain.units import plain_number
+from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.results import Interval, MassPoint, Method, Result
 from quantab_platform.words.numbers import PROPORTION, Scale, confidence, is_share, percent
 
@@ -58,7 +59,7 @@ def tone(result: Result, metric: Metric | None = None, *, withheld: bool = False
 
 
 def is_exploratory(result: Result) -> bool:
-    return any(note.code == "exploratory" for note in result.notes)
+    return result.note("exploratory") is not None
 
 
 def describe(
@@ -68,7 +69,9 @@ def describe(
 
     With `named`, the sentence also gives the metric and the variant, so that it can stand alone.
     """
-    return _finish(_clause(result, metric, withheld, named), result)
+    return _finish(_clause(result, metric, withheld, named), result) + (
+        "" if withheld else _caveat(result, metric)
+    )
 
 
 def describe_standing(
@@ -76,27 +79,35 @@ def describe_standing(
 ) -> str:
     """Say what a guardrail shows, and how that stands to its tolerance. A breach is never withheld."""
     result, breached = standing.result, standing.state == "breached"
-    if breached and not (result.difference or result.mass_point):
-        guardrail = (
-            f"The {standing.guardrail.tolerance} guardrail on {_subject(result, metric, named)} is breached"
-        )
-        return f"{_finish(guardrail, result)} {standing.why or result.reason}"
+    guardrail = f"The {standing.guardrail.tolerance} guardrail on {_subject(result, metric, named)} is "
+    if standing.since or (breached and not (result.difference or result.mass_point)):
+        state = "breached" if breached else "not yet safe"
+        return f"{_finish(guardrail + state, result)} {standing.why or result.reason}"
     withheld = withheld and not breached
     clause = _clause(result, metric, withheld, named)
     sentence = _finish(clause if withheld else clause + _against_tolerance(standing, metric), result)
-    return f"{sentence} {standing.why}" if standing.why else sentence
+    return (
+        f"{sentence} {standing.why}"
+        if standing.why
+        else sentence + ("" if withheld else _caveat(result, metric))
+    )
 
 
 def describe_reach(standing: Standing, metric: Metric | None = None) -> str | None:
     """For an undecided guardrail, how large a harm would have shown by now."""
-    if standing.state != "watching" or standing.detectable is None or math.isinf(standing.detectable):
+    if (
+        standing.state != "watching"
+        or standing.since
+        or standing.detectable is None
+        or math.isinf(standing.detectable)
+    ):
         return None
     size = harm_scale(standing, metric).change(standing.detectable, signed=False)
     return f"With the data so far, a harm of about {size} or more would breach."
 
 
 def harm_scale(standing: Standing, metric: Metric | None = None) -> Scale:
-    scale = Scale.relative() if standing.relative else Scale.for_statistic(standing.result.statistic, metric)
+    scale = Scale.relative() if standing.relative else Scale.for_result(standing.result, metric)
     return scale.fitted(standing.harm)
 
 
@@ -118,6 +129,8 @@ def describe_method(method: Method, alpha: float | None = None, *, shared: bool 
         return ", ".join(parts)
     if removed := parameters.get("variance_reduction"):
         parts.append(f"{percent(removed, 0)} of variance removed by history")
+    if within := parameters.get("within"):
+        parts.append(f"like for like by {' and '.join(within)}")
     if parameters.get("step"):
         parts.append(f"ties spread over a step of {parameters['step']:g}")
     if parameters.get("seed") is not None:
@@ -137,15 +150,19 @@ def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
             return Verdict("breached", sentence, standing.result)
     for problem in (*analysis.health.withholding, *look.health.withholding):
         return Verdict("withheld", f"No verdict: the data cannot be trusted. {problem.message}")
+    for standing in analysis.standings:
+        if standing.state != "safe" and standing.view not in ("whole", "unadjusted"):
+            sentence = describe_standing(standing, metric_of(look, standing.result), named=True)
+            return Verdict("unclear", sentence, standing.result)
     if not analysis.results:
         return Verdict("insufficient", "No verdict: there is nothing to compare.")
     result = ranked(analysis)[0]
     metric = metric_of(analysis, result)
     clause = _clause(result, metric, withheld=False, named=True)
     for standing in look.standings:
-        if comparison(standing.result) == comparison(result):
+        if comparison(standing.result) == comparison(result) and standing.view == "whole":
             clause += _against_tolerance(standing, metric)
-    return Verdict(tone(result, metric), _finish(clause, result), result)
+    return Verdict(tone(result, metric), _finish(clause, result) + _caveat(result, metric), result)
 
 
 def ranked(analysis: Analysis) -> list[Result]:
@@ -171,7 +188,7 @@ def pairing(result: Result) -> str:
 
 def direction_words(statistic: str, metric: Metric | None) -> tuple[str, str]:
     """What to call a fall, and a rise."""
-    if metric is None or is_share(statistic) or convert(1, metric.unit, "s") is None:
+    if metric is None or is_share(statistic) or not metric.is_time:
         return "lower", "higher"
     return ("faster", "slower") if metric.better == "lower" else ("shorter", "longer")
 
@@ -214,6 +231,20 @@ def _clause(result: Result, metric: Metric | None, withheld: bool, named: bool) 
     word, meaning = words[change.estimate > 0], judged(change.estimate, metric)
     gloss = "" if word in ("faster", "slower") or meaning == "changed" else f" ({meaning})"
     return f"{subject} is {_size(change.estimate, scale)} {word}{gloss}, {_one_way(change, scale)}"
+
+
+def _caveat(result: Result, metric: Metric | None) -> str:
+    """What else the variant changed, where that may be the whole story."""
+    if alike := result.like_for_like:
+        names = " and ".join(alike.method.parameters["within"])
+        clause = _clause(alike, metric, withheld=False, named=False)
+        return f" But the mix of {names} changed. Like for like, {clause[0].lower()}{clause[1:]}."
+    fewer = result.treatment.events * result.control.users < result.control.events * result.treatment.users
+    if not result.note("events-per-user"):
+        return ""
+    if is_share(result.statistic) and not fewer:
+        return " Its users also send more events, and so have more chances to pass the threshold."
+    return " But its users send fewer events, and the missing ones may be the worst." if fewer else ""
 
 
 def _subject(result: Result, metric: Metric | None, named: bool) -> str:
@@ -259,6 +290,14 @@ def _mass_point_clause(subject: str, result: Result, point: MassPoint, scale: Sc
     shares = Scale.share().fitted(point.difference)
     change = "a clear change" if point.p_value < result.alpha else "no clear change"
     value = scale.level(point.value)
+    if abs(point.value) == FAILED:
+        before, after = (
+            share if point.value > 0 else 1 - share for share in (point.control, point.treatment)
+        )
+        return (
+            f"Failures leave {subject} without a size. Their share went from "
+            f"{shares.level(before)} to {shares.level(after)}, {change}"
+        )
     where = (
         f"has reached the cap of {value}" if result.difference else f"is stuck at {value} in both variants"
     )
@@ -275,7 +314,7 @@ def _against_tolerance(standing: Standing, metric: Metric | None) -> str:
         return f"; the {tolerance} guardrail is breached"
     if standing.state == "safe":
         return f"; safely within the {tolerance} tolerance"
-    if standing.state != "watching":
+    if standing.state != "watching" or standing.view == "missing-as-worst":
         return ""
     if standing.harm and metric and standing.harm.estimate <= standing.allowed_harm(metric):
         return f"; within the {tolerance} tolerance so far"

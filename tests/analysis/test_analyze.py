@@ -237,7 +237,7 @@ def test_history_narrows_the_interval_unless_an_earlier_phase_touched_it(platfor
     assert result.difference.high - result.difference.low < 0.8 * (
         result.unadjusted.high - result.unadjusted.low
     )
-    add_exposures(store, "test", range(800), "control", START - 2 * MINUTE)
+    add_exposures(store, "test", range(800), "control", START - 120 * MINUTE)
     assert platform.analyze("test").results[0].unadjusted is None
 
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from quantab_platform import stats
-from tests.calibration import many_looks, single_look
+from tests.calibration import guardrails, many_looks, single_look
 from tests.calibration.study import RUNS, markdown
 
 TESTS = Path(__file__).parents[1]
@@ -17,9 +17,11 @@ TESTS = Path(__file__).parents[1]
 def all_cells(files=(), runs=None):
     return [
         *single_look.false_positive_cells(),
+        *single_look.hard_cells(),
         *(single_look.real_data_cell(path, runs or RUNS) for path in files),
         *single_look.coverage_cells(),
         *many_looks.cells(),
+        *guardrails.cells(),
         *single_look.history_cells(),
         *single_look.certainty_cells(),
         *single_look.planning_cells(),
@@ -28,10 +30,11 @@ def all_cells(files=(), runs=None):
 
 def fingerprint(files):
     """Saved figures are reused only for the code and data that gave them."""
-    folders = (Path(stats.__file__).parent, TESTS / "calibration")
+    folders = (Path(stats.__file__).parents[1], TESTS / "calibration")
     sources = [
         *sorted(path for folder in folders for path in folder.rglob("*.py")),
         TESTS / "support/traffic.py",
+        TESTS / "support/production.py",
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in (*sources, *files))).hexdigest()
 

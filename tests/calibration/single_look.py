@@ -15,7 +15,7 @@ from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning.plan import plan
 from quantab_platform.stats.reduce.arrays import ArrayReducer, encode
 from quantab_platform.stats.scenario import Scenario
-from tests.calibration.study import Cell, Limits, level_of, seeded
+from tests.calibration.study import RUNS, Cell, Limits, level_of, seeded
 from tests.support.traffic import Traffic
 
 SCORE, DELTA, BOOTSTRAP = VALID = ("cluster-score", "cluster-delta", "bootstrap")
@@ -62,6 +62,52 @@ def false_positive_cells():
     ]:
         limits = {**dict.fromkeys((*VALID, "two-proportion"), AT_MOST), SCORE: limit}
         yield Cell("False positives", name, partial(false_positives, scenario, statistics, methods), limits)
+
+
+def with_a_bot(times, rng):
+    """One user in a random arm has this many times the events of the others there, at a speed of its own."""
+    arms, side = list(Scenario(users=300).draw(rng)), rng.integers(2)
+    values = rng.lognormal(rng.uniform(6, 9), 0.3, times * len(arms[side]))
+    arms[side] = Sample(np.r_[arms[side].users, np.full(len(values), -1)], np.r_[arms[side].values, values])
+    reducer = ArrayReducer.from_samples(*arms)
+    for statistic, method in (("p50", SCORE), ("p90", SCORE), ("p90", DELTA), ("mean", DELTA)):
+        yield statistic, method, fired(compare_reduced(reducer, statistic, Options(), method))
+
+
+def skewed_mean(rng):
+    """One user in ten spends a lognormal amount."""
+    spent = rng.lognormal(3, 1, 10_100) * (rng.random(10_100) < 0.1)
+    users = np.arange(len(spent))
+    result = compare(Sample(users[100:], spent[100:]), Sample(users[:100], spent[:100]), "mean")
+    yield "mean", DELTA, fired(result)
+
+
+def rare_errors(rate, share, rng):
+    """Users differ in how prone they are to errors."""
+    arms = Scenario(users=round(5000 * (1 - share)), treatment_users=round(5000 * share)).draw(rng)
+    prone = rng.gamma(0.2, 5 * rate, 5000)
+    errors = [Sample(arm.users, 1.0 * (rng.random(len(arm)) < prone[arm.users])) for arm in arms]
+    yield "mean", DELTA, fired(compare(*errors, "mean"))
+
+
+def hard_cells():
+    trials = {
+        f"one bot with {times} times an arm's events": partial(with_a_bot, times) for times in (1, 10, 100)
+    }
+    trials |= {
+        "a skewed mean, 10,000 users against 100": skewed_mean,
+        "about four errors an arm": partial(rare_errors, 0.0004, 0.5),
+        "about 50 errors an arm": partial(rare_errors, 0.005, 0.5),
+        "1% errors, 95/5": partial(rare_errors, 0.01, 0.05),
+    }
+    for name, trial in trials.items():
+        yield Cell(
+            "False positives",
+            name,
+            trial,
+            dict.fromkeys(VALID, AT_MOST),
+            500 if "100 times" in name else RUNS,
+        )
 
 
 def real_data_cell(path, runs):
@@ -121,9 +167,14 @@ def coverage_cells():
         ("steps of 100 ms, 37 ms slower", rounded, BOTH, VALID[:2]),
         ("the same, half of users rounded", replace(rounded, rounded_users=0.5), ["p50"], VALID),
         ("the same, all rounded, with float noise", rounded, ["p50"], VALID[:2]),
+        ("steps of 400 ms, 200,000 users", Scenario(users=100_000, step=400, shift=100), BOTH, VALID[:1]),
     ]:
         yield Cell(
-            "Coverage", name, partial(coverage, scenario, statistics, methods, "noise" in name), limits
+            "Coverage",
+            name,
+            partial(coverage, scenario, statistics, methods, "noise" in name),
+            limits,
+            300 if scenario.users > 10_000 else RUNS,
         )
 
 

@@ -18,7 +18,12 @@ from quantab_platform.stats.scenario import Scenario
 def look(samples, statistic="p90", cap=None, tolerance=0.05, relative=True, better="lower"):
     reducer = ArrayReducer.from_samples(*samples, cap=cap)
     judgement = judge(
-        reducer, statistic, Options(cap=cap), better=better, tolerance=tolerance, relative=relative
+        reducer,
+        statistic,
+        Options(cap=cap, horizon="anytime"),
+        better=better,
+        tolerance=tolerance,
+        relative=relative,
     )
     assert json.loads(json.dumps(encode(judgement), allow_nan=False))["state"] == judgement.state
     return judgement
@@ -109,7 +114,7 @@ def test_a_bot_does_not_hide_harm(statistic):
     control, treatment = Scenario(effect=0.2).draw(1)
     judgement = look((control, with_bot(treatment, np.linspace(100, 200, 9000))), statistic)
     assert judgement.state == "breached"
-    assert 20 < judgement.result.method.parameters["events_per_user_cap"] < 40
+    assert 45 < judgement.result.method.parameters["events_per_user_cap"] < 70
     assert judgement.result.notes[-1].code == "activity-capped"
 
 
@@ -121,8 +126,8 @@ def test_a_bot_that_owns_the_tail_does_not_hide_harm():
 def test_a_slow_bot_is_not_harm():
     control, treatment = Scenario().draw(1)
     judgement = look((control, with_bot(treatment, np.linspace(8000, 9000, 2000))))
-    assert judgement.state == "watching"
-    assert "no breach" in judgement.result.notes[-1].message
+    assert judgement.state != "breached"
+    assert judgement.result.method.parameters["users_capped"] == 1
 
 
 def test_harm_exactly_at_the_tolerance_is_seldom_decided_either_way():

@@ -44,7 +44,7 @@ def test_a_variant_that_sends_nothing_is_a_breach(platform, store):
     with store.write() as commit:
         interrupted = imports.begin(commit, "events", "big.csv", "x")
     add_events(store, "load", [0], 1, import_id=interrupted.id)
-    assert evaluate(store, "test").standings[0].state == "insufficient-data"
+    assert evaluate(store, "test").standings[0].state == "watching"
 
 
 def test_no_data_is_no_evidence(platform):

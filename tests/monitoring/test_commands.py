@@ -56,7 +56,7 @@ def test_check_waits_for_a_decision_and_rereads_only_for_new_data(platform, monk
         assert platform.check("test", "0.3s").decision == "undecided"
     assert len(waiting) == len(once)
 
-    looked, look = threading.Event(), check._look
+    looked, look = threading.Event(), check._decide
 
     def look_then_feed(*arguments):
         found = look(*arguments)
@@ -65,7 +65,7 @@ def test_check_waits_for_a_decision_and_rereads_only_for_new_data(platform, monk
             watched.feed()
         return found
 
-    monkeypatch.setattr(check, "_look", look_then_feed)
+    monkeypatch.setattr(check, "_decide", look_then_feed)
     assert platform.check("test", "10m")
 
 

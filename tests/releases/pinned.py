@@ -20,6 +20,8 @@ from quantab_platform.cli.main import app
 VERSION_TABLE = "quantab_alembic_version"
 # Last bits differ by CPU and by the order of a sum, and tail probabilities magnify that.
 ROUNDING = 1e-7
+# How far ordinary data's numbers may move with a method's version, before the change must be named.
+REVISED = 0.01
 
 
 def write_lines(path, documents):
@@ -107,23 +109,29 @@ def compared(path, statistic, options, *, grid=None, history=False):
     return json.loads(json.dumps(compare(*arms, statistic, **options).to_dict()))
 
 
-def losses(pinned, found, ignore=(), path=""):
+def losses(pinned, found, ignore=(), path="", rounding=ROUNDING):
     """Describe each value of `pinned` that `found` lacks or has changed. `found` may have more keys."""
     if isinstance(pinned, dict) and isinstance(found, dict):
+        if _version(pinned) != _version(found):
+            rounding, ignore = REVISED, {*ignore, "version"}
         for key in (key for key in pinned if key not in ignore):
             if key in found:
-                yield from losses(pinned[key], found[key], ignore, f"{path}.{key}")
+                yield from losses(pinned[key], found[key], ignore, f"{path}.{key}", rounding)
             else:
                 yield f"{path}.{key} is gone"
     elif isinstance(pinned, list) and isinstance(found, list) and len(pinned) == len(found):
         for place, pair in enumerate(zip(pinned, found, strict=True)):
-            yield from losses(*pair, ignore, f"{path}[{place}]")
-    elif not _same(pinned, found):
+            yield from losses(*pair, ignore, f"{path}[{place}]", rounding)
+    elif not _same(pinned, found, rounding):
         yield f"{path} was {pinned!r:.300}, and is {found!r:.300}"
 
 
-def _same(pinned, found):
+def _version(result):
+    return result["method"].get("version") if isinstance(result.get("method"), dict) else None
+
+
+def _same(pinned, found, rounding):
     kinds = {type(pinned), type(found)}
     if float in kinds and kinds <= {int, float}:
-        return isclose(pinned, found, rel_tol=ROUNDING, abs_tol=1e-12)
+        return isclose(pinned, found, rel_tol=rounding, abs_tol=1e-12)
     return len(kinds) == 1 and pinned == found

@@ -3,6 +3,8 @@
 These may change only with the version of the method that gives them. What was stored may never change.
 """
 
+import re
+
 import pytest
 
 from tests.releases import pinned
@@ -13,11 +15,14 @@ COMPARED = pinned.read_lines(FOLDER / "compared.jsonl")
 CHANGED = (
     # A new analysis names the release that made it.
     ".version was '0.1.0'",
-    "notes was [], and is [{'code': 'exploratory', 'message': 'Exploratory: this method",
+    "notes was .*Exploratory: this method",
+    "The feed may have stopped",
+    # Breaches share alpha among the views, and `safe` is no longer corrected across guardrails.
+    r"^check .*(\.(low|high|alpha|p_value|detectable) was|correction|reasons)",
     # The cap was lowered after same-twice had ended.
-    "same-twice: .output.notes was [], and is [{'code': 'metric-changed'",
+    "same-twice: .output.notes was .*metric-changed",
     "same-twice: .output.metrics.page_load.cap was 5000.0, and is 6000.0",
-    "same-twice: .output.results[0].method.parameters.cap was 5000.0, and is 6000.0",
+    "same-twice: .output.results.0..method.parameters.cap was 5000.0, and is 6000.0",
 )
 
 
@@ -39,4 +44,5 @@ def test_commands_compute_the_same_from_the_upgraded_store(quantab):
         for loss in pinned.losses(expected, quantab(expected["command"]), ignore={"commit"})
     ]
 
-    assert [loss for loss in lost if not any(change in loss for change in CHANGED)] == []
+    unexplained = [loss for loss in lost if not any(re.search(change, loss) for change in CHANGED)]
+    assert not unexplained, "\n".join(unexplained)

@@ -79,9 +79,9 @@ def test_a_breach_that_the_monitor_holds_is_not_shown_as_over(platform):
     run_experiment(platform, effect=1.0)
     platform.guardrails.add("test", "load:p50", "5%")
     platform.check("test")
-    add_events(
-        platform.store, "load", np.tile(np.arange(400, 800), 9), np.linspace(1, 1500, 3600), START + MINUTE
-    )
+    users = np.tile(np.arange(400, 800), 9)
+    device = np.where(users % 2, "mobile", "desktop")
+    add_events(platform.store, "load", users, np.linspace(1, 1500, 3600), START + MINUTE, device=device)
     (standing,) = platform.report("test").look.standings
     assert (standing.state, standing.harm.high < 0.05) == ("breached", True)
     assert platform.check("test").decision == "fail"

@@ -84,11 +84,17 @@ def test_popular_values_that_follow_no_spacing_seldom_have_a_step():
     assert np.count_nonzero(steps) <= stats.binom.isf(1e-4, len(steps), 0.05)
 
 
-def test_an_interval_far_narrower_than_the_step_says_so():
-    assert compare(*Scenario(users=2000, step=400).draw(1), "p50").notes == ()
-    assert [n.code for n in compare(*Scenario(users=60_000, step=400).draw(1), "p50").notes] == [
-        "narrow-interval"
-    ]
+def test_coarse_steps_and_many_users_still_cover_the_unrounded_difference():
+    """Exact counts stand for endless data, where interpolation's bias is all the error that is left."""
+    values = 1400 * np.exp(0.7 * stats.norm.ppf((np.arange(400_000) + 0.5) / 400_000))
+    for shift in (37, 100, 200, 330):
+        arms = [
+            Sample(np.arange(len(values)) + arm * len(values), np.round((values + arm * shift) / 400) * 400)
+            for arm in (0, 1)
+        ]
+        for statistic in ("p25", "p50", "p90"):
+            difference = compare(*arms, statistic).difference
+            assert 0 < difference.low < shift < difference.high < shift + 60
 
 
 @pytest.mark.parametrize(("step", "declared"), [(0, None), (1, None), (100, None), (8, 8)])

@@ -21,5 +21,11 @@ def run_experiment(
         device = np.where(sample.users % 2, "mobile", "desktop")
         add_events(platform.store, "load", sample.users, sample.values, START + MINUTE, device=device)
         if sample.history is not None:
-            add_events(platform.store, "load", sample.history.users, sample.history.values, START - MINUTE)
+            add_events(
+                platform.store,
+                "load",
+                sample.history.users,
+                sample.history.values,
+                START - timedelta(hours=1),
+            )
     return samples

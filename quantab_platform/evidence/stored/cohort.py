@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.times import duration_us, to_us
-from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucket_us
+from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucketed
+from quantab_platform.stats.reduce import user_codes
 from quantab_platform.store.blocks.encoding import Columns, Integers, concatenate
 
 NEVER = 2**62
@@ -80,18 +82,17 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
     np.minimum.at(entry, places, rows.times)
     first_us, newest_us = int(rows.times.min()), int(rows.times.max())
 
-    codes, width = np.zeros(len(arms), np.int32), bucket_us(first_us, newest_us)
-    entries = np.zeros((newest_us // width - first_us // width + 1, len(names)), np.int64)
+    codes, entered = np.zeros(len(arms), np.int32), []
     for arm in range(len(names)):
         members = np.flatnonzero(arms == arm)
         codes[members] = np.arange(len(members), dtype=np.int32)
-        entries[:, arm] = np.bincount(
-            entry.take(members) // width - first_us // width, minlength=len(entries)
-        )
+        entered.append(entry.take(members))
+    entries, opened_us = bucketed(partial(_tally, entered), first_us, newest_us)
     exposed = replace(
         exposed,
         users=dict(zip(names, entries.sum(axis=0).tolist(), strict=True)),
-        entries=entries[entries.any(axis=1)].tolist(),
+        entries=entries.tolist(),
+        opened_us=opened_us,
         multiple=multiple,
         unknown=_unknown(places, variant.codes, variant.names, names),
         first_us=first_us,
@@ -106,6 +107,17 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
             untouched, np.clip(getattr(part, field) - base, 0, len(arms) - 1), part.times - lookback_us
         )
     return Cohort(exposed=exposed, base=base, arms=arms, codes=codes, opens=entry, untouched=untouched)
+
+
+def _tally(entered: list[Integers], width: int) -> tuple[Integers, Integers]:
+    """Count each arm's times of entry in buckets of this width."""
+    buckets = user_codes.encode(np.concatenate(entered) // width)
+    numbers = user_codes.listed(buckets.labels)
+    arms = np.split(buckets.codes, np.cumsum([len(times) for times in entered[:-1]]))
+    table = np.stack([np.bincount(codes, minlength=len(numbers)) for codes in arms], axis=1)
+    order = np.argsort(numbers)
+    order = order[table[order].any(axis=1)]
+    return numbers[order] * width, table[order]
 
 
 def _sift(

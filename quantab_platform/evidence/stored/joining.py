@@ -1,40 +1,49 @@
 """Joining a metric's events to the cohort, a block at a time, so that the work stays in the CPU's cache."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.domain.history import HISTORY_US
+from quantab_platform.domain.history import GAP_US, HISTORY_US
+from quantab_platform.domain.metric import Metric
 from quantab_platform.evidence.protocol import NOT_SET
-from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span
-from quantab_platform.store.blocks.encoding import Columns, Floats, Labels
+from quantab_platform.evidence.stored.cohort import Cohort, Span
+from quantab_platform.stats.options import failed_value
+from quantab_platform.store.blocks.encoding import Columns, Floats, Integers, Labels
 
 
 class Piece(NamedTuple):
-    """Some of one arm's events. `segments` is empty unless a dimension was asked for."""
+    """Some of one arm's events. `labels` has codes for each dimension, and lacks those that no event has."""
 
     users: NDArray[np.int32]
     values: Floats
-    segments: NDArray[np.int32]
+    times: Integers
+    labels: Mapping[str, NDArray[Any]]
+
+    def take(self, rows: NDArray[np.intp]) -> "Piece":
+        labels = {name: codes.take(rows) for name, codes in self.labels.items()}
+        return Piece(self.users.take(rows), self.values.take(rows), self.times.take(rows), labels)
+
+    def label(self, dimension: str) -> NDArray[Any]:
+        return self.labels[dimension] if dimension in self.labels else np.zeros(len(self.users), np.uint8)
 
 
-_NOTHING = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int32))
+_NOTHING = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int64), {})
 
 
 @dataclass(kw_only=True)
 class Joined:
-    """By arm, the events that count and those from before exposure. `segments` numbers the labels."""
+    """By arm, the events that count and those from before exposure. `names` numbers their labels."""
 
     current: list[Piece] = field(default_factory=list)
     history: list[Piece] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
-    segments: dict[str, int] = field(default_factory=dict)
+    names: defaultdict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(lambda: {NOT_SET: 0}))
     in_range: int = 0
-    newest_us: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +54,12 @@ class Join:
     span: Span
     start: int
     id_field: str
-    where: Mapping[str, str]
-    by: str | None
+    metric: Metric
     with_history: bool
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (self.id_field, "times", "amounts", *(["labels"] if self.where or self.by else []))
+        return (self.id_field, "times", "amounts", "labels")
 
     def run(self, parts: Iterable[Columns]) -> Joined:
         joined, arms = Joined(), range(len(self.cohort.exposed.users))
@@ -66,8 +74,8 @@ class Join:
     def _selected(self, part: Columns, joined: Joined) -> Columns:
         keep = (part.times >= self.start) & (part.times < self.span.end)
         joined.in_range += int(np.count_nonzero(keep))
-        if self.where:
-            keep &= matching(part, self.where)
+        if self.metric.where:
+            keep &= matching(part, self.metric.where)
         return part if keep.all() else part.take(np.flatnonzero(keep))
 
     def _add(
@@ -79,29 +87,25 @@ class Join:
         places = keys - cohort.base
         arms = cohort.arms.take(places, mode="clip")
         counts = part.times >= cohort.opens.take(places, mode="clip")
-        segments = _NOTHING.segments if self.by is None else _numbered(part.label(self.by), joined.segments)
+        values = with_failures(part.amounts, self.metric)
+        labels = {name: _numbered(column, joined.names[name]) for name, column in part.labels.items()}
 
         def collect(chosen: NDArray[np.bool_], into: list[list[Piece]]) -> None:
             for arm, pieces in enumerate(into):
-                rows = np.flatnonzero(chosen & (arms == arm))
-                users = cohort.codes.take(places.take(rows))
-                pieces.append(
-                    Piece(users, part.amounts.take(rows), segments.take(rows) if self.by else segments)
-                )
+                piece = Piece(places, values, part.times, labels).take(np.flatnonzero(chosen & (arms == arm)))
+                pieces.append(piece._replace(users=cohort.codes.take(piece.users)))
 
         if not counts.all():
             early = self._tally(keys, arms, counts, joined.dropped)
             if early and self.with_history:
                 until = cohort.untouched.take(places, mode="clip")
-                collect((part.times < until) & (part.times >= until - HISTORY_US), history)
+                collect((part.times < until - GAP_US) & (part.times >= until - HISTORY_US), history)
         if self.span.pauses:
             paused = counts & self.span.paused(part.times)
             joined.dropped["paused"] += int(np.count_nonzero(paused))
             counts &= ~paused
         if counts.any():
             collect(counts, current)
-            newest = part.times.max() if counts.all() else (part.times * counts).max()
-            joined.newest_us = max(int(newest), joined.newest_us or -NEVER)
 
     def _tally(
         self,
@@ -134,13 +138,21 @@ def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
     return keep
 
 
-def _numbered(column: Labels, numbers: dict[str, int]) -> NDArray[np.int32]:
+def with_failures(values: Floats, metric: Metric) -> Floats:
+    """The values, with those that the metric calls failures made the worst."""
+    failed = failed_value(metric)
+    return values if failed is None else np.where(values == metric.failure_value, failed, values)
+
+
+def _numbered(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
     known = [numbers.setdefault(text or NOT_SET, len(numbers)) for text in column.names]
-    return np.array(known, np.int32).take(column.codes)
+    return np.array(known, np.min_scalar_type(len(numbers))).take(column.codes)
 
 
 def _merged(pieces: list[Piece]) -> Piece:
     """One piece. The list is emptied, so that only one arm is ever held twice."""
-    merged = Piece(*map(np.concatenate, zip(_NOTHING, *pieces, strict=True)))
+    users, values, times, labels = zip(_NOTHING, *pieces, strict=True)
+    names = dict.fromkeys(name for own in labels for name in own)
+    codes = {name: np.concatenate([piece.label(name) for piece in pieces]) for name in names}
     pieces.clear()
-    return merged
+    return Piece(np.concatenate(users), np.concatenate(values), np.concatenate(times), codes)

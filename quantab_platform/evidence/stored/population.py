@@ -11,8 +11,8 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.domain.times import duration_us
 from quantab_platform.errors import NotFoundError
-from quantab_platform.evidence.stored.joining import matching
-from quantab_platform.stats.reduce.user_codes import Codes
+from quantab_platform.evidence.stored.joining import matching, with_failures
+from quantab_platform.stats.reduce.user_codes import Codes, compact
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns, Floats, Integers
 from quantab_platform.store.events import streams
@@ -60,9 +60,10 @@ def read_population(
         filled = slice(count, count + int(np.count_nonzero(keep)))
         keys[filled], times[filled], values[filled] = owners[rows], part.times[rows], part.amounts[rows]
         count = filled.stop
+    values = with_failures(values[:count], metric)
     if metric.cap is not None:
         np.minimum(values[:count], metric.cap, out=values[:count])
-    users, size = _numbered(keys[:count])
+    users, size = compact(keys[:count])
     return Population(users, times[:count], values[:count], size)
 
 
@@ -70,14 +71,3 @@ def _owners(part: Columns, id_column: IdColumn | None) -> Integers:
     if id_column == "anonymous_id":
         return part.anonymous
     return part.users if id_column or part.users.all() else np.where(part.users, part.users, part.anonymous)
-
-
-def _numbered(keys: Integers) -> tuple[Codes, int]:
-    """Close the gaps between the store's keys, keeping their order so that a seed repeats its splits."""
-    if not len(keys):
-        return keys.astype(np.int32), 0
-    keys -= keys.min()
-    present = np.zeros(keys.max() + 1, bool)
-    present[keys] = True
-    numbers = np.cumsum(present, dtype=np.int32) - np.int32(1)
-    return numbers.take(keys), int(numbers[-1]) + 1

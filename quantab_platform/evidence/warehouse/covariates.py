@@ -5,7 +5,8 @@ from itertools import product
 import numpy as np
 import sqlalchemy as sa
 
-from quantab_platform.evidence.warehouse.dialects import Expression, by_arm, count_if, double, only
+from quantab_platform.evidence.warehouse import cells
+from quantab_platform.evidence.warehouse.dialects import by_arm, count_if, double, only
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.snapshot import Recipe
@@ -64,11 +65,10 @@ class SqlCovariates:
         """Each exposed user's residual and centred covariates."""
         rows = self._reading.rows(True)
         row, counted = rows.c, rows.c.fate == int(Fate.COUNTED)
-        room = by_arm(row.arm, {arm: double(threshold) for arm, threshold in thresholds.items()}) - row.value
-        below: Expression = count_if(sa.and_(counted, room >= 0))
-        if step:
-            spread = sa.func.least(sa.func.greatest(room / double(step) + double(0.5), double(0)), double(1))
-            below = sa.func.coalesce(only(sa.func.sum(spread), counted), double(0))
+        threshold = by_arm(row.arm, {arm: double(at) for arm, at in thresholds.items()})
+        below = sa.func.coalesce(
+            only(sa.func.sum(cells.counted(row.value, threshold, step)), counted), double(0)
+        )
         covariates = zip(self._recipe.aggregates(rows), self._mean, strict=True)
         return (
             sa.select(

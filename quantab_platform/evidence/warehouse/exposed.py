@@ -2,15 +2,18 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 
 from quantab_platform.domain.times import to_us
-from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucket_us
+from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucketed
 from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.evidence.warehouse.connection import Warehouse
 from quantab_platform.evidence.warehouse.dialects import count_if, only
 from quantab_platform.evidence.warehouse.rules import EXCLUDED, Rules
+from quantab_platform.stats.reduce.protocol import Ints
 
 
 def read_exposed(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, int]:
@@ -18,26 +21,32 @@ def read_exposed(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, int]:
     exposed, any_unknown = _outline(warehouse, rules)
     if exposed.first_us is None or exposed.newest_us is None:
         return exposed, NEVER
-    user = rules.cohort(exposed.newest_us).c
-    bucket = user.entry_us - user.entry_us % bucket_us(exposed.first_us, exposed.newest_us)
-    users = sa.select(user.arm, user.several, user.entry_us, bucket.label("bucket")).subquery().c
-    keys = (users.bucket, users.arm, users.several)
-    query = sa.select(*keys, sa.func.count().label("users"), sa.func.min(users.entry_us).label("first_us"))
-    groups = warehouse.fetch(query.group_by(*keys))
+    user, names = rules.cohort(exposed.newest_us).c, rules.experiment.variant_names
+    groups: list[Any] = []
 
-    names, counted = rules.experiment.variant_names, [group for group in groups if group.arm != EXCLUDED]
-    sizes = Counter({(group.bucket, group.arm): group.users for group in counted})
-    entries = [
-        [sizes[start, arm] for arm in range(len(names))] for start in sorted({start for start, _ in sizes})
-    ]
+    def tally(width: int) -> tuple[Ints, Ints]:
+        bucket = (user.entry_us - user.entry_us % width).label("bucket")
+        users = sa.select(user.arm, user.several, user.entry_us, bucket).subquery().c
+        keys = (users.bucket, users.arm, users.several)
+        query = sa.select(
+            *keys, sa.func.count().label("users"), sa.func.min(users.entry_us).label("first_us")
+        )
+        groups[:] = warehouse.fetch(query.group_by(*keys))
+        sizes = Counter({(group.bucket, group.arm): group.users for group in groups if group.arm != EXCLUDED})
+        starts = sorted({start for start, _ in sizes})
+        table = [[sizes[start, arm] for arm in range(len(names))] for start in starts]
+        return np.array(starts, np.int64), np.array(table, np.int64).reshape(-1, len(names))
+
+    entries, opened_us = bucketed(tally, exposed.first_us, exposed.newest_us)
     exposed = replace(
         exposed,
-        users={name: sum(row[arm] for row in entries) for arm, name in enumerate(names)},
-        entries=entries,
+        users=dict(zip(names, entries.sum(axis=0).tolist(), strict=True)),
+        entries=entries.tolist(),
+        opened_us=opened_us,
         multiple=sum(group.users for group in groups if group.several),
         unknown=_unknown(warehouse, rules, exposed.newest_us) if any_unknown else {},
     )
-    return exposed, min((group.first_us for group in counted), default=NEVER)
+    return exposed, min((group.first_us for group in groups if group.arm != EXCLUDED), default=NEVER)
 
 
 def _outline(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, bool]:

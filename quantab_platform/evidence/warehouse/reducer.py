@@ -1,17 +1,18 @@
 """The reducer for events in a warehouse. It is only ever used inside `reading.settle`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import sqlalchemy as sa
 
-from quantab_platform.evidence.warehouse import rules, sketch
+from quantab_platform.evidence.warehouse import sketch
+from quantab_platform.evidence.warehouse.cells import SqlCells
 from quantab_platform.evidence.warehouse.covariates import SqlCovariates
 from quantab_platform.evidence.warehouse.dialects import double
-from quantab_platform.evidence.warehouse.reading import Reading
-from quantab_platform.evidence.warehouse.rules import Fate
+from quantab_platform.evidence.warehouse.rules import Fate, Rules
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.sketch import Histogram
 from quantab_platform.evidence.warehouse.snapshot import Recipe
@@ -31,13 +32,14 @@ from quantab_platform.stats.reduce.protocol import (
 T = TypeVar("T")
 
 
-class SqlReducer:
-    """Two arms of a reading. History is read if `tenure_end_us` says until when users have been in."""
+class SqlReducer(SqlCells):
+    """Two arms of a session. `tenure_end_us` says until when users have been in, once history is wanted."""
 
     def __init__(
-        self, session: Session, reading: Reading, arms: Pair[int], tenure_end_us: int | None
+        self, session: Session, rules: Rules, arms: Pair[int], tenure_end_us: Callable[[], int]
     ) -> None:
-        self._session, self._reading, self._arms, self._tenure_end_us = session, reading, arms, tenure_end_us
+        super().__init__(session, rules, arms)
+        self._reading, self._tenure_end_us = session.current, tenure_end_us
 
     def activity(self) -> Pair[Activity]:
         return self._reading.activity(self._arms[0]), self._reading.activity(self._arms[1])
@@ -88,7 +90,10 @@ class SqlReducer:
 
     def mean_moments(self) -> Pair[MeanMoments]:
         if snapshot := self._reading.snapshot:
-            return snapshot.arms[self._arms[0]].mean, snapshot.arms[self._arms[1]].mean
+            control, treatment = (
+                replace(snapshot.arms[arm].mean, only=self._reading.histogram(arm).only) for arm in self._arms
+            )
+            return control, treatment
         # Every snapshot has these, so the guess need only let the rehearsal go on.
         self._reading.missed = True
         return MeanMoments(1.0, 1.0, 0.0, 0.0), MeanMoments(1.0, 1.0, 0.0, 0.0)
@@ -107,18 +112,20 @@ class SqlReducer:
     def window(self, bounds: Pair[tuple[float, float]]) -> Pair[ValueWindow]:
         return self._each(bounds, lambda arm, own: self._reading.band(arm, *own).narrowed(*own))
 
-    def thinned(self, limit: int) -> "SqlReducer":
-        whole = self._reading
+    def thinned(self, limit: int | None, past_limit: int | None = None) -> "SqlReducer":
+        return SqlReducer(
+            self._session.thinned(limit, past_limit), self._rules, self._arms, self._tenure_end_us
+        )
 
-        def read() -> Reading:
-            return Reading(whole.warehouse, lambda _: rules.thinned(whole.rows(False), limit), whole.users)
-
-        thinned = self._session.thinned((whole, limit), read)
-        return SqlReducer(self._session, thinned or whole, self._arms, None)
+    def past_activity(self) -> Pair[Activity] | None:
+        past = self._session.past
+        if not all(past.histogram(arm).events for arm in self._arms):
+            return None
+        return past.activity(self._arms[0]), past.activity(self._arms[1])
 
     def covariates(self, levels: Numbers) -> Covariates | None:
         past = self._session.past
-        if self._tenure_end_us is None or not all(past.histogram(arm).events for arm in self._arms):
+        if self.past_activity() is None:
             return None
         thresholds = tuple(past.quantile(self._arms, level, 0.0) for level in levels)
         bands = [[past.band(arm, threshold, threshold) for arm in self._arms] for threshold in thresholds]
@@ -126,7 +133,7 @@ class SqlReducer:
             sum(band.count(threshold) for band in pair) / sum(band.events for band in pair)
             for threshold, pair in zip(thresholds, bands, strict=True)
         )
-        return SqlCovariates(self._session, self._arms, Recipe(thresholds, shares, self._tenure_end_us))
+        return SqlCovariates(self._session, self._arms, Recipe(thresholds, shares, self._tenure_end_us()))
 
     def _each(self, asked: Pair[Any], answer: Callable[[int, Any], T]) -> Pair[T]:
         return answer(self._arms[0], asked[0]), answer(self._arms[1], asked[1])

@@ -4,21 +4,24 @@ Trino scans a table again for each mention of it, and may then find new files. S
 mentions each table once.
 """
 
+from collections.abc import Mapping
 from datetime import datetime
 from enum import IntEnum
+from types import MappingProxyType
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.experiment import Experiment, Window
-from quantab_platform.domain.history import HISTORY_US
+from quantab_platform.domain.history import GAP_US, HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us, to_us
-from quantab_platform.evidence.stored.cohort import Span
+from quantab_platform.evidence.stored.cohort import NEVER, Span
 from quantab_platform.evidence.warehouse.connection import Warehouse
 from quantab_platform.evidence.warehouse.dialects import Expression, double, only, quotient
 from quantab_platform.evidence.warehouse.tables import SourceTable
 from quantab_platform.ingest.fields import EARLIEST_US, MAX_AHEAD_US, MAX_VALUE
+from quantab_platform.stats.options import failed_value
 
 EXCLUDED = -1
 """The arm of a user who saw several variants, or one that is not declared."""
@@ -42,11 +45,12 @@ class Fate(IntEnum):
 
 
 class Selection(NamedTuple):
-    """A metric's events, labelled with the dimension `by`, and narrowed to `segment` if that is given."""
+    """A metric's events in one `segment`, from `start_us` and before `end_us`."""
 
     metric: Metric
-    by: str | None = None
-    segment: str | None = None
+    segment: Mapping[str, str] = MappingProxyType({})
+    start_us: int = -NEVER
+    end_us: int = NEVER
 
 
 class Rules:
@@ -56,13 +60,23 @@ class Rules:
         self.experiment = experiment
         self.span = Span.of(window)
         self.lookback_us = duration_us(experiment.lookback)
-        self._latest_us = to_us(now) + MAX_AHEAD_US
+        self.now_us = to_us(now)
+        self._latest_us = self.now_us + MAX_AHEAD_US
         self._dimensions = warehouse.source.events.dimensions
         self._exposures = SourceTable(warehouse, "exposures", warehouse.source.exposures)
         self._events = SourceTable(warehouse, "events", warehouse.source.events)
         self._text_ids = any(
             table.kind(experiment.id_column) != "number" for table in (self._exposures, self._events)
         )
+
+    @property
+    def dimensions(self) -> list[str]:
+        return sorted(name.lower() for name in self._dimensions)
+
+    def column(self, dimension: str) -> str:
+        """The name of a dimension's column in `joined`."""
+        self._events.dimension(dimension, self._dimensions)
+        return f"dimension_{self.dimensions.index(dimension)}"
 
     def exposures(self, until_us: int | None = None) -> sa.Subquery:
         """The experiment's exposures: `unit`, `variant`, `time_us`, and whether they are `in_window`."""
@@ -105,7 +119,7 @@ class Rules:
             .subquery()
         )
 
-    def joined(self, selection: Selection, since_us: int, until_us: int) -> sa.Subquery:
+    def joined(self, selection: Selection, since_us: int, until_us: int, history: bool = True) -> sa.Subquery:
         """The events from `since_us` on, each with its `fate`, given the exposures up to `until_us`.
 
         A user without events has one row, with a null `time_us`. An event of no known user has a null `arm`.
@@ -113,14 +127,16 @@ class Rules:
         events, cohort = self._standing(selection, since_us), self.cohort(until_us)
         event, user = events.c, cohort.c
         opens_us, untouched_us = user.entry_us - self.lookback_us, user.first_ever_us - self.lookback_us
-        in_history = sa.and_(event.time_us < untouched_us, event.time_us >= untouched_us - HISTORY_US)
+        in_history = sa.and_(
+            event.time_us < untouched_us - GAP_US, event.time_us >= untouched_us - HISTORY_US
+        )
         fates = [
             (event.time_us.is_(None), None),
             (event.value.is_(None), Fate.UNREADABLE),
             (event.unit.is_(None), Fate.MISSING_ID),
             (user.arm.is_(None), Fate.NOT_EXPOSED),
             (user.arm == EXCLUDED, Fate.EXCLUDED_USER),
-            *([(in_history, Fate.HISTORY)] if self.experiment.variance_reduction else []),
+            *([(in_history, Fate.HISTORY)] if history and self.experiment.variance_reduction else []),
             (event.time_us < opens_us, Fate.BEFORE_EXPOSURE),
             (self._paused(event.time_us), Fate.PAUSED),
         ]
@@ -135,7 +151,7 @@ class Rules:
                 sa.case((event.value > cap, cap), else_=event.value).label("value"),
                 (event.value > cap).label("capped"),
                 event.time_us,
-                *([event.segment] if selection.by else []),
+                *(event[self.column(name)] for name in self.dimensions),
             )
             .select_from(events.join(cohort, event.unit == user.unit, full=True))
             .subquery()
@@ -143,20 +159,26 @@ class Rules:
 
     def _standing(self, selection: Selection, since_us: int) -> sa.Subquery:
         """The metric's events, less those that were revised. `value` is null where it is no finite number."""
-        table, (metric, by, segment) = self._events, selection
+        table, metric = self._events, selection.metric
+        since_us = max(since_us, selection.start_us)
         number = table.number("value")
         # NaN fails this test on both engines, though PostgreSQL sorts it above infinity.
         value = sa.case((sa.func.abs(number) <= double(MAX_VALUE), number))
-        where = [*metric.where.items(), *([(by, segment)] if by and segment is not None else [])]
-        matches = [table.dimension(name, self._dimensions) == text for name, text in where]
+        if (failed := failed_value(metric)) is not None:
+            value = sa.case((number == double(float(metric.failure_value or 0)), double(failed)), else_=value)
+        matches = [
+            table.dimension(name, self._dimensions) == text
+            for name, text in [*metric.where.items(), *selection.segment.items()]
+        ]
         wanted = sa.and_(
-            table.during(max(since_us, EARLIEST_US), min(self.span.end, self._latest_us)), *matches
+            table.during(max(since_us, EARLIEST_US), min(self.span.end, selection.end_us, self._latest_us)),
+            *matches,
         )
         columns = [
             self._unit(table).label("unit"),
             value.label("value"),
             table.time_us.label("time_us"),
-            *([table.dimension(by, self._dimensions).label("segment")] if by else []),
+            *(table.dimension(name, self._dimensions).label(self.column(name)) for name in self.dimensions),
         ]
         query = sa.select(*columns).where(table.text("metric") == metric.stream)
         if not table.has("event_id"):
@@ -190,17 +212,20 @@ class Rules:
         )
 
 
-def thinned(rows: sa.Subquery, limit: int) -> sa.Subquery:
-    """The counted events, less those that `Reducer.thinned` takes from the busiest users."""
+def thinned(rows: sa.Subquery, limit: int | None, past_limit: int | None) -> sa.Subquery:
+    """The rows of users who count, less the events that `Reducer.thinned` takes from the busiest."""
+    own = [rows.c.unit, rows.c.fate]
     ranked = (
         sa.select(
             rows,
-            sa.func.count().over(partition_by=rows.c.unit).label("n"),
-            sa.func.row_number().over(partition_by=rows.c.unit, order_by=rows.c.value).label("j"),
+            sa.func.count().over(partition_by=own).label("n"),
+            sa.func.row_number().over(partition_by=own, order_by=rows.c.value).label("j"),
         )
-        .where(rows.c.fate == int(Fate.COUNTED))
+        .where(rows.c.arm >= 0)
         .subquery()
     )
     n, j = ranked.c.n, ranked.c.j
-    after, before = (quotient(2 * rank * limit + n, 2 * n) for rank in (j, j - 1))
+    limits = {int(fate): most for fate, most in ((Fate.COUNTED, limit), (Fate.HISTORY, past_limit)) if most}
+    most = sa.case(limits, value=ranked.c.fate, else_=n)
+    after, before = (quotient(2 * rank * most + n, 2 * n) for rank in (j, j - 1))
     return sa.select(*(ranked.c[column.name] for column in rows.c)).where(after > before).subquery()

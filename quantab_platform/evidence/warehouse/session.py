@@ -1,20 +1,24 @@
 """All that has been read of one metric's events, kept so that later runs need not read it again."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+from quantab_platform.evidence.warehouse import rules
 from quantab_platform.evidence.warehouse.dialects import Query
 from quantab_platform.evidence.warehouse.reading import Reading
 from quantab_platform.evidence.warehouse.rules import Fate
 
 
 class Session:
-    def __init__(self, current: Reading) -> None:
+    """The readings of some events and of their history. A thinned session adds its own to its parent's."""
+
+    def __init__(self, current: Reading, parent: "Session | None" = None) -> None:
         self.current = current
         self.past = Reading(current.warehouse, current.rows, current.users, Fate.HISTORY, current.sketch)
+        self.readings: list[Reading] = parent.readings if parent else []
         # History comes first, because its quantiles define the covariates of the current events.
-        self.readings = [self.past, self.current]
-        self._thinned: dict[Hashable, Reading] = {}
+        self.readings += [self.past, self.current]
+        self._thinned: dict[Hashable, Session] = {}
         self._asides: dict[Hashable, Sequence[Any]] = {}
 
     @property
@@ -32,9 +36,18 @@ class Session:
             self._asides[question] = self.current.warehouse.fetch(query)
         return self._asides.get(question)
 
-    def thinned(self, question: Hashable, read: Callable[[], Reading]) -> Reading | None:
-        """A reading of fewer events, or None in a rehearsal."""
-        if question not in self._thinned and not self.rehearsing:
-            self._thinned[question] = read()
-            self.readings.append(self._thinned[question])
-        return self._thinned.get(question)
+    def answer(self, question: Hashable, query: Query) -> Sequence[Any]:
+        """Do as `aside` does, for a question that has no guess, and so ends a rehearsal."""
+        if (found := self.aside(question, query)) is None:
+            raise LookupError("A rehearsal sends no statement.")
+        return found
+
+    def thinned(self, limit: int | None, past_limit: int | None) -> "Session":
+        """The session with fewer events, or this one in a rehearsal."""
+        whole, limits = self.current, (limit, past_limit)
+        if limits not in self._thinned and not self.rehearsing:
+            reading = Reading(
+                whole.warehouse, lambda history: rules.thinned(whole.rows(history), *limits), whole.users
+            )
+            self._thinned[limits] = Session(reading, self)
+        return self._thinned.get(limits, self)

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from quantab_platform.evidence.warehouse.band import Band, Range
 from quantab_platform.evidence.warehouse.connection import Warehouse
-from quantab_platform.evidence.warehouse.dialects import Query, count_if, double
+from quantab_platform.evidence.warehouse.dialects import Expression, Query, count_if, double
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.stats.reduce.protocol import Cells, Floats, Ints, ValueWindow
 
@@ -69,6 +69,12 @@ class Histogram:
     @property
     def median(self) -> float:
         return float(self.lows[np.cumsum(self.counts).searchsorted(self.events / 2)]) if self.events else 0.0
+
+    @property
+    def only(self) -> float | None:
+        """As `MeanMoments.only`."""
+        values = {*self.lows.tolist(), *self.highs.tolist()} - {0.0}
+        return None if len(values) > 1 or min(values, default=0) < 0 else max(values, default=0.0)
 
     @property
     def crowded(self) -> float | None:
@@ -155,35 +161,35 @@ class Sketch:
     histograms: defaultdict[tuple[Fate, int], Histogram]
     capped: Counter[int]
     dropped: Counter[str]
-    newest_us: int | None
+    centre: float
 
 
 def read_sketch(warehouse: Warehouse, rows: sa.Subquery, users: int) -> Sketch:
     """Cells are even in the logarithm, and so fine that both their number and size go as √events."""
     fineness = max(32.0, math.sqrt(users) / 2)
-    sketch = _parse(warehouse.fetch(_query(rows, 0.0, fineness)))
+    sketch = _parse(warehouse.fetch(_query(rows, 0.0, fineness)), 0.0)
     for histogram in sketch.histograms.values():
         # Values far from zero and close together, such as 1,000,000 ± 1, need a scale that starts among them.
         if (centre := histogram.crowded) is not None:
-            return _parse(warehouse.fetch(_query(rows, centre, fineness)))
+            return _parse(warehouse.fetch(_query(rows, centre, fineness)), centre)
     return sketch
+
+
+def bins(value: Expression, centre: float, fineness: float) -> list[Expression]:
+    """The columns `cell` and `whole`, which together say which cell a value is in."""
+    distance = value - double(centre)
+    logarithm = sa.func.ln(sa.func.nullif(sa.func.abs(distance), double(0))) + double(_LOG_OFFSET)
+    is_whole = sa.and_(value == sa.func.floor(value), sa.func.abs(value) <= double(_LARGEST_WHOLE))
+    return [
+        (sa.func.sign(distance) * sa.func.floor(logarithm * double(fineness))).label("cell"),
+        sa.case((is_whole, value)).label("whole"),
+    ]
 
 
 def _query(rows: sa.Subquery, centre: float, fineness: float) -> Query:
     row = rows.c
     value = sa.case((row.fate <= int(Fate.HISTORY), row.value))
-    distance = value - double(centre)
-    logarithm = sa.func.ln(sa.func.nullif(sa.func.abs(distance), double(0))) + double(_LOG_OFFSET)
-    is_whole = sa.and_(value == sa.func.floor(value), sa.func.abs(value) <= double(_LARGEST_WHOLE))
-    binned = sa.select(
-        row.fate,
-        row.arm,
-        row.capped,
-        row.time_us,
-        value.label("value"),
-        (sa.func.sign(distance) * sa.func.floor(logarithm * double(fineness))).label("cell"),
-        sa.case((is_whole, value)).label("whole"),
-    )
+    binned = sa.select(row.fate, row.arm, row.capped, value.label("value"), *bins(value, centre, fineness))
     event = binned.where(row.time_us.is_not(None)).subquery().c
     return sa.select(
         event.fate,
@@ -192,23 +198,21 @@ def _query(rows: sa.Subquery, centre: float, fineness: float) -> Query:
         sa.func.max(event.value),
         sa.func.count(),
         count_if(event.capped),
-        sa.func.max(event.time_us),
     ).group_by(event.fate, event.arm, event.cell, event.whole)
 
 
-def _parse(groups: Sequence[Any]) -> Sketch:
+def _parse(groups: Sequence[Any], centre: float) -> Sketch:
     cells: defaultdict[tuple[Fate, int], list[tuple[float, float, int]]] = defaultdict(list)
-    capped, dropped, times = Counter[int](), Counter[str](), []
-    for code, arm, low, high, events, over_cap, newest_us in groups:
+    capped, dropped = Counter[int](), Counter[str]()
+    for code, arm, low, high, events, over_cap in groups:
         fate = Fate(code)
         if fate <= Fate.HISTORY:
             cells[fate, arm].append((low, high, events))
         if fate is Fate.COUNTED:
             capped[arm] += over_cap
-            times.append(newest_us)
         else:
             dropped[fate.reason] += events
     histograms = defaultdict(
         lambda: Histogram.of([]), {key: Histogram.of(found) for key, found in cells.items()}
     )
-    return Sketch(histograms, capped, dropped, max(times, default=None))
+    return Sketch(histograms, capped, dropped, centre)

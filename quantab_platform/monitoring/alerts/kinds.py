@@ -20,7 +20,7 @@ from quantab_platform.store import aa_checks
 from quantab_platform.store.events import streams
 from quantab_platform.store.monitor.alerts import Cause
 from quantab_platform.store.monitor.jobs import JobId
-from quantab_platform.words import sentences
+from quantab_platform.words import sentences, views
 from quantab_platform.words.aa import describe_aa
 from quantab_platform.words.numbers import changes, counted
 
@@ -36,6 +36,10 @@ STOP_GRACE = timedelta(minutes=1)
 
 # The kinds that put an experiment's results or its users at risk.
 SERIOUS = (BREACH, AA_FAILED, HEALTH_FAILED)
+# The notes that can say why a breach came about.
+_EXPLAINING = ("events-per-user", "mix-changed", "history-unbalanced", "activity-capped")
+# A feed with a user or two left is quiet if its usual pace would have brought this many.
+_MISSED_USERS = 100
 _AA_SPLITS = "random-splits"
 
 
@@ -45,7 +49,9 @@ def breach(look: Analysis, standing: Standing, experiment: Experiment, *, stoppe
     metric = sentences.metric_of(look, result)
     lines = [
         sentences.describe_standing(standing, metric, named=True),
+        f"View: {views.name(standing)}",
         *_evidence(result, metric),
+        *(f"Note: {note.message}" for note in result.notes if note.code in _EXPLAINING),
         *(f"Also: {problem.message}" for problem in look.health.withholding),
         "The experiment has been stopped. Roll it back in any outside flag system."
         if stopped
@@ -135,6 +141,13 @@ def _quiet_feeds(experiment: Experiment, look: Analysis, now: datetime) -> Itera
     for name, metric in look.health.metrics.items():
         # A feed that never started, as under a misspelt name, has been quiet since the window opened.
         since = metric.newest_event or look.start
+        fresh = max(filter(None, metric.fresh_until.values()), default=None)
+        if (
+            fresh
+            and look.start
+            and sum(metric.measured_users.values()) * (now - fresh) > _MISSED_USERS * (now - look.start)
+        ):
+            since = fresh
         if since and is_stale(experiment, since, now):
             yield Cause(
                 experiment=experiment.key,
@@ -142,7 +155,7 @@ def _quiet_feeds(experiment: Experiment, look: Analysis, now: datetime) -> Itera
                 subject=name,
                 title=f"{experiment.key}: the {name} feed is quiet",
                 message=(
-                    f"No {name} event has counted since {brief_time(since)}, which is longer than "
+                    f"Next to no {name} event has counted since {brief_time(since)}, which is longer than "
                     f"{format_duration(experiment.quiet_after)}. Without events, guardrails see no harm."
                 ),
                 details={"metric": name, "newest_event": optional_iso(metric.newest_event)},

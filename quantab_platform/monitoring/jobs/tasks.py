@@ -35,11 +35,11 @@ def perform(store: Store, job: Job) -> JobOutcome:
     if job.id.kind == "aa":
         return JobOutcome(inputs=seen, write=partial(_save_aa, experiment, measure_aa(store, experiment.key)))
     found = evaluate(store, experiment.key) if job.urgent else compute(store, experiment.key)
-    if found.health.importing:
+    if found.is_provisional:
         return _IMPORTING
     write = partial(_save_look, found) if job.urgent else partial(_save_analysis, experiment, found)
     # The digest of an experiment that is over would not show this import's end.
-    settled = not (job.over_since and "import-unfinished" in found.health.codes)
+    settled = not (found.health.importing or (job.over_since and "import-unfinished" in found.health.codes))
     return JobOutcome(inputs=seen if settled else None, write=write)
 
 

@@ -9,6 +9,7 @@ from quantab_platform.reporting.terminal.layout import INDENT, columns, fields, 
 from quantab_platform.stats.results import Result
 from quantab_platform.words import health as health_words
 from quantab_platform.words import sentences
+from quantab_platform.words import views as view_words
 from quantab_platform.words.curves import CurveView, views
 from quantab_platform.words.numbers import PROPORTION, Scale, changes, confidence, counted, p_value
 from quantab_platform.words.segments import SHARED_NOTES, Breakdown, breakdowns
@@ -58,7 +59,12 @@ def _standing(standing: Standing, metric: Metric | None, withheld: bool) -> list
     return [
         _title(standing.result, standing.state.upper() + (", UNTRUSTWORTHY" if withheld else "")),
         wrap(" ".join(filter(None, said)), INDENT),
-        *_numbers(standing.result, metric, ("tolerance", str(standing.guardrail.tolerance))),
+        *_numbers(
+            standing.result,
+            metric,
+            ("tolerance", str(standing.guardrail.tolerance)),
+            ("view", view_words.name(standing)),
+        ),
     ]
 
 

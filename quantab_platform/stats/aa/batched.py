@@ -14,6 +14,7 @@ from quantab_platform.stats import score, sequential
 from quantab_platform.stats.aa.splits import Splitter
 from quantab_platform.stats.methods import per_arm
 from quantab_platform.stats.methods.cluster_score.inversion import Adjustment
+from quantab_platform.stats.methods.cluster_score.method import is_balanced
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.covariates import ArrayCovariates
 from quantab_platform.stats.reduce.protocol import CovariateSums, Floats, Pair, Reducer
@@ -201,7 +202,8 @@ class SplitScores:
             gap = score.adjusted_gap(
                 (_pick(arms[0], split), _pick(arms[1], split)), (control, treatment), inflation
             )
-            gaps.append([gap.size, *gap.variances, gap.common])
+            balanced = is_balanced((control, treatment), self._options, len(splitter.data.values))
+            gaps.append([gap.size if balanced else np.full(1, np.nan), *gap.variances, gap.common])
         sizes, *variances, common = np.hstack(gaps)
         # Without history in both halves there is no adjustment.
         sizes[past_events.min(axis=0) < 0.5] = np.nan

@@ -4,20 +4,20 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
-from quantab_platform.stats import registry, sequential
+from quantab_platform.stats import activity, registry, sequential
 from quantab_platform.stats.aa.batched import SplitScores, adjustment_stands
 from quantab_platform.stats.aa.result import AACheck, failing_hits, rate_interval
 from quantab_platform.stats.aa.splits import BeyondWindowError, SplitReducer, Splitter, Undivided
-from quantab_platform.stats.compare import compare_reduced
+from quantab_platform.stats.compare import compare_plainly
 from quantab_platform.stats.methods import per_arm
 from quantab_platform.stats.methods.cluster_score.inversion import Search
-from quantab_platform.stats.methods.cluster_score.method import cluster_score, plan_adjustment
+from quantab_platform.stats.methods.cluster_score.method import cluster_score, is_balanced, plan_adjustment
 from quantab_platform.stats.methods.independent import naive_inference
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
@@ -92,7 +92,19 @@ class Trials:
         self._spec = registry.choose(self._statistic, method)
         self.seed = choose_seed(options)
         data = _capped(data, options.cap)
-        self._whole, level = Undivided(data), self._statistic.parameter
+        # The limit on a user's events comes from both halves together, so every split has the same.
+        everything = Undivided(data)
+        self._limited = (
+            activity.Limited(everything)
+            if self._spec.independent
+            else activity.limited(everything, self._statistic, options)
+        )
+        data = cast(ArrayReducer, self._limited.reducer).data[0]
+        self._options = options = replace(options, max_events_per_user="off")
+        self._whole, level = (
+            everything if data is everything.data[0] else Undivided(data),
+            self._statistic.parameter,
+        )
         self._ties, self._plan, bounds = None, None, (level, level)
         if self._statistic.kind == "quantile" and len(data.values):
             self._ties = find_ties(self._whole, level, options)
@@ -103,8 +115,9 @@ class Trials:
 
     def blank(self) -> AACheck:
         """Describe the data and the method, with no verdict yet."""
-        described = compare_reduced(self._whole, self._statistic, self._options, self._spec.name)
+        described = compare_plainly(self._whole, self._statistic, self._options, self._spec.name)
         parameters = {**described.method.parameters, **(self._ties.parameters if self._ties else {})}
+        parameters |= self._limited.parameters
         if self._plan:
             parameters["variance_reduction"] = self._plan[1]
         return AACheck(
@@ -120,7 +133,7 @@ class Trials:
     def compare(self, split: int) -> Result:
         """Compare a split's halves in full, from their events."""
         reducer = ArrayReducer(*self.splitter.arms(split))
-        return compare_reduced(reducer, self._statistic, self.options(split), self._spec.name)
+        return compare_plainly(reducer, self._statistic, self.options(split), self._spec.name)
 
     def options(self, split: int) -> Options:
         return replace(self._options, seed=self.seed + split)
@@ -128,6 +141,8 @@ class Trials:
     def p_values(self, splits: int) -> tuple[Floats, Floats]:
         """Give the method's p-value in each split, and the naive method's. NaN stands for none."""
         found = np.full((splits, 2), np.nan)
+        if self._options.within or self._options.failed:
+            return np.array([_p_value(self.compare(split)) for split in range(splits)]), found[:, 1]
         if self._spec.name == "cluster-score" and self._ties:
             level, adjustment = self._statistic.parameter, self._plan[0] if self._plan else None
             found = SplitScores(
@@ -166,15 +181,16 @@ def score_p_value(reducer: Reducer, statistic: Statistic, options: Options) -> f
     if isinstance(ties, Insufficient):
         return math.nan
     plan = plan_adjustment(reducer, level, ties.step, options)
-    null = Search(reducer, ties.step, plan[0] if plan else None).null(level)
+    events = sum(arm.events for arm in reducer.activity())
+    balanced = plan and is_balanced(plan[0].covariates.sums, options, events)
+    null = Search(reducer, ties.step, plan[0] if plan and balanced else None).null(level)
     if not adjustment_stands(null.gap - null.offset, level):
         return _p_value(cluster_score(reducer, statistic, options))
-    events = sum(arm.events for arm in reducer.activity())
     return sequential.p_value(null.z, options, events)
 
 
-def _p_value(found: Inference | Insufficient) -> float:
-    return found.p_value if isinstance(found, Inference) else math.nan
+def _p_value(found: Inference | Insufficient | Result) -> float:
+    return math.nan if isinstance(found, Insufficient) or found.p_value is None else found.p_value
 
 
 def _capped(data: ArmData, cap: float | None) -> ArmData:

@@ -11,9 +11,9 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce import cells
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
-from quantab_platform.stats.reduce.covariates import ArrayCovariates
 from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.protocol import (
     Activity,
@@ -56,12 +56,12 @@ class Undivided(ArrayReducer):
     def columns(self) -> ArmColumns:
         return self._arms[0]
 
-    def covariates(self, levels: Numbers) -> ArrayCovariates | None:
-        history = self._data[0].history
+    @cached_property
+    def _past(self) -> Pair[ArmColumns] | None:
+        history = self.data[0].history
         if history is None or not len(history.values):
             return None
-        past = ArmColumns(history.users, history.values, self.columns.size)
-        return ArrayCovariates(self._arms, (past, self._arms[1]), (history.tenure, None), levels)
+        return ArmColumns(history.users, history.values, self.columns.size), self._arms[1]
 
 
 class Splitter:
@@ -86,8 +86,8 @@ class Splitter:
         self._sums: dict[Hashable, tuple[int, Floats]] = {}
 
     @cached_property
-    def mean(self) -> float:
-        return float(self.data.values.mean())
+    def means(self) -> MeanMoments:
+        return self.columns.mean_moments()
 
     def treated(self, split: int) -> NDArray[np.bool_]:
         """Mark, by user code, the users whom a split puts in treatment."""
@@ -163,6 +163,8 @@ class Splitter:
         prints = _fingerprints(data.users, data.values, data.size)
         if data.history is not None:
             prints += mix(_fingerprints(data.history.users, data.history.values, data.size))
+            if data.history.tenure is not None:
+                prints += mix(np.round(data.history.tenure * 1e6).astype(np.uint64))
         # Two kinds whose first 32 bits agree get interleaved, and merely count as more kinds.
         order = np.argsort(signatures & ~_LOW_HALF | prints & _LOW_HALF)
         starts = np.flatnonzero(np.diff(signatures[order], prepend=~signatures[order[:1]]))
@@ -203,7 +205,7 @@ def _subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
     history = data.history
     if history is not None:
         history = ArmHistory(*events(history), None if history.tenure is None else history.tenure[chosen])
-    return ArmData(*events(data), int(chosen.sum()), history)
+    return ArmData(*events(data), int(chosen.sum()), history, cells.take(data.dimensions, chosen[data.users]))
 
 
 class SplitReducer:
@@ -240,15 +242,18 @@ class SplitReducer:
         splitter, data = self._splitter, self._splitter.data
 
         def features() -> Floats:
-            e = np.bincount(data.users, data.values - splitter.mean, data.size)
+            e = np.bincount(data.users, data.values - splitter.means.mean, data.size)
             return np.stack([e, e * e, e * splitter.columns.counts])
 
         def answer(arm: Activity, sums: Floats) -> MeanMoments:
-            shares = Shares.from_sums(arm.users, arm.events, arm.squares, splitter.mean, tuple(sums))
+            shares = Shares.from_sums(arm.users, arm.events, arm.squares, splitter.means.mean, tuple(sums))
             # Subtracting from the total cannot recover a half whose residuals an outlier dwarfs.
-            if shares.squares < 1e-6 * Sums(*np.add(*found)).squares:
+            if not splitter.means.only and shares.squares < 1e-6 * Sums(*np.add(*found)).squares:
                 raise BeyondWindowError
-            return MeanMoments(float(shares.share), float(shares.squares), float(shares.by_events), 0.0)
+            mean, only = float(shares.share), splitter.means.only
+            # Subtraction leaves a trace of rounding where a half has no hit at all.
+            mean = round(mean * arm.events / only) * only / arm.events if only else mean
+            return MeanMoments(mean, float(shares.squares), float(shares.by_events), 0.0, only)
 
         found = splitter.sums(self._split, "mean", features)
         return answer(self._activity[0], found[0]), answer(self._activity[1], found[1])
@@ -263,7 +268,7 @@ class SplitReducer:
     def window(self, bounds: Pair[tuple[float, float]]) -> Pair[ValueWindow]:
         raise BeyondWindowError
 
-    def thinned(self, limit: int) -> Reducer:
+    def thinned(self, limit: int | None, past_limit: int | None = None) -> Reducer:
         raise BeyondWindowError
 
     @cached_property

@@ -50,8 +50,8 @@ def relative_of(control: Interval, treatment: Interval) -> Interval | None:
 # Satterthwaite's count falls to 1 when one user holds most events. But that user's residual then drives the
 # estimate and its error alike, which bounds their ratio, and so few degrees would only blind the test.
 _FEWEST_DEGREES = 9.0
-# A Student quantile past e to this power would overflow when squared.
-_LARGEST_EXPONENT = 200.0
+# Beyond this, SciPy's inverse of Student's t loses its accuracy.
+_SMALLEST_TAIL = 1e-100
 
 
 def centres(reducer: Reducer, level: float, step: float) -> Pair[float]:
@@ -120,6 +120,18 @@ def clustered_error(activity: Activity, squares: float) -> float:
     return math.sqrt(squares) / activity.events / shrinkage(activity)
 
 
+def cautious_errors(arms: Pair[Activity], squares: Pair[float]) -> Pair[float]:
+    """Give the standard errors of two means, from each arm alone or from both together, whichever is larger.
+
+    A small arm seldom holds its share of a long tail, and then its mean and its own error are both too low.
+    """
+    users, events = arms[0].users + arms[1].users, arms[0].events + arms[1].events
+    per_user = sum(squares) / (users - 2) / (events / users) ** 2
+    separate = clustered_error(arms[0], squares[0]), clustered_error(arms[1], squares[1])
+    pooled = math.sqrt(per_user / arms[0].users), math.sqrt(per_user / arms[1].users)
+    return max(separate, pooled, key=lambda errors: math.hypot(*errors))
+
+
 def student_ratio(reducer: Reducer, errors: Pair[float], options: Options) -> float:
     """Give Student's critical value as a multiple of the normal one, for errors measured across users."""
     control, treatment = reducer.activity()
@@ -164,17 +176,18 @@ def _welch(errors: Pair[float], degrees: Pair[float]) -> float:
 
 
 def _normal(t: float, inverse: float) -> float:
-    """Give the z with the tail of Student's t on 1/`inverse` degrees of freedom (Wallace 1959)."""
+    """Give the z with the tail of Student's t on 1/`inverse` degrees of freedom."""
     if not inverse:
         return t
-    return math.copysign(
-        (8 + inverse) / (8 + 3 * inverse) * math.sqrt(math.log1p(t * t * inverse) / inverse), t
-    )
+    from scipy.special import ndtri, stdtr
+
+    return math.copysign(ndtri(max(stdtr(1 / inverse, -abs(t)), sequential.SMALLEST_P)), t)
 
 
 def _student(z: float, inverse: float) -> float:
-    """Undo `_normal`."""
+    """Undo `_normal`, for a positive z."""
     if not inverse:
         return z
-    exponent = inverse * (z * (8 + 3 * inverse) / (8 + inverse)) ** 2
-    return math.sqrt(math.expm1(min(exponent, _LARGEST_EXPONENT)) / inverse)
+    from scipy.special import ndtr, stdtrit
+
+    return -float(stdtrit(1 / inverse, max(ndtr(-z), _SMALLEST_TAIL)))

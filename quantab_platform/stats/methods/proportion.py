@@ -4,7 +4,7 @@ Each user gives one observation, so clustering does not arise.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from quantab_platform.domain.statistic import Statistic
@@ -24,9 +24,11 @@ _MOST_USERS = 10**15
 
 
 @dataclass(frozen=True)
-class _Share:
-    hits: int
-    users: int
+class Share:
+    """So many hits among so many users. Neither need be whole, if they are effective counts."""
+
+    hits: float
+    users: float
 
     @property
     def rate(self) -> float:
@@ -49,7 +51,7 @@ class _Share:
 def two_proportion(reducer: Reducer, statistic: Statistic, options: Options) -> Inference:
     first, second = reducer.activity()
     over = reducer.user_counts(([statistic.parameter], [statistic.parameter]))
-    shares = _Share(int(over[0].above[0]), first.users), _Share(int(over[1].above[0]), second.users)
+    shares = Share(int(over[0].above[0]), first.users), Share(int(over[1].above[0]), second.users)
     return _infer(shares, options, first.events + second.events)
 
 
@@ -57,11 +59,11 @@ def compare_proportions(control: Pair[int], treatment: Pair[int], *, alpha: floa
     """Compare two shares, each given as (users affected, users in all)."""
     options = Options(alpha=alpha)
     shares = _checked("control", *control), _checked("treatment", *treatment)
-    found = _infer(shares, options, shares[0].users + shares[1].users)
+    found = _infer(shares, options, control[1] + treatment[1])
     return Result(
         statistic="proportion",
-        control=Arm("control", shares[0].users, shares[0].users, shares[0].rate),
-        treatment=Arm("treatment", shares[1].users, shares[1].users, shares[1].rate),
+        control=Arm("control", int(control[1]), int(control[1]), shares[0].rate),
+        treatment=Arm("treatment", int(treatment[1]), int(treatment[1]), shares[1].rate),
         difference=found.difference,
         relative=found.relative,
         p_value=found.p_value,
@@ -71,19 +73,23 @@ def compare_proportions(control: Pair[int], treatment: Pair[int], *, alpha: floa
     )
 
 
-def _checked(variant: str, hits: int, users: int) -> _Share:
+def _checked(variant: str, hits: int, users: int) -> Share:
     whole = all(isinstance(count, Integral) and not isinstance(count, bool) for count in (hits, users))
     if not (whole and 0 <= hits <= users and 0 < users <= _MOST_USERS):
         raise InputError(
             f"Got {hits!r}/{users!r} for {variant}. Give whole numbers of users, affected/all, like "
             f"1796/6000. The first cannot exceed the second, which runs from 1 to {_MOST_USERS:.0e}."
         )
-    return _Share(int(hits), int(users))
+    return Share(int(hits), int(users))
 
 
-def _infer(shares: Pair[_Share], options: Options, events: int) -> Inference:
+def _infer(shares: Pair[Share], options: Options, events: int) -> Inference:
     if any(min(share.hits, share.users - share.hits) < _FEWEST_FOR_NORMAL for share in shares):
-        return _infer_sparse(shares, options, events)
+        message = (
+            f"An arm has fewer than {_FEWEST_FOR_NORMAL} users on one side of the threshold, so the interval "
+            "and the p-value come from exact binomial limits, which err on the wide side."
+        )
+        return replace(exact_inference(shares, options, events), notes=(Note("sparse-counts", message),))
     control, treatment = shares
     difference = treatment.rate - control.rate
     pooled = (control.hits + treatment.hits) / (control.users + treatment.users)
@@ -101,7 +107,8 @@ def _infer(shares: Pair[_Share], options: Options, events: int) -> Inference:
     )
 
 
-def _infer_sparse(shares: Pair[_Share], options: Options, events: int) -> Inference:
+def exact_inference(shares: Pair[Share], options: Options, events: int) -> Inference:
+    """Compare two shares by combining their exact limits."""
     critical = min(sequential.critical_value(options, events), _LARGEST_Z)
     control, treatment = (share.exact(critical) for share in shares)
     # The test's z is the one at which the interval would just reach zero.
@@ -111,14 +118,9 @@ def _infer_sparse(shares: Pair[_Share], options: Options, events: int) -> Infere
         covers = difference_of(shares[0].exact(z), shares[1].exact(z)).contains(0)
         low, high = (low, z) if covers else (z, high)
     z = math.copysign(low, treatment.estimate - control.estimate)
-    message = (
-        f"An arm has fewer than {_FEWEST_FOR_NORMAL} users on one side of the threshold, so the interval "
-        "and the p-value come from exact binomial limits, which err on the wide side."
-    )
     return Inference(
         difference=difference_of(control, treatment),
         relative=relative_of(control, treatment),
         p_value=sequential.p_value(z, options, events),
         parameters={"interval": "exact-limits", "z": z},
-        notes=(Note("sparse-counts", message),),
     )

@@ -126,13 +126,15 @@ class ArmColumns:
         band.base[band.members] += next(_added(band, thresholds, step))
         return band.base
 
-    def mean_moments(self) -> MeanMoments:
-        if not len(self.values):
+    def mean_moments(self, values: Floats | None = None) -> MeanMoments:
+        """Give the moments of the events' values, or of other numbers in their place."""
+        values = self.values if values is None else values
+        if not len(values):
             return MeanMoments(0.0, 0.0, 0.0, 0.0)
-        mean = float(self.values.mean())
-        residuals = np.asarray(np.bincount(self.users, self.values - mean, self.size), np.float64)
+        mean = float(values.mean())
+        residuals = np.asarray(np.bincount(self.users, values - mean, self.size), np.float64)
         sums = _sums(residuals, self.counts, np.empty((0, 0)))
-        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest)
+        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest, _only(values))
 
     def window(self, low: float, high: float) -> ValueWindow:
         edge = math.nextafter(low, -math.inf)
@@ -156,7 +158,8 @@ class ArmColumns:
         events, under = np.divmod(np.concatenate([inside, others]), 1 << 32)
         return ValueWindow(events, under, np.concatenate([copies, other_copies]), values[kept], kinds[kept])
 
-    def thinned(self, limit: int) -> tuple[Codes, Floats]:
+    def kept(self, limit: int) -> NDArray[np.bool_]:
+        """Mark the events that `Reducer.thinned` keeps."""
         rows = np.flatnonzero((self.counts > limit)[self.users])
         rows = rows[np.lexsort((self.values[rows], self.users[rows]))]
         users = self.users[rows]
@@ -164,7 +167,7 @@ class ArmColumns:
         n = self.counts[users].astype(np.int64)
         keep = np.ones(len(self.values), bool)
         keep[rows] = (2 * (before + 1) * limit + n) // (2 * n) > (2 * before * limit + n) // (2 * n)
-        return self.users[keep], self.values[keep]
+        return keep
 
     def _bands(self, thresholds: Floats, level: float, step: float) -> Iterator[_Band]:
         """Split rising thresholds wherever a pass over the events is cheaper than carrying those between."""
@@ -209,6 +212,13 @@ class ArmColumns:
 def _tally(codes: NDArray[Any], size: int) -> NDArray[np.int32]:
     # `numpy.add.at` does less work, but holds the GIL, so the arms could not be counted side by side.
     return np.bincount(codes, minlength=size).astype(np.int32)
+
+
+def _only(values: Floats) -> float | None:
+    top = float(values.max())
+    # A glance at the first few spares most data the full pass.
+    varied = any(((part != 0) & (part != top)).any() for part in (values[:100], values))
+    return None if varied or top < 0 else top
 
 
 def _added(band: _Band, thresholds: Floats, step: float) -> Iterator[Floats]:

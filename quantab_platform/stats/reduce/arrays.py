@@ -1,29 +1,34 @@
 """The reducer for events held in memory."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
-from quantab_platform.stats.reduce import user_codes
+from quantab_platform.stats.reduce import cells, user_codes
 from quantab_platform.stats.reduce.arm_columns import ArmColumns, for_both
+from quantab_platform.stats.reduce.cells import Dimension, Dimensions, Places
 from quantab_platform.stats.reduce.covariates import ArrayCovariates
 from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Cells,
+    CellTable,
     Covariates,
     Floats,
     MeanMoments,
     Moments,
     Numbers,
     Pair,
+    Score,
     UserCounts,
     ValueWindow,
+    counted,
 )
 from quantab_platform.stats.reduce.user_codes import Codes, Labels
 from quantab_platform.stats.sample import Sample
@@ -54,17 +59,19 @@ class ArmData:
     values: Floats
     size: int
     history: ArmHistory | None = None
+    dimensions: Dimensions = field(default_factory=dict)
 
 
 class ArrayReducer:
     """Answers a `Reducer`'s questions with NumPy. Ask one instance about every statistic, to share work."""
 
     def __init__(self, control: ArmData, treatment: ArmData, *, cap: float | None = None) -> None:
-        self._data, self._cap = (control, treatment), cap
+        self.data, self._cap = (control, treatment), cap
         self._events = len(control.values) + len(treatment.values)
-        self._arms = for_both(lambda arm: self._columns(self._data[arm], arm), self._events)
+        self._arms = for_both(lambda arm: self._columns(self.data[arm], arm), self._events)
         self._sorted: Pair[Distribution] | None = None
-        self._past: Pair[ArmColumns] | None = None
+        self._thinned: dict[tuple[int | None, int | None], ArrayReducer] = {}
+        self._places: dict[tuple[str, ...], tuple[list[tuple[str, ...]], Pair[Places]]] = {}
 
     @classmethod
     def from_samples(cls, control: Sample, treatment: Sample, *, cap: float | None = None) -> Self:
@@ -135,22 +142,85 @@ class ArrayReducer:
     def window(self, bounds: Pair[tuple[float, float]]) -> Pair[ValueWindow]:
         return self._each(lambda arm, index: arm.window(*bounds[index]))
 
-    def thinned(self, limit: int) -> "ArrayReducer":
-        # History is left out: it still holds the events of the users who were thinned.
-        return ArrayReducer(*self._each(lambda arm, _: ArmData(*arm.thinned(limit), arm.size)))
+    def thinned(self, limit: int | None, past_limit: int | None = None) -> "ArrayReducer":
+        def thin(arm: ArmColumns, index: int) -> ArmData:
+            data = self.data[index]
+            if limit is not None:
+                rows = arm.kept(limit)
+                dimensions = cells.take(data.dimensions, rows)
+                data = replace(data, users=data.users[rows], values=data.values[rows], dimensions=dimensions)
+            if past_limit is not None and data.history and self._past:
+                past, rows = data.history, self._past[index].kept(past_limit)
+                data = replace(data, history=replace(past, users=past.users[rows], values=past.values[rows]))
+            return data
+
+        if (limit, past_limit) not in self._thinned:
+            self._thinned[limit, past_limit] = ArrayReducer(*self._each(thin), cap=self._cap)
+        return self._thinned[limit, past_limit]
+
+    def past_activity(self) -> Pair[Activity] | None:
+        return self._past and (self._past[0].activity, self._past[1].activity)
 
     def covariates(self, levels: Numbers) -> Covariates | None:
-        control, treatment = (data.history for data in self._data)
+        control, treatment = (data.history.tenure if data.history else None for data in self.data)
+        return self._past and ArrayCovariates(self._arms, self._past, (control, treatment), levels)
+
+    @property
+    def dimensions(self) -> list[str]:
+        return [name for name in self.data[0].dimensions if name in self.data[1].dimensions]
+
+    def cells(self, dimensions: Sequence[str], score: Score) -> CellTable:
+        labels, places = self._placed(tuple(dimensions))
+
+        def tally(_: ArmColumns, arm: int) -> list[NDArray[Any]]:
+            scores = (None, self._scores(arm, score))
+            return [np.bincount(places[arm], weights, len(labels) + 1) for weights in scores]
+
+        events, totals = map(np.array, zip(*self._each(tally), strict=True))
+        return CellTable(tuple(dimensions), labels, events, totals)
+
+    def cell_moments(
+        self, table: CellTable, score: Score, slopes: Floats, offsets: Floats
+    ) -> Pair[MeanMoments]:
+        def answer(columns: ArmColumns, arm: int) -> MeanMoments:
+            terms = np.negative(offsets[arm]).take(places[arm])
+            if slopes.any():
+                terms += slopes[arm].take(places[arm]) * self._scores(arm, score)
+            return columns.mean_moments(terms)
+
+        _, places = self._placed(table.dimensions)
+        return self._each(answer)
+
+    def reweighted(self, table: CellTable, weights: Floats) -> Pair[tuple[Floats, Floats]]:
+        def answer(columns: ArmColumns, arm: int) -> tuple[Floats, Floats]:
+            return columns.distribution.values, weights[arm].take(cells.in_order(columns.values, places[arm]))
+
+        _, places = self._placed(table.dimensions)
+        return self._each(answer)
+
+    def _placed(self, names: tuple[str, ...]) -> tuple[list[tuple[str, ...]], Pair[Places]]:
+        def column(data: ArmData, name: str) -> Dimension:
+            return data.dimensions.get(name) or Dimension([""], np.zeros(len(data.values), np.uint8))
+
+        if names not in self._places:
+            control, treatment = ([column(data, name) for name in names] for data in self.data)
+            self._places[names] = cells.place((control, treatment))
+        return self._places[names]
+
+    def _scores(self, arm: int, score: Score) -> Floats:
+        values = self._arms[arm].values
+        return values if score.thresholds is None else counted(values, score.thresholds[arm], score.step)
+
+    @cached_property
+    def _past(self) -> Pair[ArmColumns] | None:
+        control, treatment = (data.history for data in self.data)
         if control is None or treatment is None or not (len(control.values) and len(treatment.values)):
             return None
-        histories = (control, treatment)
-        if self._past is None:
-            self._past = for_both(lambda arm: self._columns(histories[arm], arm), self._events)
-        return ArrayCovariates(self._arms, self._past, (control.tenure, treatment.tenure), levels)
+        return for_both(lambda arm: self._columns((control, treatment)[arm], arm), self._events)
 
     def _columns(self, data: ArmData | ArmHistory, arm: int) -> ArmColumns:
         values = data.values if self._cap is None else np.minimum(data.values, self._cap)
-        return ArmColumns(data.users, values, self._data[arm].size)
+        return ArmColumns(data.users, values, self.data[arm].size)
 
     def _distributions(self) -> Pair[Distribution]:
         if self._sorted is None:
@@ -173,13 +243,13 @@ def _first_in(ordered: Floats, cells: Floats, cell: Callable[[Any], Any], edges:
 
 def encode(sample: Sample) -> tuple[ArmData, Labels]:
     """Give a sample's data under user codes, and the id of each code."""
+    dimensions = sample.dimensions
     if sample.history is None:
         encoded = user_codes.encode(sample.users)
-        return ArmData(encoded.codes, sample.values, len(encoded.labels)), encoded.labels
+        return ArmData(encoded.codes, sample.values, len(encoded.labels), None, dimensions), encoded.labels
     encoded = user_codes.encode(user_codes.joined(sample.users, sample.history.users))
     used = np.bincount(encoded.codes, minlength=len(encoded.labels)) > 0
     codes = (np.cumsum(used, dtype=np.int32) - 1)[encoded.codes]
     history = ArmHistory(codes[len(sample) :], sample.history.values)
-    return ArmData(codes[: len(sample)], sample.values, int(used.sum()), history), user_codes.listed(
-        encoded.labels
-    )[used]
+    data = ArmData(codes[: len(sample)], sample.values, int(used.sum()), history, dimensions)
+    return data, user_codes.listed(encoded.labels)[used]

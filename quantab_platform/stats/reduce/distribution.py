@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -26,18 +27,31 @@ class Distribution:
     """
 
     def __init__(
-        self, values: Floats, counts: Ints | None = None, *, below: int = 0, events: int | None = None
+        self,
+        values: Floats,
+        counts: Ints | Floats | None = None,
+        *,
+        below: int = 0,
+        events: int | None = None,
     ) -> None:
         self.values = values
-        self._counts = counts
+        self._counts, self.is_plain = counts, counts is None
         self._ends = None if counts is None else np.concatenate([[0], np.cumsum(counts)])
         self._below = below
-        self.events = self._before(len(values)) if events is None else events
+        self.events = round(self._before(len(values))) if events is None else events
+
+    @classmethod
+    def weighted(cls, values: Floats, weights: Floats, events: int) -> Self:
+        """Values that share the weight of so many events."""
+        kept = slice(None) if weights.all() else weights > 0
+        # The hair of excess keeps rounding from carrying a rank past the value that it belongs to.
+        return cls(values[kept], weights[kept] * (events * (1 + 1e-12) / weights.sum()), events=events)
 
     def quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         """Give the smallest value at which the share reaches each level."""
         inside = ranks(levels, self.events) - self._below
-        plain = self.values[inside - 1 if self._ends is None else self._ends.searchsorted(inside) - 1]
+        places = inside if self._ends is None else self._ends.searchsorted(inside)
+        plain = self.values.take(places - 1, mode="clip")
         return _spread([self], levels, plain, step)
 
     def count(self, threshold: float, step: float) -> tuple[float, float]:
@@ -57,15 +71,27 @@ class Distribution:
             excess = float(((values - threshold) * self._counts[start:stop]).sum())
         return before + near / 2 - excess / step, near / step
 
-    def _before(self, index: int) -> int:
-        return self._below + (index if self._ends is None else int(self._ends[index]))
+    def _before(self, index: int) -> float:
+        return self._below + (index if self._ends is None else self._ends[index].item())
 
 
 def pooled_quantiles(parts: Pair[Distribution], levels: Numbers, step: float = 0.0) -> Floats:
-    """Give quantiles of the union of two whole distributions that list every event, without merging them."""
-    first, second = parts[0].values, parts[1].values
-    plain = [_select(first, second, rank) for rank in ranks(levels, len(first) + len(second)).tolist()]
+    """Give quantiles of the union of two whole distributions, without merging them."""
+    first, second = parts
+    wanted = ranks(levels, first.events + second.events).tolist()
+    if first.is_plain and second.is_plain:
+        plain = [_select(first.values, second.values, rank) for rank in wanted]
+    else:
+        plain = [_select_weighted(parts, rank) for rank in wanted]
     return _spread(parts, levels, np.array(plain), step)
+
+
+def _select_weighted(parts: Pair[Distribution], rank: int) -> float:
+    def through(value: float) -> float:
+        return sum(part.count(value, 0.0)[0] for part in parts)
+
+    reached = (part.values[bisect_left(part.values, float(rank), key=through) :][:1] for part in parts)
+    return float(min(np.concatenate([*reached]), default=max(part.values[-1] for part in parts)))
 
 
 def _select(first: Floats, second: Floats, rank: int) -> float:

@@ -103,6 +103,8 @@ class MeanMoments:
     """Σeᵢnᵢ."""
     largest: float
     """The largest eᵢ²."""
+    only: float | None = None
+    """The value of every event that is not 0, as in an error rate: 0 if all are, and None if they vary."""
 
 
 @dataclass(frozen=True)
@@ -202,8 +204,8 @@ class Reducer(Protocol):
     def window(self, bounds: Pair[tuple[float, float]]) -> Pair[ValueWindow]:
         """Fetch each arm's events between its (low, high), both included. Either may be infinite."""
 
-    def thinned(self, limit: int) -> "Reducer":
-        """Return a reducer in which no user has more than `limit` events.
+    def thinned(self, limit: int | None, past_limit: int | None = None) -> "Reducer":
+        """Return a reducer in which no user has more than `limit` events, or `past_limit` in history.
 
         A user with n > limit events keeps evenly spaced ones: ranked from 1 by value, the j-th stays if
         (2·j·limit + n) // (2n) > (2·(j − 1)·limit + n) // (2n).
@@ -240,9 +242,55 @@ class Covariates(Protocol):
 class WithHistory(Protocol):
     """A reducer that can also reduce variance. Implementing this is optional."""
 
+    def past_activity(self) -> Pair[Activity] | None:
+        """Do as `activity` does for the events before entry, or give None if an arm has none."""
+
     def covariates(self, levels: Numbers) -> Covariates | None:
         """Describe each user by their history, or give None if an arm has none.
 
         There is one covariate for each level: the user's residual sᵢ − F·nᵢ among the events before
         entry, at those events' pooled quantile, times the user's time since entry, less the mean of that.
         """
+
+
+class Score(NamedTuple):
+    """A number for each event: how far it counts as at or below its arm's threshold, or else its value."""
+
+    thresholds: Pair[float] | None = None
+    step: float = 0.0
+
+
+MAX_CELLS = 200
+
+
+@dataclass(frozen=True)
+class CellTable:
+    """Events by the values of some dimensions, with a row for each arm and a column for each cell.
+
+    `labels` has the `MAX_CELLS` cells with most events, largest first. One more column holds all the others.
+    """
+
+    dimensions: tuple[str, ...]
+    labels: Sequence[tuple[str, ...]]
+    events: Ints
+    totals: Floats
+    """The sums of a `Score`."""
+
+
+@runtime_checkable
+class WithDimensions(Protocol):
+    """A reducer that can compare like for like. Implementing this is optional."""
+
+    @property
+    def dimensions(self) -> Sequence[str]:
+        """Those that the events may differ in."""
+
+    def cells(self, dimensions: Sequence[str], score: Score) -> CellTable: ...
+
+    def cell_moments(
+        self, table: CellTable, score: Score, slopes: Floats, offsets: Floats
+    ) -> Pair[MeanMoments]:
+        """Do as `mean_moments` does for slope·score − offset, each given by arm and cell."""
+
+    def reweighted(self, table: CellTable, weights: Floats) -> Pair[tuple[Floats, Floats]]:
+        """Give each arm's values in rising order, with the weight at each, from weights by arm and cell."""

@@ -102,7 +102,7 @@ def _encode_objects(ids: list[Any]) -> Encoded:
     except TypeError as error:
         raise InputError(f"User ids must be single values such as text or integers ({error}).") from error
     # Ids are text, so 7 and "7" are one user.
-    texts = _encode_text([_text(label) for label in numbers])
+    texts = _encode_text([as_text(label) for label in numbers])
     return Encoded(texts.codes[codes], texts.labels)
 
 
@@ -124,7 +124,8 @@ def _encode_text(ids: list[str]) -> Encoded:
     return Encoded(codes, np.fromiter(compress(ids, chosen.tobytes()), object, len(rows)))
 
 
-def _text(label: Any) -> str:
+def as_text(label: Any) -> str:
+    """Give an id or a label as text, which is empty for a missing one."""
     if label is None or type(label).__name__ in ("NAType", "NaTType") or label != label:
         return ""
     if isinstance(label, bytes):
@@ -132,3 +133,14 @@ def _text(label: Any) -> str:
     if isinstance(label, Real) and label % 1 == 0:
         return str(int(label))  # type: ignore[call-overload]
     return str(label)
+
+
+def compact(keys: NDArray[Any]) -> tuple[Codes, int]:
+    """Close the gaps between dense integer keys, keeping their order. Give the codes and their number."""
+    if not len(keys):
+        return keys.astype(np.int32), 0
+    keys = keys - keys.min()
+    present = np.zeros(keys.max() + 1, bool)
+    present[keys] = True
+    numbers = np.cumsum(present, dtype=np.int32) - np.int32(1)
+    return numbers.take(keys), int(numbers[-1]) + 1

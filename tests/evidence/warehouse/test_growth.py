@@ -78,7 +78,9 @@ def state_seen(analysis, states, **options):
     [result] = analysis.results
     number = [len(state) for state in states].index(result.control.events + result.treatment.events)
     arms = [states[number].filter(side) for side in (~treated(), treated())]
-    expected = compare(*(Sample(arm["user_id"], arm["value"]) for arm in arms), "p90", **options).to_dict()
+    expected = compare(
+        *(Sample(arm["user_id"], arm["value"]) for arm in arms), "p90", horizon="anytime", **options
+    ).to_dict()
     for part in ("control", "treatment", "difference", "relative", "p_value"):
         assert_close(result.to_dict()[part], expected[part], part)
     assert analysis.health.metrics["load"].events["treatment"] == result.treatment.events

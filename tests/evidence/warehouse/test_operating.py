@@ -16,7 +16,7 @@ from quantab_platform.analysis.context import open_evidence
 from quantab_platform.cli.main import app
 from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import InputError, StoreUnavailableError, UnsupportedError
-from quantab_platform.evidence.warehouse import connection, evidence
+from quantab_platform.evidence.warehouse import connection
 from quantab_platform.evidence.warehouse.dialects import DIALECTS
 from quantab_platform.stats.scenario import Scenario
 from tests.evidence.warehouse.twins import KEY, NOW, frames, register
@@ -73,7 +73,7 @@ def test_the_commands_and_the_monitor(lake, tmp_path, sqlite_url, monkeypatch):
 
 def test_aa_takes_whole_users_and_records_their_share(twins, monkeypatch):
     events = fill(twins, Scenario(users=3000))
-    monkeypatch.setattr(evidence, "SAMPLE_EVENTS", 4000)
+    monkeypatch.setattr("quantab_platform.evidence.warehouse.events.SAMPLE_EVENTS", 4000)
     experiment = twins.remote.experiments.get(KEY)
     with (
         twins.remote.store.read() as store,

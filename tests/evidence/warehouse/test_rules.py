@@ -161,7 +161,12 @@ def test_column_types_and_zones_change_nothing(twins, monkeypatch):
     )
     zoned = lake.zoned(quoted("timestamp"))
     lake.execute(f"CREATE VIEW zoned AS SELECT user_id, experiment, variant, {zoned} AS seen FROM exposures")
-    register(twins.remote, lake.url, {"table": "typed_events"}, {"table": "zoned", "timestamp": "Seen"})
+    register(
+        twins.remote,
+        lake.url,
+        {"table": "typed_events", "dimensions": {}},
+        {"table": "zoned", "timestamp": "Seen"},
+    )
     twins.create(MEASURES, start=START + timedelta(days=1), end=START + timedelta(days=5))
     monkeypatch.setenv("PGTZ", "Pacific/Auckland")
     monkeypatch.setenv("TZ", "Pacific/Auckland")

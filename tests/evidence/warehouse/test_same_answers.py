@@ -27,7 +27,8 @@ def test_default_methods_need_few_statements_and_a_small_part_of_the_events(twin
 
     assert [result.status for result in analysis.results] == ["ok"] * 4
     assert analysis.results[0].significant
-    assert analysis.source["statements"] <= 7
+    # Three of them test the mix of the one dimension, for p50, p90 and the mean.
+    assert analysis.source["statements"] <= 11
     assert analysis.source["rows_returned"] < len(events) / 2
 
 

@@ -120,15 +120,15 @@ def test_a_failed_aa_check_alerts_with_its_job_and_blocks_safe(platform, monkeyp
     add_events(
         platform.store, "test", np.repeat(users, 8), np.repeat(speeds, 8) + np.arange(1600) / 1e3, clock.now
     )
-    check_sample = check.check_sample
+    real_check = check.check
 
     def blind_to_users(sample, *arguments, **options):
         """A broken method under the default's name."""
-        found = check_sample(sample, *arguments, **{**options, "method": "naive"})
+        found = real_check(sample, *arguments, **{**options, "method": "naive"})
         return replace(found, method=replace(found.method, name="cluster-score"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(check, "check_sample", blind_to_users)
+        patch.setattr(check, "check", blind_to_users)
         (alert,) = watched.tick().alerts
     assert (alert.kind, alert.details["check"]["status"]) == ("aa-failed", "fail")
     watched.tick()

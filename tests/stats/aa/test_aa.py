@@ -61,8 +61,10 @@ def assert_same_as_compare(sample, statistic, method, settings, splits=25):
         arms = half(sample, ~treated), half(sample, treated)
         result = compare(*arms, statistic, method=method, seed=2 + split, **settings)
         assert p_values[split] == pytest.approx(result.p_value or np.nan, rel=1e-7, nan_ok=True)
-        if statistic.startswith("p") and (
-            expected := compare(*arms, statistic, method="naive", **settings).p_value
+        if (
+            statistic.startswith("p")
+            and not result.note("activity-capped")
+            and (expected := compare(*arms, statistic, method="naive", **settings).p_value)
         ):
             assert naive[split] == pytest.approx(expected, rel=1e-6)
     return p_values

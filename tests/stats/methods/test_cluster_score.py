@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from quantab_platform.stats import rounding
 from quantab_platform.stats.compare import compare, compare_reduced
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.arrays import ArrayReducer
@@ -36,9 +37,10 @@ def ends(interval):
 
 @pytest.mark.parametrize("level", [0.5, 0.9])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_the_plain_implementation(case, level):
+def test_matches_the_plain_implementation(case, level, monkeypatch):
+    monkeypatch.setattr(rounding, "_WIDEST_STEPS", 0)
     samples, step = CASES[case].draw(3), CASES[case].step
-    result = compare(*samples, f"p{level * 100:g}")
+    result = compare(*samples, f"p{level * 100:g}", max_events_per_user="off")
     assert result.method.parameters.get("step", 0) == step
     # Without a step the two may split one event differently, which moves z by one event's worth.
     one_event = 1e-6 if step else (min(map(len, samples)) * level * (1 - level)) ** -0.5
@@ -184,7 +186,9 @@ def test_a_dominant_user_is_noted():
     control, treatment = Scenario(users=2000).draw(1)
     bot = Sample(np.r_[treatment.users, [-1] * 900], np.r_[treatment.values, np.linspace(200, 300, 900)])
     assert compare(control, treatment, "p50").notes == ()
-    assert [note.code for note in compare(control, bot, "p50").notes] == ["dominant-user"]
+    assert [note.code for note in compare(control, bot, "p50", max_events_per_user="off").notes] == [
+        "dominant-user"
+    ]
 
 
 def test_a_one_sided_test_halves_the_p_value_and_gives_one_sided_bounds():

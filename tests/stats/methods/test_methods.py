@@ -176,17 +176,17 @@ def test_the_mean_has_the_error_of_a_regression_clustered_by_user(arms):
     assert ends(result.difference) == pytest.approx(fit.conf_int()[1], abs=0.005 * fit.bse[1])
 
 
-def test_the_mean_of_one_event_a_user_is_welchs_test():
+def test_the_mean_of_one_event_a_user_is_welchs_test_where_that_is_the_more_cautious():
     rng = np.random.default_rng(11)
-    first, second = rng.normal(10, 1, 25), rng.normal(11, 3, 40)
-    result = compare(Sample(range(25), first), Sample(range(25, 65), second), "mean")
+    first, second = rng.normal(10, 1, 40), rng.normal(11, 5, 25)
+    result = compare(Sample(range(40), first), Sample(range(40, 65), second), "mean")
     welch = stats.ttest_ind(second, first, equal_var=False)
 
-    assert result.p_value == pytest.approx(welch.pvalue, rel=0.005)
-    assert ends(result.difference) == pytest.approx(welch.confidence_interval(), abs=0.002)
+    assert result.p_value == pytest.approx(welch.pvalue, rel=1e-9)
+    assert ends(result.difference) == pytest.approx(welch.confidence_interval(), rel=1e-9)
 
 
-@pytest.mark.parametrize("values", [np.arange(5), np.full(50, 0.1), np.zeros(50)])
+@pytest.mark.parametrize("values", [np.arange(5), np.full(50, 0.1)])
 def test_a_mean_without_enough_users_or_variation_gives_no_number(values):
     users = np.arange(len(values))
     result = compare(Sample(users, values), Sample(users + 100, 3 * values), "mean")

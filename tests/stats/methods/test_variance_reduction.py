@@ -64,8 +64,10 @@ def test_the_unadjusted_difference_is_kept_and_the_arms_are_untouched():
 def test_six_events_of_history_halve_the_variance_and_intervals_still_cover(level, step):
     scenario, rng, runs = replace(PERSISTENT, step=step), np.random.default_rng(2), 150
     results = [compare(*scenario.draw(rng), f"p{level * 100:g}") for _ in range(runs)]
-    assert np.mean([r.method.parameters["variance_reduction"] for r in results]) > 0.5
-    widths = np.mean([[i.high - i.low for i in (r.difference, r.unadjusted)] for r in results], axis=0)
+    adjusted = [r for r in results if not r.note("history-unbalanced")]
+    assert runs - len(adjusted) <= stats.binom.isf(0.0001, runs, 0.005)
+    assert np.mean([r.method.parameters["variance_reduction"] for r in adjusted]) > 0.5
+    widths = np.mean([[i.high - i.low for i in (r.difference, r.unadjusted)] for r in adjusted], axis=0)
     assert (widths[0] / widths[1]) ** 2 < 0.5
     misses = sum(not r.difference.contains(scenario.difference(level)) for r in results)
     assert misses <= stats.binom.isf(0.001, runs, 0.05)

@@ -11,7 +11,6 @@ from quantab_platform.stats.methods import resampling as percentile
 from quantab_platform.stats.methods.bootstrap import poisson
 from quantab_platform.stats.methods.bootstrap.permutation import Deck
 from quantab_platform.stats.methods.bootstrap.poisson import Pool
-from quantab_platform.stats.methods.cluster_score.method import narrow_notes
 from quantab_platform.stats.methods.delta import share_errors
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.arm_columns import for_both
@@ -58,8 +57,7 @@ def bootstrap(reducer: Reducer, statistic: Statistic, options: Options) -> Infer
         p_value = deck(reducer, level, ties.step).p_value(draws.resamples, options.alternative, rng)
         found = percentile.inference(centres, (first, second), p_value, options)
         parameters |= {"interval": "percentile", "widened_by": factors, "test": "studentised-permutation"}
-    notes = (*draws.notes, *narrow_notes(found.difference, ties.step))
-    return replace(found, parameters=parameters, notes=notes)
+    return replace(found, parameters=parameters, notes=draws.notes)
 
 
 def resampled_quantiles(

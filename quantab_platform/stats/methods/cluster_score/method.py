@@ -7,18 +7,23 @@ from quantab_platform.stats import sequential
 from quantab_platform.stats.methods.cluster_score.inversion import Adjustment, Search, Trace
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
-from quantab_platform.stats.reduce.protocol import Activity, Pair, Reducer, WithHistory
-from quantab_platform.stats.results import Inference, Insufficient, Interval, Note
+from quantab_platform.stats.reduce.protocol import Activity, CovariateSums, Pair, Reducer, WithHistory
+from quantab_platform.stats.results import Inference, Insufficient, Note
 from quantab_platform.stats.ties import screen
 
 DOMINANT_SHARE = 0.25
 """One user's share of the variance beyond which they can blind a test."""
-_NARROW = 0.1
+_BALANCE_ALPHA = 0.005
 _FEWEST_USERS_TO_ADJUST = 200
 _LEAST_GAIN = 0.01
 _CONVINCING_GAIN = 0.5
 # History is read at the level compared and at these multiples of its odds.
 _HISTORY_ODDS = (0.25, 1.0, 4.0)
+_UNBALANCED = Note(
+    "history-unbalanced",
+    "The arms already differed before their exposures, so history may hold the treatment and was not used. "
+    "Look for exposures that are logged late, times in the wrong zone, or a flag that ran before this key.",
+)
 
 
 def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> Inference | Insufficient:
@@ -29,14 +34,18 @@ def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> I
     found, trace = _infer(reducer, level, ties.step, options, None)
     notes = _dominance_notes(trace)
     parameters = ties.parameters
-    if plan := plan_adjustment(reducer, level, ties.step, options):
+    plan = plan_adjustment(reducer, level, ties.step, options)
+    events = sum(arm.events for arm in reducer.activity())
+    if plan and not is_balanced(plan[0].covariates.sums, options, events):
+        notes += (_UNBALANCED,)
+    elif plan:
         adjustment, gain = plan
         adjusted, trace = _infer(reducer, level, ties.step, options, adjustment)
         # An imbalance larger than the events beyond the quantile leaves nothing to estimate.
         if trace.probes[0].gap <= 0 < trace.probes[-1].gap:
             found = replace(adjusted, unadjusted=found.difference)
             parameters |= {"variance_reduction": gain, "history_levels": _history_levels(level)}
-    return replace(found, parameters=parameters, notes=(*notes, *narrow_notes(found.difference, ties.step)))
+    return replace(found, parameters=parameters, notes=notes)
 
 
 def plan_adjustment(
@@ -61,15 +70,12 @@ def plan_adjustment(
     return Adjustment(covariates, left_out / after), 1 - left_out / before
 
 
-def narrow_notes(difference: Interval, step: float) -> tuple[Note, ...]:
-    """Warn where the bias of interpolating within a rounding step can outweigh the sampling error."""
-    if difference.high - difference.low >= _NARROW * step:
-        return ()
-    message = (
-        f"The interval is far narrower than the data's step of {step:g}. It compares quantiles interpolated "
-        "within a step, and the unrounded difference may lie outside it. Record finer values to know more."
-    )
-    return (Note("narrow-interval", message),)
+def is_balanced(sums: Pair[CovariateSums], options: Options, events: int) -> bool:
+    """Say whether history differs between the arms by no more than random assignment explains."""
+    users = sums[0].users + sums[1].users
+    variance = float((sums[0].gram + sums[1].gram).sum()) * sums[0].users * sums[1].users / users**2
+    test = replace(options, alpha=_BALANCE_ALPHA, alternative="two-sided")
+    return float(sums[1].total.sum()) ** 2 <= sequential.critical_value(test, events) ** 2 * variance
 
 
 def _infer(
