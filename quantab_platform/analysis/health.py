@@ -55,6 +55,7 @@ def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Seq
         multiple_exposures=exposed.multiple,
         unknown_variants=dict(exposed.unknown),
         exposures_missing_id=exposed.missing_id,
+        exposures_dropped=dict(exposed.dropped),
         exposures_after_stop=exposed.after_stop,
         newest_exposure=_time(exposed.newest_us),
         newest_exposure_after_stop=_time(exposed.newest_after_stop_us),
@@ -228,6 +229,12 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
             "missing-id",
             f"{health.exposures_missing_id:,} exposures have no {experiment.id_column}, "
             "which this experiment randomizes, and are left out.",
+        )
+    if health.exposures_dropped:
+        yield Note(
+            "unusable-exposures",
+            f"Some of the source's exposures are left out ({_listed(health.exposures_dropped)}). "
+            "Each needs a variant, and a time from 1980 until a day from now.",
         )
     if health.newest_exposure is None:
         yield Note(

@@ -54,6 +54,7 @@ class Health(Document):
     multiple_exposures: int
     unknown_variants: Mapping[str, int]
     exposures_missing_id: int
+    exposures_dropped: Mapping[str, int] = field(default_factory=dict)
     exposures_after_stop: int
     newest_exposure: datetime | None
     newest_exposure_after_stop: datetime | None

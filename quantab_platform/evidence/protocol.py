@@ -37,6 +37,7 @@ class Exposed:
         multiple: Users exposed to more than one variant, declared or not.
         unknown: Users exposed to each undeclared variant, for the commonest of those.
         missing_id: Exposures in the window that lack the id which the experiment randomizes.
+        dropped: Exposures with a missing_variant or an unusable_time, which only a warehouse can hold.
         first_us, newest_us: The first and last exposure in the window that has that id.
         opened_us: When users began to enter in numbers, which a few misdated ones cannot move.
         after_stop, newest_after_stop_us: Exposures to anything but control, from the experiment's stop on.
@@ -47,6 +48,7 @@ class Exposed:
     multiple: int = 0
     unknown: Mapping[str, int] = field(default_factory=dict)
     missing_id: int = 0
+    dropped: Mapping[str, int] = field(default_factory=dict)
     first_us: int | None = None
     newest_us: int | None = None
     opened_us: int | None = None

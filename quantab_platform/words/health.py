@@ -11,6 +11,8 @@ from quantab_platform.words.numbers import counted, p_statement, percent
 METHOD = "sequential tests on users, which fail below p = 0.001"
 _DROP_REASONS = {
     "outside_window": "outside the window",
+    "unusable_time": "without a usable time",
+    "missing_variant": "without a variant",
     "missing_id": "without the experiment's id",
     "not_exposed": "from users who were not exposed",
     "excluded_user": "from users who were left out",
@@ -60,6 +62,7 @@ def left_out(health: Health, results: Iterable[Result]) -> list[str]:
             for variant, users in health.unknown_variants.items()
         ),
         (health.exposures_missing_id, "exposure", "without the experiment's id"),
+        *((count, "exposure", _DROP_REASONS[reason]) for reason, count in health.exposures_dropped.items()),
         (health.exposures_after_stop, "exposure", "after the stop"),
     ]
     lines = [f"{counted(count, noun)} {what}" for count, noun, what in tallies if count]

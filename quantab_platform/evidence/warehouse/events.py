@@ -23,6 +23,7 @@ from quantab_platform.evidence.warehouse.reading import Reading, settle
 from quantab_platform.evidence.warehouse.reducer import SqlReducer
 from quantab_platform.evidence.warehouse.rules import Fate, Rules, Selection
 from quantab_platform.evidence.warehouse.session import Session
+from quantab_platform.evidence.warehouse.sketch import Sketch, read_sketch
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory
 from quantab_platform.stats.reduce.protocol import Reducer
 from quantab_platform.stats.sample import Sample
@@ -63,7 +64,8 @@ class SourceEvents:
             users={name: arm.activity.users for name, arm in arms.items()},
             events={name: arm.activity.events for name, arm in arms.items()},
             capped={name: reading.sketch.capped[arm] for arm, name in enumerate(arms)},
-            dropped=dict(sorted(reading.sketch.dropped.items())),
+            # A later sketch, of a table that has grown, leaves the undated events out.
+            dropped=dict(sorted((reading.sketch.dropped | self._sketch.dropped).items())),
             presence=self.presence,
         )
 
@@ -96,7 +98,15 @@ class SourceEvents:
 
     @cached_property
     def _session(self) -> Session:
-        return Session(Reading(self.warehouse, self.rows, list(self.exposed.users.values())))
+        return Session(
+            Reading(self.warehouse, self.rows, list(self.exposed.users.values()), sketch=self._sketch)
+        )
+
+    @cached_property
+    def _sketch(self) -> Sketch:
+        """Only this scan looks outside the window, for undated events, and only for the whole metric."""
+        wider = replace(self, selection=self.selection._replace(undated=self.whole is None))
+        return read_sketch(self.warehouse, wider.rows(True), sum(self.exposed.users.values()))
 
     @cached_property
     def presence(self) -> dict[str, Presence]:

@@ -63,9 +63,18 @@ def _outline(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, bool]:
         "newest_after_stop_us": only(sa.func.max(row.time_us), late),
     }
     unknown = count_if(sa.and_(counts, row.variant.not_in(experiment.variant_names)))
-    [(unknown_rows, *found)] = warehouse.fetch(sa.select(unknown, *figures.values()))
+    unusable = (
+        sa.func.count() - sa.func.count(row.time_us),
+        count_if(row.variant.is_(None) | (row.variant == "")),
+    )
+    [(unknown_rows, skipped, nameless, *found)] = warehouse.fetch(
+        sa.select(unknown, *unusable, *figures.values())
+    )
+    dropped = +Counter(missing_variant=nameless, unusable_time=skipped - nameless)
     nobody = dict.fromkeys(experiment.variant_names, 0)
-    return Exposed(users=nobody, **dict(zip(figures, found, strict=True))), unknown_rows > 0
+    return Exposed(
+        users=nobody, dropped=dict(dropped), **dict(zip(figures, found, strict=True))
+    ), unknown_rows > 0
 
 
 def _unknown(warehouse: Warehouse, rules: Rules, until_us: int) -> dict[str, int]:

@@ -38,6 +38,7 @@ class Fate(IntEnum):
     EXCLUDED_USER = 5
     BEFORE_EXPOSURE = 6
     PAUSED = 7
+    UNUSABLE_TIME = 8
 
     @property
     def reason(self) -> str:
@@ -45,16 +46,20 @@ class Fate(IntEnum):
 
 
 class Selection(NamedTuple):
-    """A metric's events in one `segment`, from `start_us` and before `end_us`."""
+    """A metric's events in one `segment`, from `start_us` and before `end_us`.
+
+    `undated` adds those without a usable time, for the one statement that counts them.
+    """
 
     metric: Metric
     segment: Mapping[str, str] = MappingProxyType({})
     start_us: int = -NEVER
     end_us: int = NEVER
+    undated: bool = False
 
 
 class Rules:
-    """One window of one experiment. Rows dated before 1980, or over a day ahead of `now`, are never read."""
+    """One window of one experiment. A usable time is from 1980 until a day ahead of `now`."""
 
     def __init__(self, warehouse: Warehouse, experiment: Experiment, window: Window, now: datetime) -> None:
         self.experiment = experiment
@@ -79,8 +84,16 @@ class Rules:
         return f"dimension_{self.dimensions.index(dimension)}"
 
     def exposures(self, until_us: int | None = None) -> sa.Subquery:
-        """The experiment's exposures: `unit`, `variant`, `time_us`, and whether they are `in_window`."""
-        table, time_us = self._exposures, self._exposures.time_us
+        """The experiment's exposures: `unit`, `variant`, `time_us`, and whether they are `in_window`.
+
+        Without `until_us` they include those that cannot be used, whose `time_us` is null.
+        """
+        table = self._exposures
+        has_variant = table.text("variant") != ""
+        usable = sa.and_(
+            has_variant, table.during(EARLIEST_US, self._latest_us if until_us is None else until_us + 1)
+        )
+        time_us = sa.case((usable, table.time_us)) if until_us is None else table.time_us
         in_window = sa.and_(time_us >= self.span.start, time_us < self.span.end, ~self._paused(time_us))
         return (
             sa.select(
@@ -89,11 +102,7 @@ class Rules:
                 time_us.label("time_us"),
                 in_window.label("in_window"),
             )
-            .where(
-                table.text("experiment") == self.experiment.key,
-                table.text("variant") != "",
-                table.during(EARLIEST_US, self._latest_us if until_us is None else until_us + 1),
-            )
+            .where(table.text("experiment") == self.experiment.key, sa.true() if until_us is None else usable)
             .subquery()
         )
 
@@ -132,6 +141,7 @@ class Rules:
         )
         fates = [
             (event.time_us.is_(None), None),
+            *([(event.time_us < EARLIEST_US, Fate.UNUSABLE_TIME)] if selection.undated else []),
             (event.value.is_(None), Fate.UNREADABLE),
             (event.unit.is_(None), Fate.MISSING_ID),
             (user.arm.is_(None), Fate.NOT_EXPOSED),
@@ -170,29 +180,33 @@ class Rules:
             table.dimension(name, self._dimensions) == text
             for name, text in [*metric.where.items(), *selection.segment.items()]
         ]
-        wanted = sa.and_(
-            table.during(max(since_us, EARLIEST_US), min(self.span.end, selection.end_us, self._latest_us)),
-            *matches,
-        )
+        undated: Expression = sa.false()
+        time_us = table.time_us
+        if selection.undated:
+            # With no value, such a row revises nothing. Its time may be infinite, and so is never converted.
+            undated = table.outside(EARLIEST_US, self._latest_us)
+            value, time_us = sa.case((~undated, value)), sa.case((~undated, time_us), else_=0)
+        end_us = min(self.span.end, selection.end_us, self._latest_us)
+        wanted = sa.and_(sa.or_(table.during(max(since_us, EARLIEST_US), end_us), undated), *matches)
         columns = [
             self._unit(table).label("unit"),
             value.label("value"),
-            table.time_us.label("time_us"),
+            time_us.label("time_us"),
             *(table.dimension(name, self._dimensions).label(self.column(name)) for name in self.dimensions),
         ]
         query = sa.select(*columns).where(table.text("metric") == metric.stream)
         if not table.has("event_id"):
             return query.where(wanted).subquery()
         # A revision can move an event past the end or into another segment, so those filters come second.
-        stands = sa.or_(table.key("event_id").is_(None), value.is_(None), self._revision(value) == 1)
+        stands = sa.or_(table.key("event_id").is_(None), value.is_(None), self._revision(value, time_us) == 1)
         rows = (
             query.add_columns(sa.and_(stands, wanted).label("wanted"))
-            .where(table.during(max(since_us, EARLIEST_US), self._latest_us))
+            .where(sa.or_(table.during(max(since_us, EARLIEST_US), self._latest_us), undated))
             .subquery()
         )
         return sa.select(*(rows.c[column.name] for column in columns)).where(rows.c.wanted).subquery()
 
-    def _revision(self, value: Expression) -> Expression:
+    def _revision(self, value: Expression, time_us: Expression) -> Expression:
         """1 for an event's latest readable row. Tables keep no order of arrival, so the value breaks ties."""
         table = self._events
         owner = table.key("user_id")
@@ -200,7 +214,7 @@ class Rules:
             owner = sa.func.coalesce(owner, table.key("anonymous_id"))
         return sa.func.row_number().over(
             partition_by=[owner, table.key("event_id")],
-            order_by=[value.is_(None), table.time_us.desc(), value.desc()],
+            order_by=[value.is_(None), time_us.desc(), value.desc()],
         )
 
     def _unit(self, table: SourceTable) -> Expression:

@@ -66,6 +66,12 @@ class SourceTable:
         """Compares the bare column with its own type, so that indexes and partitions can be used."""
         return sa.and_(self._time >= self._moment(start_us), self._time < self._moment(end_us))
 
+    def outside(self, start_us: int, end_us: int) -> Expression:
+        """The rows that `during` leaves out, with those that have no time."""
+        return sa.or_(
+            self._time.is_(None), self._time < self._moment(start_us), self._time >= self._moment(end_us)
+        )
+
     def _moment(self, time_us: int) -> datetime:
         moment = from_us(min(max(time_us, 0), _LAST_US))
         return moment if self._kinds[self._time.name] == "zoned time" else moment.replace(tzinfo=None)

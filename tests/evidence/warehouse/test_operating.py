@@ -234,6 +234,26 @@ class TestOnPostgres:
             register(twins.remote, url)
             assert [twins.remote.analyze(KEY).results for _ in range(2)] == [direct] * 2
 
+    def test_infinite_times_are_counted_without_reading_old_partitions(self, twins):
+        fill(twins, Scenario(users=50))
+        twins.lake.execute(
+            "CREATE TABLE parted (LIKE events) PARTITION BY RANGE (timestamp);"
+            "CREATE TABLE old PARTITION OF parted FOR VALUES FROM ('2000-01-01') TO ('2020-01-01');"
+            "CREATE TABLE rest PARTITION OF parted DEFAULT;"
+            "INSERT INTO parted SELECT * FROM events;"
+            "INSERT INTO parted VALUES ('u1', 'load', 1, 'infinity'), ('u1', 'load', 1, '-infinity');"
+            f"INSERT INTO exposures VALUES ('u1', '{KEY}', 'control', 'infinity')"
+        )
+        register(twins.remote, twins.lake.url, {"table": "parted"})
+
+        with twins.lake.engine.connect() as other:
+            # A statement that was to read it would wait for this lock, and fail.
+            other.exec_driver_sql("LOCK TABLE old")
+            health = twins.remote.analyze(KEY).health
+
+        assert health.metrics["load"].dropped["unusable_time"] == 2
+        assert health.exposures_dropped == {"unusable_time": 1}
+
     def test_a_connection_lost_midway_fails_the_job_until_the_source_is_back(self, twins):
         fill(twins, Scenario(users=50))
         self.filtered_by(twins, "pg_terminate_backend(pg_backend_pid())")

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from quantab_platform.stats.scenario import Scenario
+from quantab_platform.words.health import left_out
 from tests.evidence.warehouse.lakes import quoted
 from tests.evidence.warehouse.twins import DAY_US, HOUR_US, KEY, NOW, frames, register, times
 from tests.support.data import START
@@ -132,10 +133,37 @@ def test_a_row_from_the_future_cannot_make_a_dead_feed_look_fresh(twins):
     twins.load(events, exposures_of(("a", "control", 0), ("b", "treatment", 24 * 30)))
     twins.create(MEASURES)
 
-    health = twins.analyze().health
+    health = twins.remote.analyze(KEY).health
 
     assert "stale" in health.codes
     assert health.exposed_users == {"control": 1, "treatment": 0}
+
+
+@pytest.mark.parametrize("columns", [{}, {"event_id": "event_id"}], ids=["plain", "revised"])
+def test_rows_without_a_usable_time_are_counted_and_change_nothing(twins, columns):
+    twins.load(
+        events_of(("a", 1, "e", "mobile", 1), ("b", 2, "e", "mobile", 1)),
+        exposures_of(("a", "control", 0), ("b", "treatment", 0)),
+        events=columns,
+    )
+    twins.create(["load:mean"])
+    clean = twins.remote.analyze(KEY)
+    for name, rows in [
+        ("events", events_of(*[("a", 900, "e", "mobile", hours) for hours in (1, -450_000, 24 * 30)])),
+        ("exposures", exposures_of(*[("a", "treatment", hours) for hours in (1, -450_000, 24 * 30)])),
+    ]:
+        undated = rows.with_columns(timestamp=rows["timestamp"].scatter(0, None))
+        twins.lake.append(name, undated)
+        twins.lake.append(name, undated.with_columns(pl.col("^(metric|experiment)$") + "-other"))
+    twins.lake.append("exposures", exposures_of(("c", None, 0), ("c", "", 0)))
+
+    found = twins.remote.analyze(KEY)
+
+    assert found.health.metrics["load"].dropped == {"unusable_time": 3}
+    assert found.health.exposures_dropped == {"missing_variant": 2, "unusable_time": 3}
+    assert found.health.codes - clean.health.codes == {"unusable-exposures"}
+    assert "3 exposures without a usable time" in left_out(found.health, found.results)
+    assert (found.results, found.source["statements"]) == (clean.results, clean.source["statements"])
 
 
 def test_no_exposures(twins):

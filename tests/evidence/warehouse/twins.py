@@ -103,7 +103,7 @@ def assert_same_analysis(remote, local):
 
 
 def comparable(analysis):
-    """All but the provenance, and the two reasons for dropping that only one side can count."""
+    """All but the provenance, and the reasons for dropping that only one side can count."""
     found = {
         name: part for name, part in analysis.to_dict().items() if name not in ("source", "commit", "id")
     }
@@ -111,7 +111,7 @@ def comparable(analysis):
         metric["dropped"] = {
             reason: count
             for reason, count in metric["dropped"].items()
-            if reason not in ("outside_window", "unreadable")
+            if reason not in ("outside_window", "unreadable", "unusable_time")
         }
     return found
 
