@@ -29,6 +29,7 @@ from quantab_platform.stats import registry
 from quantab_platform.stats.compare import compare_reduced
 from quantab_platform.stats.multiplicity import correct
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.reduce import cells
 from quantab_platform.stats.reduce.arrays import ArrayReducer
 from quantab_platform.stats.results import Note, Result
 from quantab_platform.stats.sample import Sample
@@ -55,7 +56,7 @@ class Samples:
 
 
 def read_samples(path: str | Path, options: ReadOptions) -> Samples:
-    """Read `user_id`, `variant` and `value`. The options' metric and experiment pick rows."""
+    """Read `user_id`, `variant`, `value` and default dimensions. The metric and experiment pick rows."""
     with open_workspace(display_name(path)) as space:
         file = OpenFile.open(space, path, Wanted(options, FIELDS["events"], DEFAULT_DIMENSIONS))
         header = file.table.header
@@ -77,7 +78,9 @@ def read_samples(path: str | Path, options: ReadOptions) -> Samples:
         units = file.units(layout)
         scale = scale_sql(file.source.name, units, lambda metric: units[0].unit)
         notes += [f"Values are in {commonest.unit}." for commonest in units[:1]]
-        return _collect(file.stage([*ids, "variant", "value"], scale=scale), metric, notes)
+        dimensions = [name for name in DEFAULT_DIMENSIONS if name in layout]
+        staged = file.stage([*ids, "variant", "value", *dimensions], scale=scale)
+        return _collect(staged, dimensions, metric, notes)
 
 
 def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) -> str | None:
@@ -113,10 +116,8 @@ def _require_nothing_to_pick(file: OpenFile, layout: Layout, field: str) -> None
     """An option that picks no rows is a mere title, which is safe only if no column could tell them apart."""
     header = file.table.header
     unread = header.ignored(layout)
-    names_the_values = plain(header.names[layout.fields.get("value", [0])[0]]) == plain(
-        layout.constants[field]
-    )
-    if unread and not names_the_values:
+    of_values = [plain(header.names[at]) for at in layout.fields.get("value", ())]
+    if unread and plain(layout.constants[field]) not in of_values:
         raise InputError(
             f"{file.source.name} has no column for {field}, so --{field} would pick no rows. If one of "
             f"{listed(unread)} holds it, add --column {field}=NAME. "
@@ -154,9 +155,12 @@ def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
     return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
 
 
-def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
+def _collect(staged: Staged, dimensions: Sequence[str], metric: str | None, notes: list[str]) -> Samples:
     user_codes: dict[str, int] = defaultdict(count().__next__)
     variant_codes: dict[str, int] = defaultdict(count().__next__)
+    label_codes: dict[str, dict[str | None, int]] = {
+        name: defaultdict(count().__next__) for name in dimensions
+    }
     parts, rejected, rejects = [], 0, list[Reject]()
     for rows in staged:
         checker = RowChecker(rows)
@@ -166,13 +170,18 @@ def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
             "variants": checker.require("variant", checker.column("variant", fields.VARIANT)),
             "values": checker.column("value", fields.VALUE),
         }
+        # Dimensions only explain a result, so an unreadable one is missing and its row still counts.
+        columns |= {name: RowChecker(rows).column(name, fields.dimension_rule(name)) for name in dimensions}
         rejected += len(checker.faults)
         if checker.faults and len(rejects) < LISTED_REJECTS:
             rejects += checker.rejects(user_ids, anonymous_ids)
         kept = select_rows(columns, checker.sound())
         users = np.fromiter(map(user_codes.__getitem__, kept["users"]), np.int64)
         variants = np.fromiter(map(variant_codes.__getitem__, kept["variants"]), np.int32)
-        parts.append((users, variants, np.array(kept["values"], np.float64)))
+        labels = [
+            np.fromiter(map(label_codes[name].__getitem__, kept[name]), np.int32) for name in dimensions
+        ]
+        parts.append((users, variants, np.array(kept["values"], np.float64), *labels))
     if not variant_codes:
         cause = f"line {rejects[0].line:,}: {rejects[0].reason}" if rejects else "there is only a header"
         raise InputError(f"{staged.source} has no row that can be compared ({cause}).")
@@ -181,10 +190,17 @@ def _collect(staged: Staged, metric: str | None, notes: list[str]) -> Samples:
             f"{staged.source} has {len(variant_codes):,} variants, and the limit is {MAX_VARIANTS}. "
             "Name the right column with --variant NAME."
         )
-    users, variants, values = (np.concatenate(column) for column in zip(*parts, strict=True))
+    users, variants, values, *labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     _require_one_variant_each(staged.source, users, variants, list(user_codes), list(variant_codes))
     arms = {name: variants == code for name, code in sorted(variant_codes.items())}
-    by_variant = {name: Sample(users[arm], values[arm]) for name, arm in arms.items()}
+    labelled = {
+        name: cells.Dimension([label or "" for label in label_codes[name]], codes)
+        for name, codes in zip(dimensions, labels, strict=True)
+    }
+    by_variant = {
+        name: Sample(users[arm], values[arm], dimensions=cells.take(labelled, arm))
+        for name, arm in arms.items()
+    }
     return Samples(staged.source, metric, by_variant, rejected, rejects[:LISTED_REJECTS], notes)
 
 

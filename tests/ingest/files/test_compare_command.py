@@ -166,6 +166,22 @@ def test_rows_without_ids_are_users_only_when_that_is_said():
     assert results(FILE, "--row-per-user") == results(FILE)
 
 
+def test_a_changed_mix_of_pages_is_noted_as_the_python_function_notes_it():
+    rng, samples, rows = np.random.default_rng(1), [], []
+    for number, (name, share) in enumerate({"control": 0.2, "b": 0.7}.items()):
+        is_slow = rng.random(len(USERS)) < share
+        users, values = USERS + 1000 * number, np.round(rng.lognormal(7 + is_slow, 0.3), 2)
+        pages = ["/" + "x" * 2000, *np.where(is_slow, "/cart", "/")[1:]]
+        samples.append(Sample(users, values, dimensions={"page": [None, *pages[1:]]}))
+        rows += [f"{u},{name},{v}, {p}?n={v}\n" for u, v, p in zip(users, values, pages, strict=True)]
+
+    (found,) = results("user_id,variant,value,Page\n" + "".join(rows))
+
+    assert "mix-changed" in [note["code"] for note in found["notes"]]
+    expected = compare(*samples, "p90").like_for_like.difference.to_dict()
+    assert found["like_for_like"]["difference"] == pytest.approx(expected)
+
+
 def test_a_row_of_no_metric_is_not_pooled_with_the_others():
     content = "user_id,variant,value,metric\n" + lines("b", "control", end=",lcp") + "1,control,5,\n"
 
