@@ -29,7 +29,7 @@ def samples(frame):
 def standardised(frame, statistic):
     cell = frame.groupby(["page", "device"]).value.transform("size")
     weights = cell / frame.groupby(["page", "device", "arm"]).value.transform("size")
-    return [
+    found = [
         np.average(own.value, weights=weights[own.index])
         if statistic == "mean"
         else np.quantile(
@@ -37,6 +37,7 @@ def standardised(frame, statistic):
         )
         for _, own in frame.groupby("arm")
     ]
+    return np.array(found)
 
 
 @pytest.mark.parametrize("statistic", ["p50", "p90", "mean"])
