@@ -184,7 +184,6 @@ def _put_metrics(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     merged = [Metric(**{**kept[name], **given, "name": name}) for name, given in config.metrics.items()]
     metrics.save(commit, merged, APPLY_NOTE)
     for metric in merged:
-        metrics.check_inherited(connection, metric.name, config.metrics[metric.name])
         yield _change(before[metric.name], metric, rules.metric_notes(connection, metric))
 
 

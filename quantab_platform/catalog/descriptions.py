@@ -76,7 +76,12 @@ def describe(definition: Definition) -> dict[str, str]:
     if isinstance(definition, Experiment):
         fields = _experiment_fields(definition)
     elif isinstance(definition, Metric):
-        fields = {**definition.to_dict(), "name": None, "where": filter_text(definition)}
+        fields = {
+            **definition.to_dict(),
+            "name": None,
+            "better_declared": None,
+            "where": filter_text(definition),
+        }
         fields = {_LABELS.get(name) or name.replace("_", " "): value for name, value in fields.items()}
     else:
         fields = {**definition.to_dict(), "name": None}
@@ -85,6 +90,18 @@ def describe(definition: Definition) -> dict[str, str]:
 
 def filter_text(metric: Metric) -> str:
     return ", ".join(f"{dimension}={value}" for dimension, value in sorted(metric.where.items()))
+
+
+def derivation_text(metric: Metric) -> str | None:
+    parts = {
+        "where": filter_text(metric),
+        "per user:": metric.per_user,
+        "for": metric.window and format_duration(metric.window),
+        "within": ", ".join(metric.within),
+    }
+    return metric.base and " ".join(
+        [metric.base, *(f"{word} {text}" for word, text in parts.items() if text)]
+    )
 
 
 def guardrail_text(guardrail: Guardrail) -> str:

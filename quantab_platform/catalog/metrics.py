@@ -13,6 +13,7 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import check_name, shell_word, suggestion
 from quantab_platform.domain.times import from_us, optional_iso
+from quantab_platform.domain.units import convert
 from quantab_platform.errors import ConflictError, InputError, NotFoundError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
@@ -53,12 +54,13 @@ class Metrics:
         fields = _read(options)
         metric = Metric(name=name, **fields)
         with self._store.write(create=True) as commit:
-            if definitions.find(commit.connection, "metric", name) not in (None, metric):
+            old = definitions.find(commit.connection, "metric", name)
+            if old and replace(old, better_declared=metric.better_declared) != metric:
                 raise ConflictError(
                     f"The metric {name!r} is already registered differently. "
                     f"Change it with `quantab metric set {shell_word(name)}`."
                 )
-            return _save_one(commit, metric, fields, "add", correction=False)
+            return _save_one(commit, metric, "add", correction=False)
 
     def set(self, name: str, *, correct: str | None = None, **options: Any) -> Metric:
         """Change the given options. `correct` is the reason to mend a definition that is in use."""
@@ -67,7 +69,7 @@ class Metrics:
             _require_known(commit.connection, name, or_measured=True)
             old = definitions.find(commit.connection, "metric", name) or Metric(name=name)
             note = rules.note_for("set", correct)
-            return _save_one(commit, replace(old, **fields), fields, note, correction=correct is not None)
+            return _save_one(commit, replace(old, **fields), note, correction=correct is not None)
 
     def get(self, name: str) -> Metric:
         return self.show(name).metric
@@ -97,6 +99,7 @@ def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bo
             definitions.save(commit, metric, note)
     for metric in metrics:
         _check_derivation(connection, metric)
+        _check_unit(connection, metric)
     if correction:
         return
     for experiment in definitions.experiments(connection):
@@ -106,22 +109,8 @@ def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bo
                 rules.check_metric(before[name], definitions.metric(connection, name), experiment)
 
 
-def check_inherited(connection: Connection, name: str, fields: Mapping[str, Any]) -> None:
-    """Refuse a unit or direction that a derived metric would silently take from its base instead."""
-    resolved = definitions.metric(connection, name)
-    for field in ("unit", "better"):
-        if field in fields and fields[field] != getattr(resolved, field):
-            raise InputError(
-                f"{name!r} is derived, so it takes `{field}` from {resolved.stream!r}. Set it there, with "
-                f"`quantab metric set {shell_word(resolved.stream)} --{field} {shell_word(fields[field])}`."
-            )
-
-
-def _save_one(
-    commit: Commit, metric: Metric, fields: Mapping[str, Any], note: str, *, correction: bool
-) -> Metric:
+def _save_one(commit: Commit, metric: Metric, note: str, *, correction: bool) -> Metric:
     save(commit, [metric], note, correction=correction)
-    check_inherited(commit.connection, metric.name, fields)
     for experiment in definitions.experiments(commit.connection):
         rules.check_tolerances(commit.connection, experiment, commit.at)
     return definitions.metric(commit.connection, metric.name)
@@ -143,8 +132,9 @@ def _check_derivation(connection: Connection, metric: Metric) -> None:
     for _ in range(MAX_DERIVATION_DEPTH + 1):
         if link.base is None:
             return
-        for dimension, value in link.where.items():
+        for dimension in (*link.where, *link.within):
             check_dimension(dimension)
+        for dimension, value in link.where.items():
             if filters.setdefault(dimension, value) != value:
                 raise InputError(
                     f"{metric.name!r} could match no event, since {link.name!r} keeps only "
@@ -155,6 +145,18 @@ def _check_derivation(connection: Connection, metric: Metric) -> None:
         f"{metric.name!r} derives from itself, or through more than {MAX_DERIVATION_DEPTH} metrics. "
         "Derive it from a metric that has events of its own."
     )
+
+
+def _check_unit(connection: Connection, metric: Metric) -> None:
+    """Refuse to rename a time or a size, as if that converted the values."""
+    if metric.base and metric.unit and metric.per_user in (None, "sum"):
+        unit = definitions.metric(connection, metric.base).unit
+        if convert(1, unit, metric.unit) not in (None, 1):
+            raise InputError(
+                f"{metric.name!r} has the values of {metric.base!r}, which "
+                f"are in {unit} and are never converted. "
+                "Leave its unit out."
+            )
 
 
 def _require_known(connection: Connection, name: str, *, or_measured: bool = False) -> None:

@@ -127,6 +127,8 @@ def check_metric(old: Metric, new: Metric, experiment: Experiment) -> None:
         "failure value": old.failure_value not in (None, new.failure_value),
         "limit on events per user": old.max_events_per_user != new.max_events_per_user,
         "filter": (old.stream, old.where) != (new.stream, new.where),
+        "derivation": (old.per_user, old.window, old.within, old.event_cap)
+        != (new.per_user, new.window, new.within, new.event_cap),
         "unit": old.unit not in ("", new.unit),
     }
     if what := " and ".join(name for name, differs in changed.items() if differs):
@@ -143,6 +145,11 @@ def check_tolerances(connection: Connection, experiment: Experiment, now: dateti
     metrics = hindsight.metrics_of(connection, experiment, experiment.metric_names, now)
     for guardrail in experiment.guardrails:
         metric = metrics[guardrail.measure.metric]
+        if metric.within and guardrail.measure.statistic.kind == "over":
+            raise InputError(
+                f"{guardrail.measure} is a share of users, so it cannot be like "
+                f"for like. Guard {metric.stream} itself."
+            )
         try:
             guardrail.tolerance.margin(metric, guardrail.measure.statistic)
         except InputError as error:
@@ -191,9 +198,16 @@ def metric_notes(connection: Connection, metric: Metric) -> list[str]:
     unkept = [
         f"The dimension {name!r} is not kept by default.{suggestion(name, kept)} "
         f"List it under [store] dimensions in config, or ingest with `--dimension {shell_word(name)}`."
-        for name in metric.where
+        for name in (*metric.where, *metric.within)
         if name not in kept
     ]
+    resolved = definitions.metric(connection, metric.name)
+    if resolved.per_user and not resolved.better_declared:
+        other = "lower" if resolved.better == "higher" else "higher"
+        unkept.append(
+            f"{resolved.better.capitalize()} is taken to be better. If not, run "
+            f"`quantab metric set {shell_word(metric.name)} --better {other}`."
+        )
     return unkept + ([] if metric.base is None else _unknown_metric(connection, metric.base))
 
 

@@ -28,7 +28,16 @@ from quantab_platform.errors import InputError, QuantabError
 
 Table = Mapping[str, Any]
 
-_NOT_OPTIONS = {"key", "name", "prefix", "created_at", "revoked_at", *STEERED_FIELDS}
+_NOT_OPTIONS = {
+    "key",
+    "name",
+    "prefix",
+    "created_at",
+    "revoked_at",
+    "event_cap",
+    "better_declared",
+    *STEERED_FIELDS,
+}
 _OPTION_NAMES = {"id_column": "id", "measures": "metrics", "measure": "metric", "base": "from"}
 
 
@@ -59,7 +68,8 @@ def read(kind: Any, options: Table, *, in_file: bool = False) -> dict[str, Any]:
     for name, (field, form) in known.items():
         if in_file and name not in options and field.default is field.default_factory is MISSING:
             raise InputError(f"`{name}` is missing. Add it as {form.words}.")
-    return {known[name][0].name: getattr(values, name) for name in options}
+    read = {known[name][0].name: getattr(values, name) for name in options}
+    return read | {"better_declared": True} if "better" in read else read
 
 
 @cache

@@ -109,6 +109,7 @@ class Experiment(Document):
     key: str
     variants: tuple[Variant, ...]
     measures: tuple[Measure, ...] = ()
+    watch: tuple[Measure, ...] = ()
     guardrails: tuple[Guardrail, ...] = ()
     description: str | None = None
     start: datetime | None = None
@@ -136,7 +137,7 @@ class Experiment(Document):
     def __post_init__(self) -> None:
         check_name("experiment key", self.key)
         check_choice("id", self.id_column, get_args(IdColumn))
-        check_distinct("metric", self.measures)
+        check_distinct("metric", (*self.measures, *self.watch))
         check_distinct("guardrail", (guardrail.measure for guardrail in self.guardrails))
         check_distinct("destination", self.notify)
         for what in ("description", "owner", "runbook", "stop_reason"):
@@ -200,8 +201,12 @@ class Experiment(Document):
 
     @property
     def all_measures(self) -> tuple[Measure, ...]:
-        """The experiment's measures, then those that only a guardrail names."""
-        return tuple(dict.fromkeys([*self.measures, *(guardrail.measure for guardrail in self.guardrails)]))
+        """The experiment's deciding measures, its watched ones, then those that only a guardrail names."""
+        return tuple(
+            dict.fromkeys(
+                [*self.measures, *self.watch, *(guardrail.measure for guardrail in self.guardrails)]
+            )
+        )
 
     @property
     def metric_names(self) -> tuple[str, ...]:

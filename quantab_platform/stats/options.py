@@ -80,6 +80,7 @@ class Options:
             self,
             step=metric.step,
             cap=metric.cap,
+            within=metric.within,
             max_events_per_user=metric.max_events_per_user,
             failed=None if failed == metric.cap else failed,
             hit_value=None if metric.is_time_or_size else 100.0 if metric.unit == "%" else 1.0,

@@ -31,7 +31,7 @@ def test_derivations_that_cannot_work_are_refused_whole(metrics, store):
         (lambda: metrics.add("cart", base="checkout", where={"page": "/cart"}), "could match no event"),
         (lambda: metrics.add("cart", base="load"), "needs both"),
         (lambda: metrics.add("cart", base="load", where={"variant": "b"}), "cannot be a dimension"),
-        (lambda: metrics.add("cart", base="load", where={"os": "ios"}, unit="s"), "takes `unit`"),
+        (lambda: metrics.add("cart", base="load", where={"os": "ios"}, unit="s"), "never converted"),
         (lambda: metrics.add("lcp", base="load", where={"os": "ios"}), "would hide them"),
     ]:
         with pytest.raises((InputError, ConflictError), match=message):

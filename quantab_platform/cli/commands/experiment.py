@@ -36,6 +36,11 @@ _OPTIONS = (
     option(
         "--metric METRIC:STATISTIC", list[str], "What to compare, as page_load:p90. Repeatable.", "metrics"
     ),
+    option(
+        "--watch METRIC:STATISTIC",
+        list[str],
+        "Also report this, at no cost to the metrics' power. Repeatable.",
+    ),
     option("--start TIME", str, "A time, or now. The first exposure, unless given."),
     option("--end TIME", str, "A time, or a wait from now such as +14d."),
     option("--coverage SHARE", str, "Users who enter. 100%, unless given."),
@@ -64,6 +69,7 @@ _OPTIONS = (
 _CLEARED: dict[str, Any] = {
     **dict.fromkeys(("start", "end", "description", "owner", "runbook", "source")),
     "notify": (),
+    "watch": (),
 }
 
 
@@ -94,7 +100,7 @@ def change(
 ) -> None:
     """Change an experiment's options.
 
-    --variant, --metric and --notify each replace the whole list. A change that would invalidate the
+    --variant, --metric, --watch and --notify each replace the whole list. A change that would invalidate the
     experiment's data is refused.
     """
     from quantab_platform.catalog.descriptions import differences

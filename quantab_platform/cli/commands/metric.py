@@ -18,7 +18,11 @@ app = typer.Typer(
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The metric's name, as events give it.")]
 _OPTIONS = (
     option("--unit UNIT", str, "What its values are in, such as ms."),
-    option("--better", Literal["lower", "higher"], "The good direction. Lower, unless given."),
+    option(
+        "--better",
+        Literal["lower", "higher"],
+        "The good direction. Unless given: lower, or higher for most per-user metrics.",
+    ),
     option("--cap VALUE", float, "Count larger values as this one."),
     option("--step VALUE", float, "The grid that values lie on. Detected, unless given."),
     option(
@@ -34,8 +38,15 @@ _OPTIONS = (
     ),
     option("--from METRIC", str, "The metric to derive it from.", "base"),
     option("--where DIMENSION=VALUE", dict, "With --from: keep only these events. Repeatable."),
+    option(
+        "--per-user",
+        Literal["any", "count", "sum"],
+        "With --from: one value for every exposed user, 0 for those with no event.",
+    ),
+    option("--window DURATION", str, "With --from: count only events this long after a user's entry."),
+    option("--within DIMENSION", list[str], "With --from: compare at the same mix of this. Repeatable."),
 )
-_CLEARED = dict.fromkeys(("cap", "step", "failure-value", "max-events-per-user"))
+_CLEARED = dict.fromkeys(("cap", "step", "failure-value", "max-events-per-user", "window"))
 
 
 @app.command()
@@ -73,7 +84,7 @@ def change(
 @app.command("list")
 def list_all(as_json: JsonOption = False) -> None:
     """List the metrics that are registered or have events."""
-    from quantab_platform.catalog.descriptions import filter_text
+    from quantab_platform.catalog.descriptions import derivation_text
 
     with open_platform() as platform:
         summaries = platform.metrics.list()
@@ -83,7 +94,7 @@ def list_all(as_json: JsonOption = False) -> None:
     rows = []
     for summary in summaries:
         metric = summary.metric
-        origin = metric.base and f"{metric.base} where {filter_text(metric)}"
+        origin = derivation_text(metric)
         rows.append((metric.name, metric.unit, metric.better, metric.cap, summary.events, origin))
     print_table(
         ("metric", "unit", "better", "cap", "events", "derived from"),

@@ -15,13 +15,21 @@ from quantab_platform.store.events import streams
 from quantab_platform.store.imports import imports
 
 # Options that are newer than some stored digests, as they are when unset.
-_UNSET = {"failure_value": None, "max_events_per_user": None, "expect_fewer_events": False}
+_UNSET: dict[str, object] = {"failure_value": None, "max_events_per_user": None, "expect_fewer_events": False}
+_UNSET |= {
+    "per_user": None,
+    "window": None,
+    "within": [],
+    "event_cap": None,
+    "better_declared": False,
+    "watch": [],
+}
 
 
 def stated(definition: Experiment | Metric) -> dict[str, object]:
     """A definition as digests see it. An upgrade must not change it, or final results would be replaced."""
     body = definition.to_dict()
-    return {name: value for name, value in body.items() if name not in _UNSET or value is not _UNSET[name]}
+    return {name: value for name, value in body.items() if name not in _UNSET or value != _UNSET[name]}
 
 
 def digest(*parts: object) -> str:
