@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import MISSING, fields
 from datetime import datetime
 
 from sqlalchemy import Connection
@@ -14,22 +15,29 @@ from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.events import streams
 from quantab_platform.store.imports import imports
 
-# Options that are newer than some stored digests, as they are when unset.
-_UNSET: dict[str, object] = {"failure_value": None, "max_events_per_user": None, "expect_fewer_events": False}
-_UNSET |= {
-    "per_user": None,
-    "window": None,
-    "within": [],
-    "event_cap": None,
-    "better_declared": False,
-    "watch": [],
+# The fields of release 0.1.0, whose stored digests hold each of them. This never changes.
+_ALWAYS_STATED = {
+    Metric: "name unit better cap step base where",
+    Experiment: (
+        "key variants measures guardrails description start end end_moved coverage id_column lookback phases "
+        "pauses stopped_at stop_reason owner runbook notify live_aa schedules quiet_after alpha "
+        "planned_events variance_reduction source"
+    ),
 }
 
 
 def stated(definition: Experiment | Metric) -> dict[str, object]:
-    """A definition as digests see it. An upgrade must not change it, or final results would be replaced."""
-    body = definition.to_dict()
-    return {name: value for name, value in body.items() if name not in _UNSET or value != _UNSET[name]}
+    """A definition as digests see it: without any later field that is at its default.
+
+    An upgrade must not change a digest, or final results would be replaced.
+    """
+    unset = {
+        each.name
+        for each in fields(definition)
+        if getattr(definition, each.name)
+        == (each.default if each.default_factory is MISSING else each.default_factory())
+    }.difference(_ALWAYS_STATED[type(definition)].split())
+    return {name: value for name, value in definition.to_dict().items() if name not in unset}
 
 
 def digest(*parts: object) -> str:
