@@ -1,7 +1,7 @@
 """Exporting and erasing one person's data, by their user id or an anonymous id."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,12 +75,14 @@ class Users:
     @contextmanager
     def stream(self, user: str, *, id: IdColumn | None = None) -> Iterator[dict[str, Iterator[Any]]]:
         """The fields of `export` as iterators over one snapshot, which hold only a page of rows at a time."""
-        with self._store.read() as connection:
+        with self._store.read() as connection, ExitStack() as cursors:
             person = _person(connection, user, id)
 
             def file_rows(table: sa.Table, kind: Kind | None = None) -> Iterator[dict[str, Any]]:
                 for stream in streams.listing(connection, kind):
-                    for page in rows.pages(connection, table, stream.id, person.owns(table)):
+                    pages = rows.pages(connection, table, stream.id, person.owns(table))
+                    # If the caller stops early, the cursor has to close before its connection does.
+                    for page in cursors.enter_context(closing(pages)):
                         yield from transfer.as_file_rows(connection, stream, page)
 
             parts = {

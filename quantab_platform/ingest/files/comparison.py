@@ -138,8 +138,11 @@ def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
         for field in ("user_id", "anonymous_id")
     )
 
+    # Without times, the rows' own order is the order of events.
+    order = "at_us NULLS FIRST, person IS NOT NULL, position" if timed else "position"
+
     def is_followed(owner: str, condition: str = "true") -> str:
-        window = f"(PARTITION BY {owner}, variant, event_id ORDER BY at_us NULLS FIRST, position)"
+        window = f"(PARTITION BY {owner}, variant, event_id ORDER BY {order})"
         return (
             f"({owner} IS NOT NULL AND lead(position) OVER {window} IS NOT NULL AND "
             f"coalesce(lead(at_us) OVER {window} - at_us, 0) <= {REVISION_US} AND {condition.format(window)})"

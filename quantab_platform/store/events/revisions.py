@@ -5,7 +5,7 @@ changed its ids, so the history of one event always lies under one key.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import count
 
 from quantab_platform.domain.batch import DERIVED_MARK, SLOT_MARK
@@ -14,36 +14,42 @@ from quantab_platform.store.events.rows import Record
 
 
 class Slots:
-    """The standing rows that some new rows may revise, kept up to date as those take their places."""
+    """The slots that the rows of one batch have taken so far."""
 
-    def __init__(self, stored: Iterable[Record]) -> None:
-        self._standing: dict[tuple[int, int, str], Record] = {}
-        self._by_id: dict[tuple[int, str, int], dict[tuple[int, int, str], None]] = defaultdict(dict)
-        for record in stored:
-            self.put(record)
+    def __init__(self) -> None:
+        self._taken: dict[tuple[int, int, str], Record] = {}
+        self._of_rivals: dict[tuple[int, str, int], list[tuple[int, int, str]]] = defaultdict(list)
 
-    def put(self, record: Record) -> None:
-        self._standing[record.key] = record
-        for name in _names(record):
-            self._by_id[name][record.key] = None
+    def place(self, new: Record, stored: Sequence[Record]) -> tuple[Record, Record | None]:
+        """The row under the key that it belongs at, and the row that stands there.
 
-    def place(self, new: Record) -> tuple[Record, Record | None]:
-        """The row under the key that it belongs at, and the row that stands there."""
-        keys = (key for name in _names(new) for key in self._by_id.get(name, ()))
-        versions = [old for key in keys if _is_same_event(old := self._standing[key], new)]
+        `stored` are the rows with its identity, in any slot, that were stored under one of its ids.
+        """
+        standing = [self._taken.get(record.key, record) for record in stored]
+        if self._of_rivals:
+            standing += [self._taken[key] for name in _names(new) for key in self._of_rivals.get(name, ())]
+        versions = [old for old in standing if _is_same_event(old, new)]
         if not versions:
-            return self._in_free_slot(new), None
-        # A row that is not older comes first, so that sending the same rows again changes nothing.
-        old = min(
-            versions, key=lambda old: (old.client_us < new.client_us, abs(old.client_us - new.client_us))
-        )
+            return self._in_free_slot(new, stored), None
+        if len(versions) > 1:
+            # The nearest that is not older comes first, so that sending the same rows again changes nothing.
+            versions.sort(key=lambda old: (old.client_us < new.client_us, abs(old.client_us - new.client_us)))
+        old = versions[0]
         # What was reported before a logout stays that user's.
         user_key = new.user_key or old.user_key
-        return new._replace(owner_key=old.owner_key, identity=old.identity, user_key=user_key), old
+        if (old.key, user_key) != (new.key, new.user_key):
+            new = new._replace(owner_key=old.owner_key, identity=old.identity, user_key=user_key)
+        return new, old
 
-    def _in_free_slot(self, new: Record) -> Record:
-        numbers, identity = count(2), new.identity
-        while (new.stream_id, new.owner_key, identity) in self._standing:
+    def take(self, record: Record, *, has_rivals: bool) -> None:
+        """Note that a row now stands. Its rivals in the batch find it by its ids."""
+        self._taken[record.key] = record
+        for name in _names(record) if has_rivals else ():
+            self._of_rivals[name].append(record.key)
+
+    def _in_free_slot(self, new: Record, stored: Sequence[Record]) -> Record:
+        numbers, identity, used = count(2), new.identity, {record.key for record in stored}
+        while (key := (new.stream_id, new.owner_key, identity)) in used or key in self._taken:
             identity = f"{new.identity}{SLOT_MARK}{next(numbers)}"
         return new._replace(identity=identity)
 

@@ -1,7 +1,8 @@
 """Whole rows of events, exposures and history: reading, moving, and turning them into columns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,13 +51,18 @@ class Record(NamedTuple):
         """The time on the sender's clock. It orders revisions, since correction cannot change it."""
         return self.time_us - self.skew_us
 
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """Which version of an event stands. At one time, that from after a login is taken to be the later."""
+        return self.client_us, self.user_key is not None
+
 
 def fields(table: sa.Table) -> list[str]:
     return [name for name in Record._fields if name in table.c]
 
 
 def by_column(records: Sequence[Record], names: Sequence[str]) -> dict[str, Sequence[Any]]:
-    return {name: [getattr(record, name) for record in records] for name in names}
+    return {name: list(map(attrgetter(name), records)) for name in names}
 
 
 def matching(
@@ -75,7 +81,7 @@ def still_standing(connection: sa.Connection, kind: Kind, page: Sequence[Record]
 
 def pages(
     connection: sa.Connection, table: sa.Table, stream_id: int, *conditions: sa.ColumnElement[bool]
-) -> Iterator[list[Record]]:
+) -> Generator[list[Record]]:
     """A stream's rows, a page at a time."""
     query = _of_stream(table, stream_id).where(*conditions)
     with connection.execute(query, execution_options={"yield_per": PAGE_ROWS}) as result:

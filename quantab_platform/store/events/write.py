@@ -1,9 +1,10 @@
 """The one write path for events and exposures, from files and requests alike."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from enum import StrEnum
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from quantab_platform.store.imports import claims, imports
 from quantab_platform.store.tables import RECORDS
 
 _READING = ("user_key", "anonymous_key", "label", "value")
+_reading = attrgetter(*_READING)
 # An anonymous id with more users than this is no device, and a lookup under each of them would be slow.
 _MOST_USERS_OF_A_DEVICE = 500
 
@@ -168,10 +170,25 @@ class _Incoming:
     def client_times(self) -> Integers:
         return np.subtract(self.columns["time_us"], self.columns.get("skew_us", 0), dtype=np.int64)
 
-    def record(self, row: int, commit: Commit, import_id: int | None) -> Record:
-        known: dict[str, Any] = {"skew_us": 0, "anonymous_key": None, "label": None}
-        known |= {name: column[row] for name, column in self.columns.items() if name != "position"}
-        return Record(**known, received_us=commit.at_us, commit_number=commit.number, import_id=import_id)
+    def latest_first(
+        self, chosen: set[int], commit: Commit, import_id: int | None
+    ) -> Iterator[tuple[int, Record]]:
+        """Some rows as records, in falling order of `Record.rank` and then of arrival."""
+        if not chosen:
+            return
+        shared = {
+            "skew_us": 0,
+            "received_us": commit.at_us,
+            "commit_number": commit.number,
+            "import_id": import_id,
+        }
+        logged_in = np.fromiter(map(bool, self.columns["user_key"]), bool, len(self))
+        order = [row for row in np.lexsort((logged_in, self.client_times()))[::-1].tolist() if row in chosen]
+        cells = [
+            map(self.columns[name].__getitem__, order) if name in self.columns else repeat(shared.get(name))
+            for name in Record._fields
+        ]
+        yield from zip(order, map(Record, *cells), strict=True)
 
     def arrays(self) -> Columns:
         def keys(name: str) -> Integers:
@@ -203,23 +220,23 @@ def _as_json(labels: Mapping[str, Sequence[str | None]]) -> list[str | None] | N
     return list(map(texts.__getitem__, combinations))
 
 
-def _places(commit: Commit, incoming: _Incoming, last_old_key: int) -> list[tuple[int, int]]:
-    """Each row with each owner under which another version of it may be stored."""
+def _across_a_login(
+    commit: Commit, incoming: _Incoming, last_old_key: int, settled: Container[int]
+) -> list[tuple[int, int]]:
+    """Each row with each owner but its own under which another version of it may be stored."""
     columns = incoming.columns
-    # An id that is new in this commit has no stored rows to look for.
-    places = [(row, owner) for row, owner in enumerate(columns["owner_key"]) if owner <= last_old_key]
-    if incoming.kind == "events" and "anonymous_key" in columns:
-        on_devices = [
-            (row, device)
-            for row, device in enumerate(columns["anonymous_key"])
-            if device and device <= last_old_key and not columns["identity"][row].startswith(DERIVED_MARK)
-        ]
-        logged_out = list({device for row, device in on_devices if not columns["user_key"][row]})
-        users_of = users.linked(commit.connection, IdKind.ANONYMOUS, logged_out)
-        for row, device in on_devices:
-            owners = [device] if columns["user_key"][row] else users_of.get(device, [])
-            if len(owners) <= _MOST_USERS_OF_A_DEVICE:
-                places += [(row, owner) for owner in owners]
+    on_devices = [
+        (row, device)
+        for row, device in enumerate(columns.get("anonymous_key", ()) if incoming.kind == "events" else ())
+        if device and device <= last_old_key and row not in settled
+        if not columns["identity"][row].startswith(DERIVED_MARK)
+    ]
+    logged_out = list({device for row, device in on_devices if not columns["user_key"][row]})
+    users_of, places = users.linked(commit.connection, IdKind.ANONYMOUS, logged_out), []
+    for row, device in on_devices:
+        owners = [device] if columns["user_key"][row] else users_of.get(device, [])
+        if len(owners) <= _MOST_USERS_OF_A_DEVICE:
+            places += [(row, owner) for owner in owners]
     return places
 
 
@@ -241,6 +258,26 @@ def _repeats(
     return repeated, matched
 
 
+def _look_up(
+    commit: Commit, incoming: _Incoming, last_old_key: int, rivals: set[int]
+) -> tuple[dict[int, tuple[int | None, int]], dict[int, list[Record]]]:
+    """The plain repeats, each with its holder and serial; and for other rows, what they may revise."""
+    # An id that is new in this commit has no stored rows to look for.
+    places = [place for place in enumerate(incoming.columns["owner_key"]) if place[1] <= last_old_key]
+    repeated, matched = _repeats(commit, incoming, places)
+    if others := _across_a_login(commit, incoming, last_old_key, repeated):
+        repeated_there, matched_there = _repeats(commit, incoming, others)
+        places, repeated, matched = places + others, repeated | repeated_there, matched | matched_there
+    for row in rivals:
+        repeated.pop(row, None)
+    stored: dict[int, list[Record]] = {row: [] for row in matched.difference(repeated)}
+    places = [place for place in places if place[0] in stored] if stored else []
+    found = rows.matching(commit.connection, RECORDS[incoming.kind], incoming.keys(places), slots=True)
+    for position, record in found:
+        stored[places[position][0]].append(record)
+    return repeated, stored
+
+
 def _settle(
     commit: Commit,
     incoming: _Incoming,
@@ -249,45 +286,42 @@ def _settle(
     last_old_key: int,
 ) -> list[Record]:
     """Decide between each event's incoming and stored versions, and return the stored ones that lost."""
-    places = _places(commit, incoming, last_old_key)
-    repeated, matched = _repeats(commit, incoming, places)
-    contested = incoming.rivals() | matched.difference(repeated)
-    claimed = [claim for row, claim in repeated.items() if row not in contested]
-    losers, replaced = repeated.keys() - contested, list[Record]()
-    if contested:
-        keys = incoming.keys([place for place in places if place[0] in contested and place[0] in matched])
-        found = rows.matching(commit.connection, RECORDS[incoming.kind], keys, slots=True)
-        slots, placed, waiting, decided = Slots(record for _, record in found), {}, [], set()
-        records = {row: incoming.record(row, commit, import_id) for row in contested}
-        # Latest first, so that no row has to give up a slot that it has just taken.
-        for row in sorted(contested, key=lambda row: (records[row].client_us, row), reverse=True):
-            new, old = slots.place(records[row])
-            if old and _reading(new) == _reading(old):
-                losers.add(row)
-                claimed.append((old.import_id, old.serial))
-            elif old and (new.client_us < old.client_us or new.key in decided):
-                losers.add(row)
-                # What lost to another import is kept, so that it can take over if that import is undone.
-                if old.import_id not in (None, import_id):
-                    waiting.append(new)
-            else:
-                slots.put(new)
+    rivals = incoming.rivals()
+    repeated, stored = _look_up(commit, incoming, last_old_key, rivals)
+    contested, losers, claimed = rivals.union(stored), set(repeated), list(repeated.values())
+    slots, placed, replaced, waiting = Slots(), {}, [], []
+    decided: dict[tuple[int, int, str], int] = {}
+    # Latest first, so that no row has to give up a slot that it has just taken.
+    for row, record in incoming.latest_first(contested, commit, import_id):
+        new, old = slots.place(record, stored.get(row, ()))
+        if old and new.client_us == old.client_us and _reading(new) == _reading(old):
+            losers.add(row)
+            claimed.append((old.import_id, old.serial))
+        elif old and (record.rank < old.rank or new.key in decided):
+            losers.add(row)
+            if new.user_key != old.user_key and old.serial >= incoming.columns["serial"][0]:
+                # The report after a logout came in this same batch.
+                placed[decided[old.key]] = old._replace(user_key=new.user_key)
+                slots.take(placed[decided[old.key]], has_rivals=True)
+            # What lost to another import is kept, so that it can take over if that import is undone.
+            if old.import_id not in (None, import_id):
+                waiting.append(new)
+        else:
+            slots.take(new, has_rivals=row in rivals)
+            if new is not record:
                 placed[row] = new
-                if old:
-                    replaced.append(old)
-                    if (new.client_us, new.value) == (old.client_us, old.value):
-                        outcomes[incoming.columns["position"][row]] = WriteOutcome.DUPLICATE
-            decided.add(new.key)
+            if old:
+                replaced.append(old)
+                if (new.client_us, new.value) == (old.client_us, old.value):
+                    outcomes[incoming.columns["position"][row]] = WriteOutcome.DUPLICATE
+        decided.setdefault(new.key, row)
+    if contested:
         rows.remember(commit, replaced + waiting)
         rows.remove(commit.connection, incoming.kind, replaced)
         incoming.move(placed)
     claims.add(commit.connection, import_id, claimed)
     incoming.drop(losers, outcomes, WriteOutcome.DUPLICATE)
     return replaced
-
-
-def _reading(record: Record) -> tuple[Any, ...]:
-    return record.client_us, *(getattr(record, name) for name in _READING)
 
 
 def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced: list[Record]) -> None:

@@ -95,7 +95,7 @@ def _runners_up(connection: sa.Connection, removed: Sequence[Record]) -> list[Re
     """For each identity, the latest revision in the history whose source still stands."""
     undone = imports.undone_ids(connection)
     earlier = [record for _, record in rows.matching(connection, history, rows.by_column(removed, KEY))]
-    ranked = sorted(earlier, key=lambda record: (record.client_us, record.serial))
+    ranked = sorted(earlier, key=lambda record: (record.rank, record.serial))
     return list({record.key: record for record in ranked if record.import_id not in undone}.values())
 
 

@@ -36,13 +36,22 @@ def test_an_event_revised_across_a_login_counts_once_in_any_order(platform, stor
     assert platform.db.check().ok
 
 
+def test_at_one_time_the_version_from_after_the_login_stands(platform, store):
+    tied = [("ann", "phone", SECOND, 2), (None, "phone", SECOND, 1)]
+    for metric, batches in zip("abcd", (zip(tied), zip(tied[::-1]), [tied], [tied[::-1]]), strict=True):
+        for batch in batches:
+            send(store, *batch, metric=metric)
+        assert standing(platform, metric) == [(2, "ann")]
+
+
 def test_a_revision_after_a_logout_stays_the_users(platform, store):
     send(store, ("ann", "phone", 0 * SECOND, 1))
     assert send(store, (None, "phone", SECOND, 2)) + send(store, (None, "phone", SECOND, 2)) == [
         "accepted",
         "duplicate",
     ]
-    assert standing(platform) == [(2, "ann")]
+    send(store, ("ann", "phone", 0 * SECOND, 1), (None, "phone", SECOND, 2), metric="together")
+    assert standing(platform) == standing(platform, "together") == [(2, "ann")]
 
 
 def test_other_people_with_the_same_event_id_are_not_revised(platform, store):
