@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import GAP_US, HISTORY_US
+from quantab_platform.domain.ids import REVISION_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us, to_us
 from quantab_platform.evidence.stored.cohort import NEVER, Span
@@ -198,24 +199,25 @@ class Rules:
         if not table.has("event_id"):
             return query.where(wanted).subquery()
         # A revision can move an event past the end or into another segment, so those filters come second.
-        stands = sa.or_(table.key("event_id").is_(None), value.is_(None), self._revision(value, time_us) == 1)
         rows = (
-            query.add_columns(sa.and_(stands, wanted).label("wanted"))
+            query.add_columns(wanted.label("wanted"), *self._versions_of())
             .where(sa.or_(table.during(max(since_us, EARLIEST_US), self._latest_us), undated))
             .subquery()
         )
-        return sa.select(*(rows.c[column.name] for column in columns)).where(rows.c.wanted).subquery()
+        return _latest_versions(rows, [column.name for column in columns])
 
-    def _revision(self, value: Expression, time_us: Expression) -> Expression:
-        """1 for an event's latest readable row. Tables keep no order of arrival, so the value breaks ties."""
+    def _versions_of(self) -> list[Expression]:
+        """What the versions of an event share: `event_id`, with its `person`, or else its `device`."""
         table = self._events
-        owner = table.key("user_id")
+        event_id, user = table.key("event_id"), table.key("user_id")
+        person: Expression = user
+        device: Expression = sa.cast(sa.null(), sa.String())
         if table.has("anonymous_id"):
-            owner = sa.func.coalesce(owner, table.key("anonymous_id"))
-        return sa.func.row_number().over(
-            partition_by=[owner, table.key("event_id")],
-            order_by=[value.is_(None), time_us.desc(), value.desc()],
-        )
+            device = table.key("anonymous_id")
+            on_device = sa.func.max(user).over(partition_by=[device, event_id])
+            person = sa.func.coalesce(user, sa.case((device.is_not(None), on_device)))
+        named = {"event_id": event_id, "person": person, "device": device, "logged_in": user.is_not(None)}
+        return [column.label(name) for name, column in named.items()]
 
     def _unit(self, table: SourceTable) -> Expression:
         return table.key(self.experiment.id_column, as_text=self._text_ids)
@@ -224,6 +226,19 @@ class Rules:
         return sa.or_(
             sa.false(), *(sa.and_(time_us >= start, time_us < end) for start, end in self.span.pauses)
         )
+
+
+def _latest_versions(rows: sa.Subquery, names: list[str]) -> sa.Subquery:
+    """The wanted rows that no readable one revises. With no order of arrival, the value breaks ties."""
+    row = rows.c
+    event = [row.event_id, row.person, sa.case((row.person.is_(None), row.device)), row.value.is_(None)]
+    next_us = sa.func.lead(row.time_us).over(
+        partition_by=event, order_by=[row.time_us, row.logged_in, row.value]
+    )
+    is_revised = row.event_id.is_not(None) & row.value.is_not(None) & (next_us - row.time_us <= REVISION_US)
+    stands = sa.case((is_revised, False), else_=row.wanted).label("stands")
+    judged = sa.select(*(row[name] for name in names), stands).subquery()
+    return sa.select(*(judged.c[name] for name in names)).where(judged.c.stands).subquery()
 
 
 def thinned(rows: sa.Subquery, limit: int | None, past_limit: int | None) -> sa.Subquery:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
+from quantab_platform.domain.ids import NOBODY, NULL_WORDS
 from quantab_platform.domain.source import EventTable, ExposureTable
 from quantab_platform.domain.text import printable, suggestion
 from quantab_platform.domain.times import from_us, to_us
@@ -39,8 +40,11 @@ class SourceTable:
         return self._as_text(self._field(field))
 
     def key(self, field: str, *, as_text: bool = True) -> Expression:
-        """An id, which is null where it is empty."""
-        return sa.func.nullif(self.text(field), "") if as_text else self._field(field)
+        """An id, which is null where it is empty or stands for nobody."""
+        if not as_text:
+            return self._field(field)
+        text, blanks = self.text(field), NULL_WORDS if field == "event_id" else NOBODY
+        return sa.case((text.not_in(["", *sorted(blanks)]), text))
 
     def number(self, field: str) -> Expression:
         return sa.cast(self._typed(field, ("number",), "a number"), sa.Double())

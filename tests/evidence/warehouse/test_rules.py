@@ -66,6 +66,14 @@ def messy(seed):
         }
     )
     known = pl.col("user_id").is_not_null() | pl.col("anonymous_id").is_not_null()
+    # An event id comes from one device within ten days, whose user logs in halfway through and stays.
+    period, half = (pl.col("timestamp").dt.truncate(days) for days in ("10d", "5d"))
+    event_id = pl.concat_str("event_id", "anonymous_id", period.dt.to_string())
+    user = "u" + (pl.col("anonymous_id").str.slice(1).cast(int) // 2).cast(str)
+    events = events.with_columns(
+        event_id=event_id,
+        user_id=pl.when(event_id.is_null()).then("user_id").when(half > period).then(user),
+    )
     # In order of value, the store's tie-break (the last to arrive) is the warehouse's (the largest).
     return events.filter(known).sort("value"), exposures.filter(known).unique(maintain_order=True)
 
@@ -126,6 +134,36 @@ def test_which_revision_stands(twins):
 
     assert (result.control.events, result.control.estimate) == (4, (1 + 2 + 4 + 4) / 4)
     assert (result.treatment.events, result.treatment.estimate) == (1, 8)
+
+
+def test_nobody_is_no_id_and_an_event_id_is_one_event_only_for_a_while(twins):
+    columns = {"user_id": pl.String, "anonymous_id": pl.String, "value": pl.Float64, "event_id": pl.String}
+    events = table(
+        columns,
+        ("NULL", "kiosk", 900, None, 1),
+        ("undefined", "phone", 900, "login", 1),
+        ("a", "phone", 1, "login", 2),
+        ("a", "phone", 2, "tie", 1),
+        ("None", "phone", 900, "tie", 1),
+        ("a", None, 3, "null", 1),
+        ("a", None, 4, "null", 2),
+        ("a", None, 5, "reused", -24 * 60),
+        ("a", None, 6, "reused", 1),
+    ).with_columns(metric=pl.lit("load"), device=pl.lit("mobile"))
+    exposures = exposures_of(("a", "control", -24 * 61), ("NULL", "treatment", 0))
+    both_ids = {"anonymous_id": "anonymous_id"}
+    twins.load(
+        events,
+        exposures.with_columns(anonymous_id=pl.lit("kiosk")),
+        events={**both_ids, "event_id": "event_id"},
+        exposures=both_ids,
+    )
+    twins.create(["load:mean"])
+
+    analysis = twins.analyze()
+
+    assert analysis.health.exposed_users == {"control": 1, "treatment": 0}
+    assert (analysis.results[0].control.events, analysis.results[0].control.estimate) == (6, 3.5)
 
 
 def test_a_row_from_the_future_cannot_make_a_dead_feed_look_fresh(twins):
