@@ -18,7 +18,7 @@ from quantab_platform.store.keys import StoredKey
 BURST_SECONDS = 10
 
 _ORIGIN = re.compile(rb"[^/]*//[^/?#]*")
-_KEY_IN_URL = re.compile(r"([?&]key=)[^&\s]*")
+_KEY_IN_URL = re.compile(r"([?&]key=|/api/features/)[^&?\s]*")
 
 
 class Credential(NamedTuple):

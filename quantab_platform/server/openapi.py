@@ -69,9 +69,13 @@ def _operation(summary: str, success: str, *statuses: int, keys: tuple[str, ...]
 
 
 def _of_route(route: Route) -> Json:
-    summary = f"{route.summary} {'Needs a write key.' if route.read else 'Takes any key.'}"
+    summary = f"{route.summary} {'Needs a write key.' if route.scope else 'Takes any key.'}"
     statuses = _REFUSALS if route.method == "POST" else (401, 403, 503)
     operation = _operation(summary, "Success.", *statuses, keys=tuple(_KEYS))
+    if route.path.endswith("{name}"):
+        operation["parameters"] = [
+            {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+        ]
     if route.gives:
         when = ", sent after the commit" if route.read else ""
         operation["responses"]["200"] = _content(route.gives, f"A {_name(route.gives)}{when}.")

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
@@ -32,9 +33,11 @@ class CachedState:
     """The store's keys and definitions, as of one edition.
 
     `keys` are those in force, by digest. `registered` has, by field, the values in definitions.
+    `changed_at` is when any definition last changed.
     """
 
     edition: int = -1
+    changed_at: datetime | None = None
     keys: Mapping[str, StoredKey] = field(default_factory=dict)
     experiments: Sequence[Experiment] = ()
     dimensions: frozenset[str] = frozenset()
@@ -130,6 +133,7 @@ def _load(connection: Connection, edition: int) -> CachedState:
             registered[dimension].add(value)
     return CachedState(
         edition=edition,
+        changed_at=definitions.last_change(connection),
         keys={stored.digest: stored for stored in keys.load(connection)},
         experiments=experiments,
         dimensions=frozenset(definitions.dimensions(connection)),

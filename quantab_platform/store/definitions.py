@@ -95,6 +95,11 @@ def last_commit_before(connection: Connection, moment: datetime) -> int:
     return connection.scalar(select(func.max(definitions.c.commit_number)).where(earlier)) or 0
 
 
+def last_change(connection: Connection) -> datetime | None:
+    changed_us = connection.scalar(select(func.max(definitions.c.changed_us)))
+    return None if changed_us is None else from_us(changed_us)
+
+
 def history(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> list[Version]:
     """Every version, oldest first."""
     query = select(definitions).where(*_matching(kind, name, as_of)).order_by(definitions.c.version)

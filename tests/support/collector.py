@@ -157,8 +157,8 @@ class Site(NamedTuple):
 
 
 @contextmanager
-def open_site(database_url, limits=None):
-    with Platform(database_url) as platform:
+def open_site(database_url, limits=None, **options):
+    with Platform(database_url, **options) as platform:
         key = platform.keys.create("site").secret
         with running(create_app(platform, limits)) as url:
             yield Site(platform, url, key)

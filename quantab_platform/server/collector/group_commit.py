@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from quantab_platform.errors import StoreError
 from quantab_platform.ingest.writing import RowCounts, save
 from quantab_platform.server.collector.cardinality import Allowances
-from quantab_platform.server.collector.uploads import Receipt, Submission, receipt
+from quantab_platform.server.collector.uploads import Committed, Submission
 from quantab_platform.server.refusals import Limits
 from quantab_platform.store import keys
 from quantab_platform.store.database import Store
@@ -31,7 +31,7 @@ class Writer:
             "quantab_commit_seconds", "Time for one commit, with the wait for the lock.", registry=registry
         )
 
-    def write(self, group: list[Submission]) -> Sequence[Receipt | Exception | None]:
+    def write(self, group: list[Submission]) -> Sequence[Committed | Exception | None]:
         """Commit, and answer each submission. None says that its keys or definitions were out of date."""
         try:
             return self._commit(group)
@@ -42,7 +42,7 @@ class Writer:
                 return [error]
         return [answer for submission in group for answer in self.write([submission])]
 
-    def _commit(self, group: list[Submission]) -> list[Receipt | None]:
+    def _commit(self, group: list[Submission]) -> list[Committed | None]:
         try:
             with self._commit_seconds.time(), self._store.write() as commit:
                 # Read under the write lock, so nothing is stored with a key after its revocation.
@@ -56,8 +56,8 @@ class Writer:
         for outcome, counter in self._rows.items():
             counter.inc(sum(map(attrgetter(outcome), counts)))
         of_parts = iter(counts)
-        receipts = (
-            receipt(each, reduce(add, islice(of_parts, len(each.parts))) if each.parts else RowCounts())
+        stored = (
+            Committed(each, reduce(add, islice(of_parts, len(each.parts))) if each.parts else RowCounts())
             for each in group
         )
-        return [next(receipts) if is_current else None for is_current in current]
+        return [next(stored) if is_current else None for is_current in current]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
@@ -14,10 +14,11 @@ from quantab_platform.domain.key import digest
 from quantab_platform.domain.times import to_us
 from quantab_platform.server.access import Credential, Rates, authorize
 from quantab_platform.server.collector.body import Body, Capacity
+from quantab_platform.server.collector.exposures import ExposureLog
 from quantab_platform.server.collector.group_commit import GROUP_ROWS, Writer
 from quantab_platform.server.collector.protocols import ROUTES
 from quantab_platform.server.collector.protocols.route import Call, Headers, Reply, Route, json_reply
-from quantab_platform.server.collector.uploads import Receipt, Submission, validate
+from quantab_platform.server.collector.uploads import Committed, Submission, Upload, validate
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits, RefusedError
 from quantab_platform.server.store_cache import StoreCache
@@ -40,10 +41,13 @@ class Collector:
         # What `/metrics` shows. It is not the global registry, so a host's and a second app's are left alone.
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        count = Counter("quantab_requests", "Answers to /v1 routes.", ["route", "status"], registry=registry)
+        count = Counter(
+            "quantab_requests", "The collector's answers.", ["route", "status"], registry=registry
+        )
         self._answers = cache(count.labels)
         self.cache = StoreCache(store, limits)
         self._writer = GroupWorker("quantab-writer", Writer(store, limits, registry).write, GROUP_ROWS)
+        self._exposures = ExposureLog(limits)
         uploads = Gauge("quantab_open_requests", "Uploads in progress.", registry=registry)
         uploads.set_function(lambda: self._capacity.requests)
         # One thread, since parsed JSON takes many times the memory of its text.
@@ -51,14 +55,8 @@ class Collector:
 
     def wrap(self, rest: ASGIApp) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            path, name = scope.get("path", ""), ""
-            if path not in ROUTES:
-                path = path.removeprefix(scope.get("root_path", "")).removesuffix("/")
-            if path not in ROUTES:
-                folder, _, name = path.rpartition("/")
-                path = folder + "/{name}"
-            if scope["type"] == "http" and path in ROUTES:
-                await self._answer(ROUTES[path], name, scope, receive, send)
+            if scope["type"] == "http" and (found := _find_route(scope["path"], scope.get("root_path", ""))):
+                await self._answer(*found, scope, receive, send)
             else:
                 await rest(scope, receive, send)
 
@@ -90,20 +88,36 @@ class Collector:
         """Check the key against the latest known state, and give the decoded body if there is one."""
         if credential := route.find_key(call):
             call.state = await self.cache.latest(credential.digest)
-        authorize(call.state, credential, None, call.headers)
+        sender = authorize(call.state, credential, route.scope, call.headers)
         if route.method == "GET":
             return None
+        self._rates.check(sender)
+        self._rates.charge(sender, 1)
         with Body(self._capacity, keyless=False) as body:
             await body.read(receive, call.headers)
-            return await self._compute(body, lambda: route.decode(body.content, call))
+            document = await self._compute(body, lambda: route.decode(body.content, call))
+        if exposure := route.expose(document):
 
-    async def _collect(self, route: Route, call: Call, receive: Receive) -> Receipt:
+            async def prepare(sender: StoredKey) -> Submission:
+                upload = Upload({"exposures": {0: exposure.row()}}, None)
+                return validate(upload, sender, call.state, exposure.time_us)
+
+            async def store() -> None:
+                await self._commit(await prepare(sender), prepare, credential, call)
+
+            await self._exposures.log(exposure, call.state.edition, store)
+        return document
+
+    async def _collect(self, route: Route, call: Call, receive: Receive) -> Committed:
         """Check the key, read the rows, and wait for their commit."""
         credential, read = route.find_key(call), route.read
         assert read is not None
 
-        def prepare() -> Submission:
-            return validate(read(route.decode(body.content, call), call), sender, call.state, received_us)
+        def prepare(sender: StoredKey) -> Awaitable[Submission]:
+            def check() -> Submission:
+                return validate(read(route.decode(body.content, call), call), sender, call.state, received_us)
+
+            return self._compute(body, check)
 
         with Body(self._capacity, keyless=credential is None) as body:
             # The key is checked before the body is read, except where the protocol allows it inside.
@@ -117,13 +131,22 @@ class Collector:
                 await body.read(receive, call.headers)
             self._rates.charge(sender, 1)
             received_us = to_us(call.now())
-            submission = await self._compute(body, prepare)
+            submission = await prepare(sender)
             self._rates.charge(sender, max(submission.size - 1, 0))
-            while (receipt := await self.cache.ask(self._writer, submission, submission.size)) is None:
-                call.state = await self.cache.refresh()
-                sender = authorize(call.state, credential, "write", call.headers)
-                submission = await self._compute(body, prepare)
-            return receipt
+            return await self._commit(submission, prepare, credential, call)
+
+    async def _commit(
+        self,
+        submission: Submission,
+        prepare: Callable[[StoredKey], Awaitable[Submission]],
+        credential: Credential | None,
+        call: Call,
+    ) -> Committed:
+        """Store a submission. If keys or definitions have changed since it was prepared, do that again."""
+        while (committed := await self.cache.ask(self._writer, submission, submission.size)) is None:
+            call.state = await self.cache.refresh()
+            submission = await prepare(authorize(call.state, credential, "write", call.headers))
+        return committed
 
     async def _admit(self, call: Call, credential: Credential | None) -> StoredKey:
         call.state = self.cache.state
@@ -138,8 +161,22 @@ class Collector:
         return work() if body.is_small else await asyncio.wrap_future(self._parser.submit(work))
 
 
+def _find_route(path: str, root: str) -> tuple[Route, str] | None:
+    """The route of a path, and what stands for its `{name}`, which may hold slashes."""
+    if path not in ROUTES:
+        path = path.removeprefix(root).removesuffix("/")
+    if path in ROUTES:
+        return ROUTES[path], ""
+    for pattern, route in ROUTES.items():
+        if pattern.endswith("{name}") and path.startswith(folder := pattern.removesuffix("{name}")):
+            return route, path.removeprefix(folder)
+    return None
+
+
 async def _send(send: Send, reply: Reply, extra: Headers) -> None:
-    headers = [*reply.headers, (b"content-length", b"%d" % len(reply.body)), *extra]
+    # A cache would take a 304's length for that of the body which it holds.
+    length = [] if reply.status == 304 else [(b"content-length", b"%d" % len(reply.body))]
+    headers = [*reply.headers, *length, *extra]
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     await send({"type": "http.response.body", "body": reply.body})
 
@@ -149,7 +186,10 @@ def _cors(headers: Mapping[bytes, bytes], method: str) -> list[tuple[bytes, byte
     origin = headers.get(b"origin")
     if not origin:
         return []
-    allowed = [(b"access-control-allow-origin", origin), (b"access-control-expose-headers", b"Retry-After")]
+    allowed = [
+        (b"access-control-allow-origin", origin),
+        (b"access-control-expose-headers", b"Retry-After, ETag"),
+    ]
     return [*allowed, (b"access-control-allow-credentials", b"true")] if method == "POST" else allowed
 
 

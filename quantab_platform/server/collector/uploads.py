@@ -19,11 +19,17 @@ _LISTED_NAME_LENGTH = 64
 
 
 class Upload(NamedTuple):
-    """Unchecked rows of each kind, by their index in the request. `skipped` messages are of no use to us."""
+    """Unchecked rows of each kind, by their index in the request.
+
+    `skipped` messages are not meant for us. `userless` ones would have been rows, had they named a user.
+    """
 
     rows: Mapping[Kind, Mapping[int, object]]
     sent_at: object
     skipped: int = 0
+    userless: int = 0
+    # From this index on, rows are further ones of messages that gave several.
+    extras_from: int | None = None
 
 
 class Part(NamedTuple):
@@ -35,14 +41,14 @@ class Part(NamedTuple):
 
 
 class Submission(NamedTuple):
-    """What one request asks to store, checked under `state`. `size` counts the `skipped` messages too."""
+    """What one request asks to store, checked under `state`. `size` counts unused messages too."""
 
     sender: StoredKey
     state: CachedState
     parts: Sequence[Part]
     ignored: Sequence[str]
     size: int
-    skipped: int
+    upload: Upload
     notes: Sequence[str] = ()
 
 
@@ -61,20 +67,27 @@ class Receipt:
     skipped: int = optional("Segment's routes only: messages that are neither event nor exposure.")
 
 
-def receipt(submission: Submission, counts: RowCounts) -> Receipt:
-    errors = [
-        {"kind": part.checked.kind, "index": reject.line, "reason": reject.reason}
-        for part in submission.parts
-        for reject in part.checked.rejects[:_LISTED]
-    ]
-    ignored = [name[:_LISTED_NAME_LENGTH] for name in submission.ignored[:_LISTED]]
-    return Receipt(
-        **vars(counts),
-        errors=errors,
-        ignored_columns=ignored,
-        notes=submission.notes,
-        skipped=submission.skipped,
-    )
+class Committed(NamedTuple):
+    """A submission as it was stored, and what became of its rows."""
+
+    submission: Submission
+    counts: RowCounts
+
+    def receipt(self) -> Receipt:
+        submission, counts = self
+        errors = [
+            {"kind": part.checked.kind, "index": reject.line, "reason": reject.reason}
+            for part in submission.parts
+            for reject in part.checked.rejects[:_LISTED]
+        ]
+        ignored = [name[:_LISTED_NAME_LENGTH] for name in submission.ignored[:_LISTED]]
+        return Receipt(
+            **vars(counts),
+            errors=errors,
+            ignored_columns=ignored,
+            notes=submission.notes,
+            skipped=submission.upload.skipped,
+        )
 
 
 def check_count(count: int, limits: Limits) -> None:
@@ -105,5 +118,5 @@ def validate(upload: Upload, sender: StoredKey, state: CachedState, received_us:
             checked = replace(checked, rejects=rejects)
         parts.append(Part(checked, source, lines))
         all_ignored += ignored
-    size = sum(map(len, upload.rows.values())) + upload.skipped
-    return Submission(sender, state, parts, all_ignored, size, upload.skipped)
+    size = sum(map(len, upload.rows.values())) + upload.skipped + upload.userless
+    return Submission(sender, state, parts, all_ignored, size, upload)

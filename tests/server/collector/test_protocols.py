@@ -19,8 +19,8 @@ def _new_routes(monkeypatch):
     lines = Route(
         "/lines/{name}",
         "",
-        lambda receipt, _: Reply(
-            202, b"%d %d %d" % (receipt.accepted, receipt.duplicates, receipt.rejected), []
+        lambda done, _: Reply(
+            202, b"%d %d %d" % (done.counts.accepted, done.counts.duplicates, done.counts.rejected), []
         ),
         decode=lambda content, _: content.decode().split(),
         read=read_lines,

@@ -1,6 +1,6 @@
 """Our own protocol: rows to `/v1/events`, and the running experiments from `/v1/config`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, make_dataclass
 from datetime import datetime
 from typing import Any
@@ -12,13 +12,11 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.settings import DEFAULT_DIMENSIONS
 from quantab_platform.domain.text import MAX_NAME_LENGTH
 from quantab_platform.ingest.fields import MAX_ID_LENGTH, MAX_LABEL_LENGTH
-from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
-from quantab_platform.server.collector.uploads import Receipt, Upload, check_count
+from quantab_platform.server.collector.protocols.route import CONFIG_HEADERS, Call, Reply, Route, json_reply
+from quantab_platform.server.collector.uploads import Committed, Receipt, Upload, check_count
 from quantab_platform.server.refusals import RefusedError
 
 _KINDS: tuple[Kind, ...] = ("exposures", "events")
-# With a client's own 10 seconds, a stop reaches every user within 30.
-_CONFIG_HEADERS = [(b"cache-control", b"private, max-age=10"), (b"vary", b"Origin, Authorization")]
 
 
 @dataclass(kw_only=True)
@@ -69,20 +67,23 @@ def _read(document: Mapping[str, Any], call: Call) -> Upload:
     return Upload({kind: dict(enumerate(rows)) for kind, rows in given.items()}, document.get("sent_at"))
 
 
-def _reply(receipt: Receipt, _call: Call) -> Reply:
-    return json_reply({name: value for name, value in vars(receipt).items() if name != "skipped"})
+def _reply(committed: Committed, _call: Call) -> Reply:
+    return json_reply({name: value for name, value in vars(committed.receipt()).items() if name != "skipped"})
 
 
 def _config(_document: None, call: Call) -> Reply:
-    """What clients need to assign users. Anyone can read it, so it says no more than that."""
-    now, splits, controls = call.now(), [], {}
-    for experiment in call.state.experiments:
+    return json_reply(config_at(call.now(), call.state.experiments).to_dict(), headers=CONFIG_HEADERS)
+
+
+def config_at(now: datetime, experiments: Iterable[Experiment]) -> Config:
+    """What every protocol assigns users by. Anyone can read it, so it says no more than that."""
+    splits, controls = [], {}
+    for experiment in experiments:
         if experiment.state(now) == "running":
             splits.append(_split(experiment, now))
         elif experiment.control != DEFAULT_CONTROL:
             controls[experiment.key] = experiment.control
-    config = Config(hash_version=2, experiments=tuple(splits), controls=controls)
-    return json_reply(config.to_dict(), headers=_CONFIG_HEADERS)
+    return Config(hash_version=2, experiments=tuple(splits), controls=controls)
 
 
 def _split(experiment: Experiment, now: datetime) -> Split:
@@ -100,5 +101,5 @@ def _split(experiment: Experiment, now: datetime) -> Split:
 
 ROUTES = [
     Route("/v1/events", "Store events and exposures.", _reply, read=_read, takes=UploadSchema, gives=Receipt),
-    Route("/v1/config", "List the running experiments.", _config, method="GET", gives=Config),
+    Route("/v1/config", "List the running experiments.", _config, method="GET", scope=None, gives=Config),
 ]

@@ -3,18 +3,24 @@
 Keys, limits, the commit and deduplication are the collector's, so they are the same for every protocol.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from quantab_platform.domain.key import Scope
 from quantab_platform.server.access import Credential, find_credential
+from quantab_platform.server.collector.exposures import Exposure
 from quantab_platform.server.collector.uploads import Upload
 from quantab_platform.server.refusals import Limits, RefusedError
 from quantab_platform.server.store_cache import CachedState
 
 Headers = Sequence[tuple[bytes, bytes]]
+
+# With a client's own 10 seconds, a stop reaches every user within 30.
+CONFIG_HEADERS = [(b"cache-control", b"private, max-age=10"), (b"vary", b"Origin, Authorization")]
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -41,6 +47,14 @@ class Reply(NamedTuple):
 
 def json_reply(document: object, status: int = 200, headers: Headers = ()) -> Reply:
     return Reply(status, _encode(document).encode(), [(b"content-type", b"application/json"), *headers])
+
+
+def unless_held(reply: Reply, call: Call, context: str = "") -> Reply:
+    """The reply with an ETag of its body and `context`, or an empty 304 if the caller holds it already."""
+    tag = b'"%b"' % hashlib.blake2b(reply.body + context.encode(), digest_size=12).hexdigest().encode()
+    tagged = reply._replace(headers=[*reply.headers, (b"etag", tag)])
+    # The header may list several, and a proxy that compresses marks ours as weak.
+    return Reply(304, b"", tagged.headers) if tag in call.headers.get(b"if-none-match", b"") else tagged
 
 
 def decode_json(content: bytearray, call: Call) -> dict[str, Any]:
@@ -78,8 +92,8 @@ def _is_deeper(document: object, limit: int) -> bool:
 class Route:
     """One path of a protocol. It may end in `/{name}`.
 
-    With `read`, it takes a write key and stores rows, and `reply` is given their Receipt after the commit.
-    Without, it takes any key and stores nothing, and `reply` is given the decoded body, or None for a GET.
+    With `read`, it stores rows, and `reply` is given what was Committed. Without, it answers from the latest
+    definitions, even while the store is down, and `reply` is given the decoded body, or None for a GET.
     """
 
     path: str
@@ -87,8 +101,12 @@ class Route:
     reply: Callable[[Any, Call], Reply]
     _: KW_ONLY
     method: str = "POST"
+    # None admits any key.
+    scope: Scope | None = "write"
     decode: Callable[[bytearray, Call], Any] = decode_json
     read: Callable[[Any, Call], Upload] | None = None
+    # For a route without `read`: the exposure that answering the decoded body amounts to.
+    expose: Callable[[Any], Exposure | None] = lambda _: None
     refuse: Callable[[RefusedError, Call], Reply] = lambda error, _: json_reply(error.to_dict(), error.status)
     find_key: Callable[[Call], Credential | None] = lambda call: find_credential(call.headers, call.query)
     # The field of the body that may hold the key, when `find_key` finds none.

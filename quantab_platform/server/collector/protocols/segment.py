@@ -10,7 +10,7 @@ from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest import fields
 from quantab_platform.ingest.requests import clock_skew_us
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
-from quantab_platform.server.collector.uploads import Receipt, Upload, check_count
+from quantab_platform.server.collector.uploads import Committed, Receipt, Upload, check_count
 from quantab_platform.server.refusals import RefusedError
 from quantab_platform.server.store_cache import CachedState
 
@@ -145,8 +145,8 @@ def _object(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _reply(receipt: Receipt, _call: Call) -> Reply:
-    return json_reply({"success": True, **vars(receipt)})
+def _reply(committed: Committed, _call: Call) -> Reply:
+    return json_reply({"success": True, **vars(committed.receipt())})
 
 
 def _route(name: str, summary: str = "", takes: type | None = None) -> Route:

@@ -1,0 +1,78 @@
+"""GrowthBook's features endpoint. Each experiment is a feature whose value is a variant's name."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from quantab_platform.client.assignment import DEFAULT_CONTROL, Split
+from quantab_platform.domain.ids import NOBODY
+from quantab_platform.domain.key import digest
+from quantab_platform.domain.times import iso
+from quantab_platform.server.access import Credential
+from quantab_platform.server.collector.protocols.native import config_at
+from quantab_platform.server.collector.protocols.route import (
+    CONFIG_HEADERS,
+    Call,
+    Reply,
+    Route,
+    json_reply,
+    unless_held,
+)
+from quantab_platform.server.store_cache import CachedState
+
+_ATTRIBUTES = {"user_id": "id", "anonymous_id": "anonymous_id"}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def _features(_document: None, call: Call) -> Reply:
+    now, experiments = call.now(), call.state.experiments
+    config = config_at(now, experiments)
+    features: dict[str, object] = {
+        each.key: {"defaultValue": config.controls.get(each.key, DEFAULT_CONTROL)} for each in experiments
+    }
+    for split in config.experiments:
+        features[split.key] = {
+            "defaultValue": split.variants[0],
+            "rules": [_rule(split, config.hash_version)],
+        }
+    document = {"status": 200, "features": features, "dateUpdated": iso(_updated_at(call.state, now))}
+    return unless_held(json_reply(document, headers=CONFIG_HEADERS), call)
+
+
+def _rule(split: Split, hash_version: int) -> dict[str, Any]:
+    attribute = _ATTRIBUTES[split.id]
+    return {
+        "key": split.key,
+        "seed": split.key,
+        "hashVersion": hash_version,
+        "hashAttribute": attribute,
+        # Everyone called "guest" would hash alike, and get one variant with no exposure to show for it.
+        "condition": {attribute: {"$nin": sorted(NOBODY)}},
+        "variations": split.variants,
+        "meta": [{"key": variant} for variant in split.variants],
+        "weights": split.weights,
+        "coverage": split.coverage,
+        "phase": str(split.phase),
+    }
+
+
+def _updated_at(state: CachedState, now: datetime) -> datetime:
+    """A time that rises whenever the features change. JavaScript's SDK ignores them until it does."""
+    scheduled = [
+        moment
+        for each in state.experiments
+        for moment in (each.start, each.end, *(phase.start for phase in each.phases))
+        if moment and moment <= now
+    ]
+    # The edition tells edits apart even when they were made on a clock that is behind.
+    return max([state.changed_at or _EPOCH, *scheduled]) + timedelta(microseconds=state.edition)
+
+
+ROUTES = [
+    Route(
+        "/api/features/{name}",
+        "GrowthBook's SDKs: every experiment as a feature. The name is the key.",
+        _features,
+        method="GET",
+        find_key=lambda call: Credential(digest(call.name), in_url=True),
+    )
+]
