@@ -18,6 +18,7 @@ from quantab_platform.stats.options import Options
 from quantab_platform.stats.results import Note, Result
 from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.events import users
 
 # More cells than this cannot be read, and would leave each too little of the error rate.
 MAX_SEGMENTS = 20
@@ -25,9 +26,14 @@ MAX_SEGMENTS = 20
 
 def analyze(store: Store, key: str, request: Request | None = None) -> Analysis:
     """Analyse an experiment, and store the analysis."""
-    analysis = compute(store, key, request)
-    with store.write() as commit:
-        return save(commit, analysis)
+    while True:
+        with store.read() as connection:
+            erased = users.erased_since(connection, 0)
+        analysis = compute(store, key, request)
+        with store.write() as commit:
+            # A segment's name may hold an id that was erased meanwhile.
+            if not analysis.segments or users.erased_since(commit.connection, 0) == erased:
+                return save(commit, analysis)
 
 
 def compute(

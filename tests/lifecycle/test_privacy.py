@@ -9,6 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from quantab_platform import Platform
+from quantab_platform.analysis import run
 from quantab_platform.domain.batch import Reject
 from quantab_platform.store import database, tables
 from quantab_platform.store.events import rejects, rows
@@ -177,6 +178,22 @@ def test_an_id_in_a_dimension_leaves_results_alerts_and_rejects(platform, store,
     assert by_page == {"/profile/(erased)", *bystanders}
     assert by_release == {"(erased)", ""}
     assert [platform.results.get(each.id).results for each in made] == [each.results for each in made]
+
+
+def test_an_analysis_that_an_erasure_overtook_is_not_stored(platform, store, monkeypatch):
+    platform.experiments.create("test", ["control", "treatment"], ["load:p50"])
+    add_exposures(store, "test", ["ann", "bob"], ["control", "treatment"])
+    add_events(store, "load", ["ann", "bob"], 1, page=["/profile/ann", "/cart"])
+    compute = run.compute
+
+    def overtaken(*arguments):
+        analysis = compute(*arguments)
+        platform.users.erase("ann")
+        return analysis
+
+    monkeypatch.setattr(run, "compute", overtaken)
+    assert [segment.value for segment in platform.analyze("test", by="page").segments] == ["/cart"]
+    assert b"/profile/ann" not in everything(store)
 
 
 def test_a_distinctive_id_also_leaves_the_rows_of_those_who_viewed_the_profile(platform, store):
