@@ -23,6 +23,10 @@ EventLimit = int | Literal["off"] | None
 MAX_UNIT_LENGTH = 32
 MAX_EVENT_LIMIT = 10**9
 
+# What a server's spans are stored as, and the units of metrics that nobody need register.
+REQUEST_TIME, REQUEST_FAILED = "request_time", "request_failed"
+KNOWN_UNITS = {REQUEST_TIME: "ms"}
+
 # A derived metric takes these from its base, unless it sets its own.
 _INHERITED = ("cap", "step", "failure_value", "max_events_per_user", "per_user", "window", "event_cap")
 # More of something per user is taken to be better, unless its name says otherwise.

@@ -33,7 +33,11 @@ def parse_rows(
     if not rows:
         return Checked(kind, None, None, ()), []
     objects: list[dict[Any, Any]] = [row if isinstance(row, dict) else {} for row in rows]
-    broken = {line: "the row is not an object" for line, row in enumerate(rows) if row is not objects[line]}
+    broken = {
+        line: str(row) if isinstance(row, UnreadableError) else "the row is not an object"
+        for line, row in enumerate(rows)
+        if row is not objects[line]
+    }
     fields = FIELDS[kind]
     columns, ignored = {}, []
     for key in objects[0] if len(objects) == 1 else {key: None for row in objects for key in row}:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection
 
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import StoreError
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits, RefusedError, unavailable
@@ -40,6 +41,7 @@ class CachedState:
     changed_at: datetime | None = None
     keys: Mapping[str, StoredKey] = field(default_factory=dict)
     experiments: Sequence[Experiment] = ()
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
     dimensions: frozenset[str] = frozenset()
     registered: Mapping[str, set[str]] = field(default_factory=dict)
 
@@ -127,7 +129,8 @@ def _load(connection: Connection, edition: int) -> CachedState:
         registered["experiment"].add(experiment.key)
         registered["variant"].update(experiment.variant_names)
         registered["metric"].update(measure.metric for measure in experiment.all_measures)
-    for metric in definitions.metrics(connection):
+    metrics = {metric.name: metric for metric in definitions.metrics(connection)}
+    for metric in metrics.values():
         registered["metric"].add(metric.stream)
         for dimension, value in metric.where.items():
             registered[dimension].add(value)
@@ -136,6 +139,7 @@ def _load(connection: Connection, edition: int) -> CachedState:
         changed_at=definitions.last_change(connection),
         keys={stored.digest: stored for stored in keys.load(connection)},
         experiments=experiments,
+        metrics=metrics,
         dimensions=frozenset(definitions.dimensions(connection)),
         registered=dict(registered),
     )

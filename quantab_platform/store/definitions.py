@@ -1,6 +1,6 @@
 """Definitions of every kind. A change appends a version, so any earlier commit can be read back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.metric import KNOWN_UNITS, Metric
 from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
 from quantab_platform.domain.text import printable, suggestion
@@ -159,7 +159,9 @@ def experiments(connection: Connection, as_of: int | None = None) -> list[Experi
 def metric(connection: Connection, name: str, as_of: int | None = None) -> Metric:
     """A metric: resolved to its stored stream if it is derived, and with the defaults if unregistered."""
     found: Metric = find(connection, "metric", name, as_of) or Metric(name=name)
-    return found if found.base is None else found.derived_from(metric(connection, found.base, as_of))
+    if found.base is not None:
+        return found.derived_from(metric(connection, found.base, as_of))
+    return replace(found, unit=found.unit or KNOWN_UNITS[name]) if name in KNOWN_UNITS else found
 
 
 def metrics(connection: Connection) -> list[Metric]:

@@ -1,5 +1,6 @@
 """Group commit: the requests that arrive during one transaction share the next, and its one disk sync."""
 
+import logging
 from collections.abc import Sequence
 from functools import reduce
 from itertools import compress, islice
@@ -15,6 +16,8 @@ from quantab_platform.server.refusals import Limits
 from quantab_platform.store import keys
 from quantab_platform.store.database import Store
 
+logger = logging.getLogger(__name__)
+
 # Keeps one commit, and so every waiting request, to a fraction of a second.
 GROUP_ROWS = 10_000
 
@@ -27,6 +30,8 @@ class Writer:
         self._allowances = Allowances(limits)
         rows = Counter("quantab_rows", "Rows in committed requests.", ["outcome"], registry=registry)
         self._rows = {name: rows.labels(name) for name in ("accepted", "duplicates", "rejected", "erased")}
+        self._userless = rows.labels("userless")
+        self._warned: set[str] = set()
         self._commit_seconds = Histogram(
             "quantab_commit_seconds", "Time for one commit, with the wait for the lock.", registry=registry
         )
@@ -55,9 +60,23 @@ class Writer:
             raise
         for outcome, counter in self._rows.items():
             counter.inc(sum(map(attrgetter(outcome), counts)))
+        self._count_userless(group)
         of_parts = iter(counts)
         stored = (
             Committed(each, reduce(add, islice(of_parts, len(each.parts))) if each.parts else RowCounts())
             for each in group
         )
         return [next(stored) if is_current else None for is_current in current]
+
+    def _count_userless(self, group: list[Submission]) -> None:
+        """Count the messages that named no user. It is logged too, since few exporters show our answer."""
+        for submission in group:
+            if count := submission.upload.userless:
+                self._userless.inc(count)
+                if (name := submission.sender.key.name) not in self._warned:
+                    self._warned.add(name)
+                    logger.warning(
+                        "The key %r sends spans or records that name no user, which are not stored. "
+                        "Set user.id or enduser.pseudo.id on them. /metrics counts them as userless.",
+                        name,
+                    )

@@ -1,5 +1,6 @@
 """The rows of one request, on their way from its protocol to the store."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ class Upload(NamedTuple):
     """Unchecked rows of each kind, by their index in the request.
 
     `skipped` messages are not meant for us. `userless` ones would have been rows, had they named a user.
+    In place of a row, an UnreadableError is the reason to reject it.
     """
 
     rows: Mapping[Kind, Mapping[int, object]]
@@ -29,7 +31,8 @@ class Upload(NamedTuple):
     skipped: int = 0
     userless: int = 0
     # From this index on, rows are further ones of messages that gave several.
-    extras_from: int | None = None
+    extras_from: float = math.inf
+    notes: Sequence[str] = ()
 
 
 class Part(NamedTuple):

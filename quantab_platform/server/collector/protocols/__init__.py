@@ -1,5 +1,7 @@
 """The protocols that the collector speaks, by path. To add one, write its module and name it here."""
 
-from quantab_platform.server.collector.protocols import growthbook, native, ofrep, segment
+from quantab_platform.server.collector.protocols import growthbook, native, ofrep, otlp, segment
 
-ROUTES = {route.path: route for protocol in (native, segment, ofrep, growthbook) for route in protocol.ROUTES}
+_PROTOCOLS = (native, segment, ofrep, growthbook, otlp)
+
+ROUTES = {route.path: route for protocol in _PROTOCOLS for route in protocol.ROUTES}
