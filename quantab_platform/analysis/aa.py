@@ -12,6 +12,7 @@ from quantab_platform.analysis.context import open_evidence
 from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import shell_word
 from quantab_platform.errors import InputError, NotFoundError
@@ -34,7 +35,7 @@ _Checker = Callable[..., AACheck]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AAReport:
+class AAReport(Shown):
     """The A/A checks of one arm or, where `experiment` and `variant` are None, of all users.
 
     `binding` are the checks that decide whether the experiment is trusted: those of its own measures and

@@ -9,6 +9,7 @@ from quantab_platform.analysis.problems import effect
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.shown import Shown
 from quantab_platform.stats.results import Interval, Note, Result
 
 Kind = Literal["analysis", "exploratory", "guardrails"]
@@ -159,7 +160,7 @@ class Request(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Analysis(Document):
+class Analysis(Document, Shown):
     """What one look at an experiment found. A look at the guardrails has a standing for each result.
 
     `id` is None until it is stored.

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from quantab_platform.domain.experiment import IdColumn
 from quantab_platform.domain.guardrail import OWN_UNITS, Tolerance
 from quantab_platform.domain.metric import Measure, Metric
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import check_choice
 from quantab_platform.domain.times import parse_duration
@@ -23,7 +24,7 @@ HISTORY = timedelta(weeks=4)
 
 
 @dataclass(frozen=True)
-class PlanReport:
+class PlanReport(Shown):
     metric: Metric
     plan: planning.Plan
 

@@ -15,7 +15,7 @@ import typer
 from quantab_platform.domain.codec import encode
 from quantab_platform.domain.secrets import scrub
 from quantab_platform.domain.text import printable
-from quantab_platform.reporting.terminal.layout import columns
+from quantab_platform.reporting.terminal.layout import Text, cell_text, paragraphs, table
 
 if TYPE_CHECKING:
     from quantab_platform.platform import Platform
@@ -69,18 +69,14 @@ def _safe_lines(text: str) -> str:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "None.") -> None:
-    """Print aligned columns, or `empty` if there are no rows. No cell is ever cut short or wrapped.
+    """Print aligned columns, or `empty` if there are no rows. No cell is ever cut short or wrapped."""
+    print_text(paragraphs(table(headers, rows, empty=empty)))
 
-    None shows as a dash. Columns of numbers align right, and integers get thousands separators.
-    """
-    body = list(rows)
-    if not body:
-        say(empty)
-        return
-    numeric = {place for row in body for place, cell in enumerate(row) if type(cell) in (int, float)}
-    heading, *lines = columns([headers, *([_cell(cell) for cell in row] for row in body)], right=numeric)
-    typer.secho(heading, bold=True)
-    typer.echo("\n".join(lines))
+
+def print_text(text: Text) -> None:
+    """Print laid-out text, with its tables' headers in bold."""
+    blocks = ((typer.style(line, bold=True) if line.heading else line for line in b) for b in text.blocks)
+    typer.echo("\n\n".join(map("\n".join, blocks)))
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
@@ -88,15 +84,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
     width = max(map(len, fields))
     for label, value in fields.items():
         if value is not None and value != "":
-            typer.echo(f"{typer.style(printable(label).ljust(width), bold=True)}  {_cell(value)}")
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int | float):
-        return f"{value:,}".removesuffix(".0")
-    return "-" if value is None or value == "" else printable(value)
+            typer.echo(f"{typer.style(printable(label).ljust(width), bold=True)}  {cell_text(value)}")
 
 
 @contextmanager

@@ -1,11 +1,8 @@
-"""What the commands that read files share: their options, and how they show rejected rows."""
+"""What the commands that read files share: their options."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import typer
-
-from quantab_platform.domain.batch import Reject
 
 ColumnOption = Annotated[
     list[str] | None,
@@ -29,8 +26,3 @@ EncodingOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="For text that is not UTF-8, UTF-16 or Windows-1252.")
 ]
 SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")]
-
-
-def reject_lines(shown: Sequence[Reject], total: int) -> list[str]:
-    lines = [f"  line {reject.line:,}: {reject.reason}" for reject in shown]
-    return lines + ([f"  and {total - len(shown):,} more"] if total > len(shown) else [])

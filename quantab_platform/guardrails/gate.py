@@ -7,6 +7,7 @@ from typing import Any, Literal
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.problems import effect
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time
 from quantab_platform.words import sentences
@@ -15,7 +16,7 @@ Decision = Literal["pass", "fail", "undecided"]
 
 
 @dataclass(frozen=True)
-class Gate:
+class Gate(Shown):
     """A look at the guardrails, with the `reasons` that it did not pass."""
 
     analysis: Analysis

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.codec import Document
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.times import iso, parse_time
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.files.options import ReadOptions
@@ -36,7 +37,7 @@ class FileOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IngestReport(RowCounts):
+class IngestReport(RowCounts, Shown):
     """The totals, and a report for each file."""
 
     ignored_columns: list[str]

@@ -11,6 +11,7 @@ from quantab_platform.analysis.model import Analysis
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, State
 from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import from_us
 from quantab_platform.guardrails.look import with_holds
@@ -63,7 +64,7 @@ class Feed(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status(Document):
+class Status(Document, Shown):
     """The whole store: `problems` need someone's attention, and `alerts` are the open ones."""
 
     at: datetime

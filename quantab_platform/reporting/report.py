@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from quantab_platform.analysis.model import Request
 from quantab_platform.analysis.run import compute, save
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError, writing
 from quantab_platform.guardrails.look import evaluate, with_holds
@@ -20,7 +21,7 @@ from quantab_platform.store.database import Store
 MEDIA_TYPES = {"html": "text/html", "csv": "text/csv", "json": "application/json"}
 
 
-class Report(ReportContent):
+class Report(Shown, ReportContent):
     """A report that can be rendered as HTML, CSV or JSON."""
 
     def render(self, format: str = "html") -> bytes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from quantab_platform.domain.codec import Document, encode
+from quantab_platform.domain.shown import Shown
 
 Horizon = Literal["fixed", "anytime"]
 Status = Literal["ok", "insufficient-data"]
@@ -82,7 +83,7 @@ class MassPoint(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Document):
+class Result(Document, Shown):
     """One statistic, compared between control and one treatment.
 
     `alpha` is the level of this comparison after any correction, so `p_value < alpha` is the verdict.

@@ -1,7 +1,6 @@
 """`quantab alerts`: list, show, acknowledge and test."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,12 +11,12 @@ from quantab_platform.cli.common import (
     open_platform,
     print_json,
     print_table,
+    print_text,
     say,
 )
 from quantab_platform.domain.times import brief_time
-
-if TYPE_CHECKING:
-    from quantab_platform.store.monitor.alerts import Alert
+from quantab_platform.reporting.terminal.layout import paragraphs
+from quantab_platform.reporting.terminal.status import alert_table
 
 app = typer.Typer(help="List, acknowledge and test alerts.")
 
@@ -37,7 +36,7 @@ def list_alerts(
     if as_json:
         print_json({"alerts": found})
     else:
-        print_alerts(found)
+        print_text(paragraphs(alert_table(found)))
 
 
 @app.command()
@@ -91,18 +90,3 @@ def send_test(
             ("destination", "outcome"), [(each.destination, each.error or "Delivered.") for each in trials]
         )
     finish(ExitCode.FAILED if any(trial.error for trial in trials) else ExitCode.OK)
-
-
-def print_alerts(alerts: "Iterable[Alert]") -> None:
-    rows = [
-        (each.id, brief_time(each.opened_at), each.kind, each.state, _delivery(each), each.title)
-        for each in alerts
-    ]
-    print_table(("id", "opened", "kind", "state", "delivery", "alert"), rows, empty="No alerts.")
-
-
-def _delivery(alert: "Alert") -> str:
-    states = {delivery.state for delivery in alert.deliveries}
-    return next(
-        (state for state in ("pending", "delivered", "cancelled") if state in states), "no destination"
-    )

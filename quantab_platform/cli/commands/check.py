@@ -34,8 +34,7 @@ def check(
     Exits 0 only when there are guardrails, all are safe, and the data is fresh and healthy. Exits 3 on a
     breach or a failed A/A or health check, and 4 while undecided.
     """
-    from quantab_platform.reporting.terminal.layout import wrap
-    from quantab_platform.reporting.terminal.results import render_analysis
+    from quantab_platform.reporting.terminal.gates import render_gate
 
     if wait:
         warn(f"Waiting up to {format_duration(parse_duration(wait))} for a decision.")
@@ -44,8 +43,5 @@ def check(
     if as_json:
         print_json(gate)
     else:
-        if gate.analysis.standings:
-            say(render_analysis(gate.analysis) + "\n")
-        reasons = " ".join(gate.reasons) or "Every guardrail is safe, and the data is fresh and healthy."
-        say(wrap(f"{gate.decision.upper()}: {reasons}"))
+        say(render_gate(gate))
     finish(_EXIT_CODES[gate.decision])

@@ -12,13 +12,10 @@ from quantab_platform.cli.files import (
     EncodingOption,
     RowPerUserOption,
     SheetOption,
-    reject_lines,
 )
 from quantab_platform.domain.text import parse_pairs
 
 app = typer.Typer()
-
-_SHOWN_REJECTS = 10
 
 
 @app.command()
@@ -82,7 +79,7 @@ def compare(
     from quantab_platform.ingest.files import comparison
     from quantab_platform.ingest.files.comparison import read_samples
     from quantab_platform.ingest.files.options import ReadOptions
-    from quantab_platform.reporting.terminal.results import render_results
+    from quantab_platform.reporting.terminal.files import left_out, render_comparison
     from quantab_platform.stats.options import Options
 
     planned = comparison.plan(statistic or ["p90"], method or ())
@@ -105,8 +102,7 @@ def compare(
     if as_json:
         print_json(compared)
     else:
-        say("\n\n".join([render_results([*compared.results, *compared.references]), *samples.notes]))
-    if samples.rejected:
-        heading = f"Unreadable rows of {samples.source}, left out of these results: {samples.rejected:,}"
-        warn("\n".join([heading, *reject_lines(samples.rejects[:_SHOWN_REJECTS], samples.rejected)]))
+        say(render_comparison(compared, with_rejects=False))
+    if compared.rejected:
+        warn("\n".join(left_out(compared)))
         finish(ExitCode.FOUND_PROBLEM)

@@ -1,6 +1,6 @@
 """`quantab ingest`: load files, list the loads, and undo one."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,14 +13,10 @@ from quantab_platform.cli.files import (
     EncodingOption,
     RowPerUserOption,
     SheetOption,
-    reject_lines,
 )
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.text import parse_pairs
 from quantab_platform.domain.times import brief_time, from_us
-
-if TYPE_CHECKING:
-    from quantab_platform.ingest.files.importing import FileReport
 
 app = typer.Typer(help="Load events and exposures from files, or undo a load.")
 
@@ -169,27 +165,7 @@ def _load(kind: Kind, files: list[str], as_json: bool, column: list[str] | None,
     if as_json:
         common.print_json(report)
     else:
-        say("\n".join(line for file in report.files for line in _describe(file, kind)))
+        from quantab_platform.reporting.terminal.files import render_ingest
+
+        say(render_ingest(report))
     common.finish(ExitCode.FOUND_PROBLEM if report.rejected else ExitCode.OK)
-
-
-def _describe(file: "FileReport", kind: str) -> list[str]:
-    from quantab_platform.ingest.files.layout import listed
-
-    counts = file.counts
-    lines = [
-        f"{file.source} ({kind}, import {file.import_id}): {counts.accepted:,} accepted, "
-        f"{counts.duplicates:,} duplicates, {counts.rejected:,} rejected",
-        *reject_lines(file.first_rejects, counts.rejected),
-    ]
-    ignored = listed(file.ignored_columns)
-    remarks = (
-        counts.rejected and f"See the rejected rows with `quantab rejects --import {file.import_id}`.",
-        counts.exposures and f"Exposures recorded from the same rows: {counts.exposures:,}.",
-        counts.erased and f"Rows of erased users, not stored: {counts.erased:,}.",
-        file.resumed and f"Completed an interrupted load, which had got through {file.resumed:,} rows.",
-        ignored
-        and f"Ignored columns: {ignored}." + (" Keep one with --dimension NAME." if kind == "events" else ""),
-        *file.notes,
-    )
-    return lines + [f"  {remark}" for remark in remarks if remark]

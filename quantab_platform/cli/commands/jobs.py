@@ -1,15 +1,13 @@
 """`quantab jobs`: the schedule, and the history of runs with their errors."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from quantab_platform.cli.common import JsonOption, open_platform, print_json, print_table, say
+from quantab_platform.cli.common import JsonOption, open_platform, print_json, print_table, print_text, say
 from quantab_platform.domain.times import brief_time
-
-if TYPE_CHECKING:
-    from quantab_platform.monitoring.jobs.service import JobStatus
+from quantab_platform.reporting.terminal.layout import paragraphs
+from quantab_platform.reporting.terminal.status import job_table
 
 app = typer.Typer()
 
@@ -29,7 +27,7 @@ def jobs(
         print_json({"jobs": scheduled, "runs": runs})
         return
     if not failed:
-        print_schedule(scheduled)
+        print_text(paragraphs(job_table(scheduled)))
         say()
     rows = [
         (
@@ -44,19 +42,3 @@ def jobs(
     ]
     empty = "No run has failed." if failed else "No job has run yet. Start them with `quantab monitor`."
     print_table(("started", "experiment", "job", "status", "seconds", "detail"), rows, empty=empty)
-
-
-def print_schedule(scheduled: "Iterable[JobStatus]") -> None:
-    rows = [
-        (
-            each.job.experiment,
-            each.job.kind,
-            each.schedule,
-            each.state,
-            each.next_run and brief_time(each.next_run),
-        )
-        for each in scheduled
-    ]
-    print_table(
-        ("experiment", "job", "schedule", "state", "next run"), rows, empty="No job is waiting to run."
-    )

@@ -14,6 +14,7 @@ from quantab_platform.domain.batch import Reject, select_rows
 from quantab_platform.domain.codec import encode
 from quantab_platform.domain.ids import NOBODY, R_NULL, REVISION_US
 from quantab_platform.domain.settings import DEFAULT_DIMENSIONS
+from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.text import printable, shell_word, suggestion
 from quantab_platform.errors import InputError
@@ -231,20 +232,23 @@ _EXPLORATORY = Note(
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Shown):
     """A file's results, with the default method's as `references` for any that assume independent events."""
 
-    samples: Samples
+    source: str
     results: Sequence[Result]
     references: Sequence[Result]
+    rejected: int
+    rejects: Sequence[Reject]
+    notes: Sequence[str]
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "results": encode([*self.results, *self.references]),
-            "source": self.samples.source,
-            "rejected": self.samples.rejected,
-            "rejects": encode(self.samples.rejects),
-            "notes": list(self.samples.notes),
+            "source": self.source,
+            "rejected": self.rejected,
+            "rejects": encode(self.rejects),
+            "notes": list(self.notes),
         }
 
 
@@ -276,7 +280,7 @@ def compare_samples(
             )
             found = results if (statistic, method) in planned else references
             found.append(result.with_notes(_EXPLORATORY) if is_proxy else result)
-    return Comparison(samples, results, references)
+    return Comparison(samples.source, results, references, samples.rejected, samples.rejects, samples.notes)
 
 
 def _control(samples: Samples, chosen: str | None) -> str:

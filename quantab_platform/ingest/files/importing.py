@@ -41,9 +41,10 @@ _NO_VALUE = "value is missing"
 class FileReport(Document):
     """What became of one file. `counts` include the `resumed` rows that an interrupted run had stored."""
 
-    json_names = dict.fromkeys(("import_id", "counts"))
+    json_names = dict.fromkeys(("kind", "import_id", "counts"))
 
     source: str
+    kind: Kind
     import_id: int
     counts: RowCounts
     resumed: int
@@ -158,6 +159,7 @@ class FileImport:
             imports.finish(commit, record.id)
         return FileReport(
             source=source.name,
+            kind=self._kind,
             import_id=record.id,
             counts=counts,
             resumed=resumed,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from quantab_platform.reporting.terminal.layout import INDENT, fields, paragraphs, wrap
+from quantab_platform.reporting.terminal.layout import INDENT, Text, fields, paragraphs, wrap
 from quantab_platform.stats.aa.result import AACheck
 from quantab_platform.words.aa import aa_facts, describe_aa
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _BLOCKS = "_▁▂▃▄▅▆▇█"
 
 
-def render_aa(report: "AAReport") -> str:
+def render_aa(report: "AAReport") -> Text:
     whom = (
         "all users" if report.experiment is None else f"the users in {report.variant} of {report.experiment}"
     )

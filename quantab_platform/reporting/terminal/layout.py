@@ -3,6 +3,7 @@
 import textwrap
 import unicodedata
 from collections.abc import Container, Iterable, Sequence
+from typing import Self
 
 from quantab_platform.domain.text import printable
 
@@ -10,16 +11,46 @@ WIDTH = 80
 INDENT = "  "
 
 
+class Line(str):
+    """Laid-out text that remembers its `cells`, from which a notebook makes a table's row."""
+
+    cells: Sequence[str]
+    right: Container[int]
+    heading: bool
+
+    @classmethod
+    def of(cls, text: str, cells: Sequence[str], right: Container[int] = (), heading: bool = False) -> Self:
+        line = cls(text)
+        line.cells, line.right, line.heading = cells, right, heading
+        return line
+
+
+class Text(str):
+    """Paragraphs that remember their `blocks` of lines."""
+
+    blocks: Sequence[Sequence[Line]]
+
+
+def _line(text: str) -> Line:
+    """Text that was not laid out here is a line of one cell."""
+    if isinstance(text, Line):
+        return text
+    safe = "\n".join(map(printable, text.split("\n")))
+    return Line.of(safe, [safe.strip()])
+
+
 def wrap(text: str, indent: str = "", label: str = "") -> str:
     """Fill a paragraph, hanging it under its label. Names and commands are never split inside a word."""
-    return textwrap.fill(
-        printable(text),
+    text = printable(text)
+    filled = textwrap.fill(
+        text,
         WIDTH,
         initial_indent=indent + label,
         subsequent_indent=indent + " " * len(label),
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return Line.of(filled, [label.strip(), text] if label else [text])
 
 
 def fields(pairs: Iterable[tuple[str, str]], indent: str = INDENT) -> list[str]:
@@ -31,17 +62,42 @@ def fields(pairs: Iterable[tuple[str, str]], indent: str = INDENT) -> list[str]:
 
 def columns(rows: Iterable[Sequence[str]], right: Container[int] = (), indent: str = "") -> list[str]:
     """Align cells, to the right in the columns that `right` numbers. No cell is cut short or wrapped."""
-    table = zip(*rows, strict=True)
-    aligned = [_aligned(list(map(printable, cells)), place in right) for place, cells in enumerate(table)]
-    return [indent + "  ".join(cells).rstrip() for cells in zip(*aligned, strict=True)]
+    shown = [list(map(printable, row)) for row in rows]
+    aligned = [_aligned(cells, place in right) for place, cells in enumerate(zip(*shown, strict=True))]
+    return [
+        Line.of(indent + "  ".join(padded).rstrip(), cells, right)
+        for cells, *padded in zip(shown, *aligned, strict=True)
+    ]
 
 
-def paragraphs(*blocks: Sequence[str]) -> str:
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "None.") -> list[str]:
+    """Columns of any values under their headers, or `empty` if there are no rows. Numbers align right."""
+    body = list(rows)
+    if not body:
+        return [empty]
+    numeric = {place for row in body for place, cell in enumerate(row) if type(cell) in (int, float)}
+    heading, *lines = columns([headers, *(list(map(cell_text, row)) for row in body)], right=numeric)
+    return [Line.of(heading, list(map(printable, headers)), numeric, heading=True), *lines]
+
+
+def cell_text(value: object) -> str:
+    """None shows as a dash, and numbers get thousands separators."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}".removesuffix(".0")
+    return "-" if value is None or value == "" else printable(value)
+
+
+def paragraphs(*blocks: Sequence[str]) -> Text:
     """Join blocks of lines with blank lines, leaving out the empty ones."""
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    kept = [list(map(_line, block)) for block in blocks if block]
+    text = Text("\n\n".join(map("\n".join, kept)))
+    text.blocks = kept
+    return text
 
 
-def _aligned(cells: list[str], right: bool) -> list[str]:
+def _aligned(cells: Sequence[str], right: bool) -> list[str]:
     widths = list(map(_display_width, cells))
     widest = max(widths)
     gaps = [" " * (widest - width) for width in widths]

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 from quantab_platform.analysis.planning import PlanReport
-from quantab_platform.reporting.terminal.layout import INDENT, columns, fields, paragraphs, wrap
+from quantab_platform.reporting.terminal.layout import INDENT, Text, columns, fields, paragraphs, wrap
 from quantab_platform.stats.planning.plan import Design, Plan
 from quantab_platform.words.numbers import Scale, counted, number, percent
 
 
-def render_plan(report: PlanReport) -> str:
+def render_plan(report: PlanReport) -> Text:
     plan, scale = report.plan, Scale.for_statistic(report.plan.statistic, report.metric)
     name = f"{report.metric.name}:{plan.statistic}"
     history = f"{counted(plan.history_users, 'user')} and {counted(plan.history_events, 'event')}"

@@ -5,7 +5,7 @@ from itertools import chain
 
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.metric import Metric
-from quantab_platform.reporting.terminal.layout import INDENT, columns, fields, paragraphs, wrap
+from quantab_platform.reporting.terminal.layout import INDENT, Text, columns, fields, paragraphs, wrap
 from quantab_platform.stats.results import Result
 from quantab_platform.words import health as health_words
 from quantab_platform.words import sentences
@@ -15,7 +15,7 @@ from quantab_platform.words.numbers import PROPORTION, Scale, changes, confidenc
 from quantab_platform.words.segments import SHARED_NOTES, Breakdown, breakdowns
 
 
-def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Metric | None = None) -> str:
+def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Metric | None = None) -> Text:
     """A block for each result. `metrics` gives units and directions: by name, or one for all."""
     blocks = []
     for result in results:
@@ -24,7 +24,7 @@ def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Me
     return paragraphs(*blocks)
 
 
-def render_analysis(analysis: Analysis) -> str:
+def render_analysis(analysis: Analysis) -> Text:
     """The verdict, then the results or guardrails, segments, health and provenance."""
     withheld = not analysis.trustworthy
     findings = [
