@@ -76,7 +76,7 @@ def main():
         "topics", nargs="*", metavar="TOPIC", help=f"any of {', '.join(TOPICS)}; all by default"
     )
     parser.add_argument("--size", action="append", choices=SIZES)
-    parser.add_argument("--shape", action="append", help="plain, ties, active, crowded or batches")
+    parser.add_argument("--shape", action="append", help="plain, ties, active, crowded, batches or protocols")
     parser.add_argument("--folder", type=Path, help="keep the generated data here, for the next run")
     arguments = parser.parse_args()
     if unknown := set(arguments.topics) - set(TOPICS):

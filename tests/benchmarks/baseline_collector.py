@@ -1,4 +1,4 @@
-"""The collector's baseline: a FastAPI handler that commits each event through SQLAlchemy.
+"""The collector's baseline: a FastAPI handler that commits each request's events through SQLAlchemy.
 
 Run it as `python baseline_collector.py DATABASE_URL PORT`. It is as durable as ours, on the same server.
 """
@@ -12,6 +12,7 @@ from typing import Annotated
 import sqlalchemy as sa
 import uvicorn
 from fastapi import FastAPI, Header, HTTPException
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 KEY = "baseline"
@@ -27,6 +28,12 @@ events = sa.Table(
     sa.Column("timestamp", sa.DateTime(timezone=True), nullable=False),
     sa.Column("page", sa.Text),
     sa.Column("device", sa.Text),
+)
+experiments = sa.Table(
+    "baseline_experiments",
+    metadata,
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("definition", sa.JSON, nullable=False),
 )
 
 
@@ -71,6 +78,14 @@ def create_app(url):
         with turn, engine.begin() as connection:
             connection.execute(insert, rows)
         return {"accepted": len(rows)}
+
+    @app.get("/experiments")
+    def list_experiments(authorization: Annotated[str, Header()]):
+        """For the routes that store nothing. Like ours, it never answers from before a stop."""
+        if authorization != f"Bearer {KEY}":
+            raise HTTPException(401)
+        with engine.connect() as connection:
+            return JSONResponse(dict(connection.execute(experiments.select()).all()))
 
     return app
 

@@ -16,11 +16,21 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _RETRY_SECONDS = 0.05
 
 
+def request(url, key, path, body=None, content_type="application/json"):
+    """The bytes of a POST, or of a GET if there is no body."""
+    head = (
+        f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
+        f"Authorization: Bearer {key}\r\nContent-Type: {content_type}\r\nContent-Length: {len(body or b'')}"
+    )
+    return b"%b\r\n\r\n%b" % (head.encode(), body or b"")
+
+
 class Load:
     """Posts from a thread inside a `with` block, up to `events` events. Event n has the value n.
 
     `acknowledged` maps each number to the seconds from its first attempt to its 200. Leaving the block
-    starts no new event, and waits up to `drain_seconds` for those under way.
+    starts no new event, and waits up to `drain_seconds` for those under way. `requests` are sent in
+    place of the events, if given.
     """
 
     def __init__(
@@ -34,13 +44,11 @@ class Load:
         metric="load",
         users=50_000,
         drain_seconds=60,
+        requests=(),
     ):
         self._address = urlsplit(url)
-        self._head = (
-            f"POST /v1/events HTTP/1.1\r\nHost: {self._address.netloc}\r\nAuthorization: Bearer {key}\r\n"
-            "Content-Type: application/json\r\nContent-Length: "
-        ).encode()
-        self._connections, self._events, self._pause = connections, events, pause
+        self._url, self._key, self._requests = url, key, requests
+        self._connections, self._events, self._pause = connections, len(requests) or events, pause
         self._metric, self._users, self._drain_seconds = json.dumps(metric), users, drain_seconds
         self._timestamp = datetime.now(UTC).isoformat()
         self._numbers = itertools.count()
@@ -63,6 +71,8 @@ class Load:
         return len(self.acknowledged) == self._events
 
     def _request(self, number):
+        if self._requests:
+            return self._requests[number]
         # Multiplying by a prime scatters the users, as real traffic does. Half the events need no id.
         user = f"user-{number * 7919 % self._users}"
         event_id = f'"event_id":"e{number}",' if number % 2 else ""
@@ -70,7 +80,7 @@ class Load:
             f'{{"events":[{{"user_id":"{user}","metric":{self._metric},"value":{number}.0,{event_id}'
             f'"timestamp":"{self._timestamp}","page":"/p{number % 20}","device":"mobile"}}]}}'
         ).encode()
-        return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
+        return request(self._url, self._key, "/v1/events", body)
 
     async def _run(self):
         tasks = {asyncio.create_task(self._send_events()) for _ in range(self._connections)}
@@ -83,8 +93,8 @@ class Load:
         connection = _Connection(self._address)
         try:
             while self._deadline is None and (number := next(self._numbers)) < self._events:
-                request, started = self._request(number), time.perf_counter()
-                while (status := await connection.exchange(request)) != 200:
+                message, started = self._request(number), time.perf_counter()
+                while (status := await connection.exchange(message)) != 200:
                     self.statuses[status] += 1
                     await asyncio.sleep(_RETRY_SECONDS)
                 self.statuses[200] += 1
