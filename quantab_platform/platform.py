@@ -1,6 +1,7 @@
 """The public facade: everything that the command line does, for Python callers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from quantab_platform.analysis.model import Analysis
     from quantab_platform.analysis.planning import PlanReport
     from quantab_platform.catalog.apply import Applied
-    from quantab_platform.catalog.experiments import Experiments, Guardrails
+    from quantab_platform.catalog.experiments import Experiments
+    from quantab_platform.catalog.guardrails import Guardrails
     from quantab_platform.catalog.keys import Keys
     from quantab_platform.catalog.metrics import Metrics
     from quantab_platform.domain.experiment import IdColumn
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from quantab_platform.monitoring.alerts.service import Alerts
     from quantab_platform.monitoring.jobs.service import Jobs
     from quantab_platform.monitoring.monitor import Monitor
+    from quantab_platform.monitoring.rollout import Rollout
     from quantab_platform.monitoring.status import Status
     from quantab_platform.reporting.report import Report
     from quantab_platform.results import Results
@@ -66,7 +69,7 @@ class Platform:
 
     @cached_property
     def guardrails(self) -> "Guardrails":
-        from quantab_platform.catalog.experiments import Guardrails
+        from quantab_platform.catalog.guardrails import Guardrails
 
         return Guardrails(self.store)
 
@@ -118,6 +121,12 @@ class Platform:
 
         return Database(self.store)
 
+    def acting_as(self, author: str) -> AbstractContextManager[None]:
+        """A `with` block whose changes to definitions the history credits to `author`."""
+        from quantab_platform.store.definitions import acting_as
+
+        return acting_as(author)
+
     def apply(self, path: str | Path, dry_run: bool = False) -> "Applied":
         """Make the store match a TOML file of definitions."""
         from quantab_platform.catalog.apply import apply
@@ -158,6 +167,14 @@ class Platform:
         from quantab_platform.monitoring.check import check
 
         return check(self.store, key, wait)
+
+    def rollout(self, key: str) -> "Rollout | None":
+        """Where an experiment's rollout stands and what it waits for, or None if it has none under way."""
+        from quantab_platform.monitoring.rollout import progress
+        from quantab_platform.store.definitions import experiment
+
+        with self.store.read() as connection:
+            return progress(connection, experiment(connection, key), self.store.now())
 
     def status(self) -> "Status":
         """Experiments, guardrails, feeds and jobs at a glance."""

@@ -57,6 +57,7 @@ def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Seq
         exposures_missing_id=exposed.missing_id,
         exposures_dropped=dict(exposed.dropped),
         exposures_after_stop=exposed.after_stop,
+        first_exposure=_time(exposed.first_us),
         newest_exposure=_time(exposed.newest_us),
         newest_exposure_after_stop=_time(exposed.newest_after_stop_us),
         metrics={name: _metric_health(found) for name, found in counts.items()},

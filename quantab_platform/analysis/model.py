@@ -63,6 +63,7 @@ class Health(Document):
     aa: Mapping[str, str]
     importing: bool
     unfinished_until: datetime | None = None
+    first_exposure: datetime | None = None
     problems: tuple[Note, ...] = ()
 
     json_extras = ("events_before_exposure",)

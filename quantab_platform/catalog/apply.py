@@ -8,20 +8,19 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
-from sqlalchemy import Connection
-
-from quantab_platform.catalog import experiments, metrics, rules, spec
+from quantab_platform.catalog import experiments, guardrails, metrics, rules, spec
 from quantab_platform.catalog.descriptions import Difference, differences
 from quantab_platform.catalog.spec import Table, located
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import STEERED_FIELDS, Experiment, Variant
+from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
@@ -87,11 +86,22 @@ class Applied(Document):
 
 def apply(store: Store, path: str | Path, dry_run: bool = False) -> Applied:
     """Create and update what the file defines. Definitions that it does not mention are left alone."""
-    config = load(Path(path))
-    with _rehearsal(store) if dry_run else store.write(create=True) as commit, located(str(path)):
+    return put(store, load(Path(path)), str(path), dry_run)
+
+
+def put(store: Store, config: DefinitionFile, place: str, dry_run: bool = False) -> Applied:
+    """Apply definitions that have been read. Messages say that they came from `place`."""
+    with _rehearsal(store) if dry_run else store.write(create=True) as commit, located(place):
+        # The metrics' notes ask about the settings, and the settings' notes about the metrics.
+        settings = _put_settings(commit, config)
         changes = [*_put_whole(commit, config), *_put_metrics(commit, config)]
+        if settings:
+            old, new, notes = settings
+            changes.insert(0, _change(old, new, notes + rules.settings_notes(commit.connection, new)))
         changes += _put_experiments(commit, config)
+        changes += [_change(*pair) for pair in guardrails.hand_down(commit, APPLY_NOTE)]
         changes += _remove_destinations(commit, config)
+        rules.check_store_guardrails(commit.connection)
         for experiment in definitions.experiments(commit.connection):
             experiments.check_references(commit, experiment)
     changed = sum(change.action != "unchanged" for change in changes)
@@ -101,11 +111,20 @@ def apply(store: Store, path: str | Path, dry_run: bool = False) -> Applied:
 def load(path: Path) -> DefinitionFile:
     """Read and check a file, as far as that can be done without a store."""
     with located(str(path)):
-        sections = spec.read(DefinitionFile, _parse(path), in_file=True)
-        for section, kind in _SECTIONS.items():
-            for name, table in sections.get(section, {}).items():
-                with located(f"[{section}.{name}]"):
-                    sections[section][name] = _entry(kind, name, table)
+        try:
+            with path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"{error.strerror}. Give the path of a TOML file of definitions.") from None
+        return parse(content)
+
+
+def parse(content: bytes) -> DefinitionFile:
+    sections = spec.read(DefinitionFile, _tables(content), in_file=True)
+    for section, kind in _SECTIONS.items():
+        for name, table in sections.get(section, {}).items():
+            with located(f"[{section}.{name}]"):
+                sections[section][name] = _entry(kind, name, table)
     return DefinitionFile(**sections)
 
 
@@ -120,12 +139,7 @@ def _entry(kind: type, name: str, table: Table) -> Table:
     return given
 
 
-def _parse(path: Path) -> Table:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{error.strerror}. Give the path of a TOML file of definitions.") from None
+def _tables(content: bytes) -> Table:
     if len(content) > MAX_BYTES:
         raise InputError(f"The file is larger than {MAX_BYTES:,} bytes. Split it, and apply each part.")
     if found := _LONG_KEY.search(content):
@@ -164,17 +178,31 @@ def _change(old: Definition | None, new: Definition, notes: Sequence[str] = ()) 
     return Change(kind=kind, name=name, action=action, differences=differences(old, new), notes=tuple(notes))
 
 
+def _put_settings(
+    commit: Commit, config: DefinitionFile
+) -> tuple[Settings | None, Settings, list[str]] | None:
+    """Store the file's settings, if it has any. Give the old and the new, and where they differ from it."""
+    if config.store is None:
+        return None
+    old = definitions.find(commit.connection, "settings", definitions.SETTINGS_NAME)
+    history = definitions.history(commit.connection, "settings", definitions.SETTINGS_NAME)
+    merged, notes = _merge_guardrails(history, config.store.guardrails, attrgetter("guardrails"))
+    new = replace(config.store, guardrails=merged)
+    if old != new:
+        definitions.save(commit, new, APPLY_NOTE)
+    return old, new, notes
+
+
 def _put_whole(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
     """Store the definitions that only files make, each of which replaces the last whole."""
     destinations = [Destination(name=name, **given) for name, given in config.destinations.items() if given]
     sources = [Source(name=name, **given) for name, given in config.sources.items()]
-    for definition in (config.store, *destinations, *sources):
-        if definition is not None:
-            old = definitions.find(commit.connection, *definitions.identify(definition))
-            if old != definition:
-                definitions.save(commit, definition, APPLY_NOTE)
-            notes = rules.settings_notes(definition) if isinstance(definition, Settings) else ()
-            yield _change(old, definition, notes)
+    whole: list[Definition] = [*destinations, *sources]
+    for definition in whole:
+        old = definitions.find(commit.connection, *definitions.identify(definition))
+        if old != definition:
+            definitions.save(commit, definition, APPLY_NOTE)
+        yield _change(old, definition)
 
 
 def _put_metrics(commit: Commit, config: DefinitionFile) -> Iterator[Change]:
@@ -191,7 +219,7 @@ def _put_experiments(commit: Commit, config: DefinitionFile) -> Iterator[Change]
     for key, given in config.experiments.items():
         with located(f"[experiments.{key}]"):
             old = definitions.find(commit.connection, "experiment", key)
-            merged, notes = _merge_experiment(commit.connection, key, given)
+            merged, notes = _merge_experiment(commit, key, given)
             saved = experiments.save(commit, merged, APPLY_NOTE)
         yield _change(old, saved, notes + rules.experiment_notes(commit.connection, saved))
 
@@ -209,30 +237,54 @@ def _remove_destinations(commit: Commit, config: DefinitionFile) -> Iterator[Cha
         yield Change(kind="destination", name=name, action="removed" if old else "unchanged")
 
 
-def _merge_experiment(connection: Connection, key: str, given: Table) -> tuple[Experiment, list[str]]:
+def _merge_experiment(commit: Commit, key: str, given: Table) -> tuple[Experiment, list[str]]:
     """The experiment to store, and notes on where it differs from the file."""
+    connection = commit.connection
     old: Experiment | None = definitions.find(connection, "experiment", key)
     if old is None:
-        return Experiment(key=key, **given), []
+        return Experiment(key=key, **rules.with_first_step(given)), []
+    if restarts := rules.restarts_rollout(connection, old, given, commit.at):
+        given = rules.with_first_step(given)
     history = definitions.history(connection, "experiment", key)
     merged = {**_set_by_command(history), "guardrails": (), **given, "key": key}
     merged |= {name: getattr(old, name) for name in _KEPT_UNLESS_GIVEN if name not in given}
     notes = []
-    if old.stopped_at is not None:
+    if old.shipped:
+        notes.append(f"It stays shipped. Only `quantab experiment stop {shell_word(key)}` undoes that.")
+    elif old.stopped_at is not None:
         notes.append(f"It stays stopped. Only `quantab experiment resume {shell_word(key)}` resumes it.")
-    if merged["coverage"] < old.coverage and _by_command(history, attrgetter("coverage")):
+    if not restarts and merged["coverage"] < old.coverage and _by_command(history, attrgetter("coverage")):
         merged["coverage"] = old.coverage
-        notes.append(f"Its coverage stays at {format_share(old.coverage)}, where a command raised it.")
+        notes.append(
+            f"Its coverage stays at {format_share(old.coverage)}, where a ramp or its rollout raised it."
+        )
     if old.phases:
         _require_recorded_split(old, given["variants"])
         merged["variants"] = old.variants
         notes.append(f"It stays in phase {old.phase_count}, with that phase's weights.")
-    listed = {guardrail.measure for guardrail in merged["guardrails"]}
-    for guardrail in old.guardrails:
-        if guardrail.measure not in listed and _by_command(history, partial(_guards, guardrail.measure)):
-            merged["guardrails"] += (guardrail,)
-            notes.append(f"It keeps its guardrail on {guardrail.measure}, which a command added.")
-    return Experiment(**merged), notes
+    merged["guardrails"], kept = _merge_guardrails(
+        history, merged["guardrails"], attrgetter("own_guardrails")
+    )
+    merged["inherited"] = ()
+    return Experiment(**merged), notes + kept
+
+
+def _merge_guardrails(
+    history: Sequence[Version], given: Sequence[Guardrail], read: Callable[[Any], Sequence[Guardrail]]
+) -> tuple[tuple[Guardrail, ...], list[str]]:
+    """A file's guardrails with the others that a command added, and a note on each of those."""
+
+    def guards(measure: Measure, definition: Definition) -> bool:
+        return any(each.measure == measure for each in read(definition))
+
+    listed = {each.measure for each in given}
+    kept = [
+        each
+        for each in (read(history[-1].definition) if history else ())
+        if each.measure not in listed and _by_command(history, partial(guards, each.measure))
+    ]
+    notes = [f"It keeps its guardrail on {each.measure}, which a command added." for each in kept]
+    return (*given, *kept), notes
 
 
 def _by_command(history: Sequence[Version], read: Callable[[Any], object]) -> bool:
@@ -249,10 +301,6 @@ def _by_command(history: Sequence[Version], read: Callable[[Any], object]) -> bo
 def _set_by_command(history: Sequence[Version]) -> dict[str, Any]:
     present = vars(history[-1].definition) if history else {}
     return {name: value for name, value in present.items() if _by_command(history, attrgetter(name))}
-
-
-def _guards(measure: Measure, experiment: Experiment) -> bool:
-    return any(guardrail.measure == measure for guardrail in experiment.guardrails)
 
 
 def _require_recorded_split(old: Experiment, wanted: Sequence[Variant]) -> None:

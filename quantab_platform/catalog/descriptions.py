@@ -9,8 +9,9 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.destination import Destination
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.guardrail import Guardrail
-from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.schedule import JOBS
+from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
 from quantab_platform.domain.times import brief_time, format_duration
 from quantab_platform.domain.units import format_share, plain_number
@@ -22,9 +23,10 @@ _LABELS = {
     "measures": "metrics",
     "pauses": "paused",
     "stopped_at": "stopped",
+    "unshipped_at": "ship undone",
     "id_column": "id",
     "live_aa": "live A/A",
-    **dict.fromkeys(("key", "phases", "guardrails", "end_moved")),
+    **dict.fromkeys(("key", "phases", "guardrails", "inherited", "end_moved")),
 }
 
 
@@ -83,6 +85,8 @@ def describe(definition: Definition) -> dict[str, str]:
             "where": filter_text(definition),
         }
         fields = {_LABELS.get(name) or name.replace("_", " "): value for name, value in fields.items()}
+    elif isinstance(definition, Settings):
+        fields = {**definition.to_dict(), "guardrails": None, **_guardrail_fields(definition.guardrails)}
     else:
         fields = {**definition.to_dict(), "name": None}
     return {name: text for name, value in _flattened(fields) if (text := _text(value))}
@@ -109,6 +113,14 @@ def guardrail_text(guardrail: Guardrail) -> str:
     return f"tolerance {guardrail.tolerance}, on breach {guardrail.on_breach}{audience}"
 
 
+def _guardrail_fields(guardrails: Sequence[Guardrail], inherited: Sequence[Measure] = ()) -> dict[str, str]:
+    return {
+        f"guardrail {each.measure}": guardrail_text(each)
+        + (" (the store's)" if each.measure in inherited else "")
+        for each in guardrails
+    }
+
+
 def _experiment_fields(experiment: Experiment) -> dict[str, Any]:
     """The fields that need their own words or place, and then all the others."""
     fields = {
@@ -119,12 +131,17 @@ def _experiment_fields(experiment: Experiment) -> dict[str, Any]:
             for number, phase in enumerate(experiment.phases, 2)
         },
         "coverage": format_share(experiment.coverage),
+        "steps": list(map(format_share, experiment.steps)),
+        "hold": experiment.step_hold if experiment.steps else None,
+        "then": experiment.then,
         "metrics": experiment.measures,
-        **{f"guardrail {each.measure}": guardrail_text(each) for each in experiment.guardrails},
+        **_guardrail_fields(experiment.guardrails, experiment.inherited),
         "start": experiment.start or "first exposure",
         "end": experiment.end or "open",
         "paused": [f"{_text(pause.start)} to {_text(pause.end)}" for pause in experiment.pauses],
-        "stopped": experiment.stopped_at,
+        "stopped": None if experiment.shipped else experiment.stopped_at,
+        "shipped": experiment.shipped,
+        "window closed": experiment.stopped_at if experiment.shipped else None,
         "stop reason": experiment.stop_reason,
         "id": experiment.id_column,
         "lookback": experiment.lookback,

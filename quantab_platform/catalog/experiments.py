@@ -1,4 +1,4 @@
-"""Creating experiments and steering them: guardrails, ramps, phases, stops and resumptions."""
+"""Creating experiments and steering them: ramps, phases, stops, resumptions and ships."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,11 +12,11 @@ from quantab_platform.catalog import rules
 from quantab_platform.catalog.descriptions import Revision, revisions
 from quantab_platform.catalog.schedules import next_by_cron
 from quantab_platform.domain.experiment import Experiment, Pause, Phase, State, Variant
-from quantab_platform.domain.guardrail import Guardrail, Tolerance
+from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, shell_word
 from quantab_platform.domain.times import brief_time, parse_time
-from quantab_platform.errors import ConflictError, InputError, NotFoundError
+from quantab_platform.errors import ConflictError, InputError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events import streams
@@ -55,8 +55,8 @@ class Experiments:
         self, key: str, variants: Variants, metrics: Iterable[str | Measure] = (), **options: Any
     ) -> Experiment:
         """Register an experiment. `variants` is like `{"control": 50, "treatment": 50}`, control first."""
-        fields = _read(Experiment, options, variants=variants or (), metrics=metrics)
-        experiment = Experiment(key=key, **fields)
+        fields = read_options(Experiment, options, variants=variants or (), metrics=metrics)
+        experiment = Experiment(key=key, **rules.with_first_step(fields))
         with self._store.write(create=True) as commit:
             if definitions.find(commit.connection, "experiment", key):
                 raise ConflictError(
@@ -75,17 +75,21 @@ class Experiments:
         **options: Any,
     ) -> Experiment:
         """Change the given options. `correct` is the reason to mend a wrong description of what ran."""
-        fields = _read(Experiment, options, variants=variants, metrics=metrics)
-        with _editing(self._store, key) as (commit, old):
+        fields = read_options(Experiment, options, variants=variants, metrics=metrics)
+        with editing(self._store, key) as (commit, old):
             fields["schedules"] = {**old.schedules, **fields.get("schedules", {})}
+            if "guardrails" in fields:
+                fields["inherited"] = ()
+            if rules.restarts_rollout(commit.connection, old, fields, commit.at):
+                fields = rules.with_first_step(fields)
             note = rules.note_for("set", correct)
             return save(commit, replace(old, **fields), note, correction=correct is not None)
 
     def ramp(self, key: str, coverage: str | float, reason: str | None = None) -> Experiment:
         """Let a larger share of users enter. Nobody changes variant. During a breach it needs a `reason`."""
         note = "ramp" if reason is None else rules.with_reason("ramp", reason)
-        share = _read(Experiment, {"coverage": coverage})["coverage"]
-        with _editing(self._store, key) as (commit, old):
+        share = read_options(Experiment, {"coverage": coverage})["coverage"]
+        with editing(self._store, key) as (commit, old):
             if share < old.coverage:
                 raise rules.lower_coverage(old)
             _require_open(old, commit.at)
@@ -93,12 +97,18 @@ class Experiments:
 
     def phase(self, key: str, variants: Variants = (), start: str | date | None = None) -> Experiment:
         """Open a new window from `start` (by default now), in which the split is `variants`."""
-        split = _read(Experiment, {"variants": variants})["variants"]
-        with _editing(self._store, key) as (commit, old):
+        split = read_options(Experiment, {"variants": variants})["variants"]
+        with editing(self._store, key) as (commit, old):
             begins = _past_time("A phase", start, commit.at)
             _require_open(old, begins)
             phase = Phase(start=begins, variants=_reweighted(old, split))
             return save(commit, replace(old, phases=(*old.phases, phase)), "phase")
+
+    def ship(self, key: str, variant: str, reason: str | None = None) -> Experiment:
+        """Close the window, and serve `variant` to everyone. During its breach it needs a `reason`."""
+        note = "ship" if reason is None else rules.with_reason("ship", reason)
+        with editing(self._store, key) as (commit, old):
+            return save(commit, old.shipping(variant, commit.at), note, despite_breach=reason is not None)
 
     def stop(self, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:
         with self._store.write() as commit:
@@ -106,11 +116,12 @@ class Experiments:
 
     def resume(self, key: str) -> Experiment:
         """Serve the variants again. The time since the stop is recorded as a pause."""
-        with _editing(self._store, key) as (commit, old):
+        with editing(self._store, key) as (commit, old):
             if old.stopped_at is None:
                 return old
+            _require_not_shipped(old)
             pauses = (*old.pauses, Pause(start=old.stopped_at, end=max(old.stopped_at, commit.at)))
-            resumed = replace(old, stopped_at=None, stop_reason=None, pauses=pauses)
+            resumed = replace(old, stopped_at=None, stop_reason=None, unshipped_at=None, pauses=pauses)
             _require_open(resumed, commit.at)
             return save(commit, resumed, "resume")
 
@@ -134,53 +145,8 @@ class Experiments:
             ]
 
 
-class Guardrails:
-    """`Platform.guardrails`. Each change is a new version of the experiment, so none is forgotten."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def add(self, key: str, measure: str | Measure, tolerance: str | Tolerance, **options: Any) -> Guardrail:
-        """Guard a measure such as `page_load:p90` against more harm than `tolerance`, such as `5%`."""
-        guardrail = Guardrail(**_read(Guardrail, {**options, "metric": measure, "tolerance": tolerance}))
-        with _editing(self._store, key) as (commit, experiment):
-            if any(each.measure == guardrail.measure for each in experiment.guardrails):
-                raise ConflictError(
-                    f"{key!r} already has a guardrail on {guardrail.measure}. Change it with "
-                    f"`quantab guardrail set {shell_word(key)} {shell_word(guardrail.measure)}`."
-                )
-            save(commit, replace(experiment, guardrails=(*experiment.guardrails, guardrail)), "guardrail add")
-        return guardrail
-
-    def set(
-        self, key: str, measure: str | Measure, tolerance: str | Tolerance | None = None, **options: Any
-    ) -> Guardrail:
-        with _editing(self._store, key) as (commit, experiment):
-            old = _guardrail(experiment, measure)
-            new = replace(old, **_read(Guardrail, options, metric=measure, tolerance=tolerance))
-            guardrails = tuple(new if each is old else each for each in experiment.guardrails)
-            save(commit, replace(experiment, guardrails=guardrails), "guardrail set")
-        return new
-
-    def remove(self, key: str, measure: str | Measure) -> Guardrail:
-        with _editing(self._store, key) as (commit, experiment):
-            old = _guardrail(experiment, measure)
-            guardrails = tuple(each for each in experiment.guardrails if each is not old)
-            save(commit, replace(experiment, guardrails=guardrails), "guardrail remove")
-        return old
-
-    def list(self, key: str | None = None) -> Sequence[tuple[str, Guardrail]]:
-        """Each guardrail after its experiment's key: of one experiment, or of all."""
-        with self._store.read() as connection:
-            if key is None:
-                experiments = definitions.experiments(connection)
-            else:
-                experiments = [definitions.experiment(connection, key)]
-        return [(each.key, guardrail) for each in experiments for guardrail in each.guardrails]
-
-
 @contextmanager
-def _editing(store: Store, key: str) -> Iterator[tuple[Commit, Experiment]]:
+def editing(store: Store, key: str) -> Iterator[tuple[Commit, Experiment]]:
     """A commit, and the experiment as it stands in it: no other change can come between."""
     with store.write() as commit:
         yield commit, definitions.experiment(commit.connection, key)
@@ -199,8 +165,9 @@ def save(
     old = definitions.find(connection, "experiment", experiment.key)
     if old is not None and rules.has_data(connection, old, commit.at):
         experiment = rules.check_experiment(old, experiment, commit.at, correction=correction)
-    if old is not None and experiment.coverage > old.coverage and not despite_breach:
-        rules.check_no_breach(connection, old, experiment.coverage)
+    if old is not None and not despite_breach:
+        rules.check_no_breach(connection, old, experiment)
+    experiment = experiment.inheriting(_offered(commit, old, experiment))
     for schedule in experiment.schedules.values():
         if schedule.cron is not None:
             next_by_cron(schedule.cron, commit.at)
@@ -211,31 +178,50 @@ def save(
     return experiment
 
 
+def _offered(commit: Commit, old: Experiment | None, new: Experiment) -> Sequence[Guardrail]:
+    """The store's guardrails: for an experiment that has finished, those that it had then."""
+    if old is not None and old.is_finished(commit.at) and new.is_finished(commit.at):
+        return [each for each in old.guardrails if each.measure in old.inherited]
+    return definitions.settings(commit.connection).guardrails
+
+
 def check_references(commit: Commit, experiment: Experiment) -> None:
     """Refuse an experiment whose source, destinations or tolerances do not fit the rest of the store."""
     if experiment.source is not None:
-        definitions.source(commit.connection, experiment.source)
+        source = definitions.source(commit.connection, experiment.source)
+        if not experiment.is_finished(commit.at):
+            rules.check_source(commit.connection, experiment, source)
     for name in experiment.destination_names:
         definitions.destination(commit.connection, name)
     rules.check_tolerances(commit.connection, experiment, commit.at)
 
 
 def stop(commit: Commit, key: str, reason: str | None = None, at: str | date | None = None) -> Experiment:
-    """Stop an experiment inside the caller's commit. One already stopped keeps its time and reason."""
+    """Stop an experiment inside the caller's commit. One already stopped keeps its time and reason.
+
+    It undoes a ship, and the window then stays as the ship closed it.
+    """
     old = definitions.experiment(commit.connection, key)
-    if old.stopped_at is not None:
+    if old.rolled_back_at is not None:
         return old
     moment = _past_time("A stop", at, commit.at)
-    earliest = max(filter(None, [old.window().start, *(pause.end for pause in old.pauses)]), default=None)
+    changes = [old.window().start, old.stopped_at, *(pause.end for pause in old.pauses)]
+    earliest = max(filter(None, changes), default=None)
     if at is not None and earliest is not None and moment <= earliest:
         raise InputError(f"{key!r} has been running since {brief_time(earliest)}. Give a later time.")
     # A rollback is urgent, so nothing about its reason or the rest of the definition may refuse it.
-    stopped = replace(old, stopped_at=moment, stop_reason=reason and printable(reason)[:MAX_TEXT_LENGTH])
+    stopped = replace(
+        old,
+        stopped_at=old.stopped_at or moment,
+        stop_reason=reason and printable(reason)[:MAX_TEXT_LENGTH],
+        shipped=None,
+        unshipped_at=moment if old.shipped else None,
+    )
     definitions.save(commit, stopped, "stop")
     return stopped
 
 
-def _read(kind: type, options: Mapping[str, Any], **arguments: Any) -> dict[str, Any]:
+def read_options(kind: type, options: Mapping[str, Any], **arguments: Any) -> dict[str, Any]:
     """The fields that `options` stand for, with those `arguments` that are not None."""
     from quantab_platform.catalog import spec  # A stop or a listing need not wait for pydantic.
 
@@ -252,7 +238,16 @@ def _past_time(what: str, given: str | date | None, now: datetime) -> datetime:
     return moment
 
 
+def _require_not_shipped(experiment: Experiment) -> None:
+    if experiment.shipped:
+        raise ConflictError(
+            f"{experiment.key!r} has shipped {experiment.shipped!r} to everyone. "
+            f"To undo that, run `quantab experiment stop {shell_word(experiment.key)}` first."
+        )
+
+
 def _require_open(experiment: Experiment, at: datetime) -> None:
+    _require_not_shipped(experiment)
     if experiment.end is not None and experiment.end <= at:
         raise ConflictError(
             f"{experiment.key!r} ended at {brief_time(experiment.end)}. Create an experiment with a new key."
@@ -274,18 +269,6 @@ def _reweighted(experiment: Experiment, variants: Sequence[Variant]) -> tuple[Va
             "Name each once. For other variants, create an experiment with a new key."
         )
     return tuple(sorted(variants, key=lambda variant: experiment.variant_names.index(variant.name)))
-
-
-def _guardrail(experiment: Experiment, text: str | Measure) -> Guardrail:
-    measure = Measure.parse(text)
-    for guardrail in experiment.guardrails:
-        if guardrail.measure == measure:
-            return guardrail
-    key = shell_word(experiment.key)
-    raise NotFoundError(
-        f"{experiment.key!r} has no guardrail on {measure}. See `quantab guardrail list {key}`, or add one "
-        f"with `quantab guardrail add {key} {shell_word(measure)} --tolerance 5%`."
-    )
 
 
 def _summary(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentSummary:

@@ -111,6 +111,7 @@ def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bo
 
 def _save_one(commit: Commit, metric: Metric, note: str, *, correction: bool) -> Metric:
     save(commit, [metric], note, correction=correction)
+    rules.check_store_guardrails(commit.connection)
     for experiment in definitions.experiments(commit.connection):
         rules.check_tolerances(commit.connection, experiment, commit.at)
     return definitions.metric(commit.connection, metric.name)

@@ -1,16 +1,19 @@
 """The changes that are refused because they would invalidate data, and notes on likely mistakes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import Connection
 
 from quantab_platform.catalog import hindsight
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.experiment import Experiment, Variant, shares
+from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import Settings
+from quantab_platform.domain.source import Source
 from quantab_platform.domain.text import check_text, shell_word, suggestion
 from quantab_platform.domain.times import brief_time, format_duration
 from quantab_platform.domain.units import format_share, plain_number
@@ -101,21 +104,40 @@ def lower_coverage(experiment: Experiment) -> ConflictError:
     )
 
 
-def check_no_breach(connection: Connection, experiment: Experiment, coverage: float) -> None:
-    """Refuse to raise the coverage while a guardrail stands breached."""
+def check_no_breach(connection: Connection, old: Experiment, new: Experiment) -> None:
+    """Refuse to raise the coverage, or to ship a variant, while a guardrail on it stands breached."""
+    key = shell_word(old.key)
+    if new.shipped not in (None, old.shipped):
+        variants, refused = {new.shipped}, f"{new.shipped!r} cannot be shipped"
+        command = f"ship {key} {shell_word(new.shipped)}"
+    elif new.coverage > old.coverage:
+        variants, refused = set(old.variant_names), f"The coverage of {old.key!r} cannot rise"
+        command = f"ramp {key} {format_share(new.coverage)}"
+    else:
+        return
     breached = [
         f"{state.measure} in {state.variant}"
-        for state in guardrail_states.current(connection, experiment.key)
-        for guardrail in experiment.guardrails
-        if state.measure == str(guardrail.measure) and state.is_breach_of(experiment.phase_count, guardrail)
+        for state in guardrail_states.current(connection, old.key)
+        if state.variant in variants and state.is_breach_in(old)
     ]
     if breached:
-        key = shell_word(experiment.key)
         raise ConflictError(
-            f"The coverage of {experiment.key!r} cannot rise while a guardrail is breached "
-            f"({', '.join(breached)}): more users would be harmed. See `quantab check {key}`. To go ahead "
-            f"all the same, use `quantab experiment ramp {key} {format_share(coverage)} --reason TEXT`."
+            f"{refused} while a guardrail is breached ({', '.join(breached)}): more users would be harmed. "
+            f"See `quantab check {key}`. To go ahead all the same, use "
+            f"`quantab experiment {command} --reason TEXT`."
         )
+
+
+def with_first_step(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """An experiment's options, in which steps begin at their first unless a coverage is given."""
+    return {"coverage": fields["steps"][0], **fields} if fields.get("steps") else dict(fields)
+
+
+def restarts_rollout(
+    connection: Connection, old: Experiment, fields: Mapping[str, Any], now: datetime
+) -> bool:
+    """Whether a change gives new steps while nobody has entered, so that the coverage may still fall."""
+    return fields.get("steps", old.steps) != old.steps and not has_data(connection, old, now)
 
 
 def check_metric(old: Metric, new: Metric, experiment: Experiment) -> None:
@@ -144,16 +166,34 @@ def check_tolerances(connection: Connection, experiment: Experiment, now: dateti
     """Refuse a guardrail whose tolerance cannot be expressed in its metric's unit."""
     metrics = hindsight.metrics_of(connection, experiment, experiment.metric_names, now)
     for guardrail in experiment.guardrails:
-        metric = metrics[guardrail.measure.metric]
-        if metric.within and guardrail.measure.statistic.kind == "over":
-            raise InputError(
-                f"{guardrail.measure} is a share of users, so it cannot be like "
-                f"for like. Guard {metric.stream} itself."
+        _check_tolerance(guardrail, metrics[guardrail.measure.metric], repr(experiment.key))
+
+
+def check_source(connection: Connection, experiment: Experiment, source: Source) -> None:
+    """Refuse a guardrail of the store's that a warehouse cannot answer: it would fail every look."""
+    for measure in experiment.inherited:
+        metric = definitions.metric(connection, measure.metric)
+        if lacking := sorted({*metric.where, *metric.within}.difference(source.events.dimensions)):
+            raise ConflictError(
+                f"The store's guardrail on {measure} needs the dimension {lacking[0]!r}, which the source of "
+                f"{experiment.key!r} lacks. Add it to the source, or give that experiment "
+                f"`--opt-out {shell_word(measure)}`."
             )
-        try:
-            guardrail.tolerance.margin(metric, guardrail.measure.statistic)
-        except InputError as error:
-            raise InputError(f"The guardrail on {guardrail.measure} of {experiment.key!r}: {error}") from None
+
+
+def check_store_guardrails(connection: Connection) -> None:
+    """Refuse a guardrail of the store's that no experiment could take."""
+    for guardrail in definitions.settings(connection).guardrails:
+        _check_tolerance(guardrail, definitions.metric(connection, guardrail.measure.metric), "the store")
+        for name in guardrail.notify:
+            definitions.destination(connection, name)
+
+
+def _check_tolerance(guardrail: Guardrail, metric: Metric, owner: str) -> None:
+    try:
+        guardrail.tolerance.margin(metric, guardrail.measure.statistic)
+    except InputError as error:
+        raise InputError(f"The guardrail on {guardrail.measure} of {owner}: {error}") from None
 
 
 def note_for(action: str, correction: str | None) -> str:
@@ -184,6 +224,11 @@ def experiment_notes(connection: Connection, experiment: Experiment) -> list[str
     notes = [note for measure in experiment.all_measures for note in _measure_notes(connection, measure)]
     if not experiment.all_measures:
         notes.append(f"It measures nothing yet. Use `quantab experiment set {key} --metric NAME:p90`.")
+    if experiment.steps and not experiment.guardrails:
+        notes.append(
+            "Its rollout will not move without a guardrail. "
+            f"Add one with `quantab guardrail add {key} METRIC:p90 --tolerance 5%`."
+        )
     if experiment.window().weights is None:
         notes.append("Its variants have no weights, so the sample ratio will not be checked.")
     if "control" in experiment.variant_names[1:]:
@@ -211,11 +256,12 @@ def metric_notes(connection: Connection, metric: Metric) -> list[str]:
     return unkept + ([] if metric.base is None else _unknown_metric(connection, metric.base))
 
 
-def settings_notes(settings: Settings) -> list[str]:
-    if settings.retention is None:
-        return []
-    age = format_duration(settings.retention)
-    return [f"Data older than {age} will be deleted for good, unless an experiment still needs it."]
+def settings_notes(connection: Connection, settings: Settings) -> list[str]:
+    notes = [note for each in settings.guardrails for note in _measure_notes(connection, each.measure)]
+    if settings.retention is not None:
+        age = format_duration(settings.retention)
+        notes.append(f"Data older than {age} will be deleted for good, unless an experiment still needs it.")
+    return list(dict.fromkeys(notes))
 
 
 def _measure_notes(connection: Connection, measure: Measure) -> list[str]:

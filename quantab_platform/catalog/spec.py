@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, ge
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, InstanceOf, StrictInt, StrictStr, ValidationInfo
 
-from quantab_platform.domain.experiment import STEERED_FIELDS, Variant
+from quantab_platform.domain.experiment import STEERED_FIELDS, OptOut, Steps, Variant
 from quantab_platform.domain.guardrail import Guardrail, Tolerance
 from quantab_platform.domain.metric import EventLimit, FailureValue, Filters, Measure, Unit
 from quantab_platform.domain.schedule import Schedule
@@ -143,6 +143,11 @@ def _variants(given: Any) -> tuple[Variant, ...]:
     return tuple(map(Variant.parse, given))
 
 
+def _steps(given: tuple[str | float, ...]) -> tuple[float, ...]:
+    parts = (each.split(",") if isinstance(each, str) else [each] for each in given)
+    return tuple(parse_share("step", step) for steps in parts for step in steps)
+
+
 def _filters(given: Table) -> dict[str, str]:
     check_distinct("filter", map(str.lower, given))
     return {dimension.lower(): str(value) for dimension, value in given.items()}
@@ -150,6 +155,8 @@ def _filters(given: Table) -> dict[str, str]:
 
 _NUMBER = _unless(bool, float)
 _WHOLE = _unless(bool, int)
+# In a file, `coverage = 1` is as likely to mean 1% as everyone.
+_SHARE = _unless(bool, StrictStr | float, in_file=(int, float))
 _DURATION = StrictStr | InstanceOf[timedelta]
 _VARIANTS = dict[StrictStr, StrictInt | _NUMBER | None] | _several(StrictStr | InstanceOf[Variant])  # type: ignore[valid-type]
 
@@ -166,12 +173,18 @@ _FORMS: dict[Any, _Form] = {
         _parsed(lambda text: None if text == "off" else _duration(text), _DURATION),
         'a duration in quotes, such as "90d", or "off"',
     ),
-    # In a file, `coverage = 1` is as likely to mean 1% as everyone.
     Share: _Form(
+        _parsed(lambda share: parse_share("share", share), _SHARE), 'a percentage in quotes, such as "5%"'
+    ),
+    Steps: _Form(
+        _parsed(_steps, _unless(Set, _several(_SHARE))),
+        'percentages in quotes, such as ["1%", "10%", "100%"]',
+    ),
+    OptOut: _Form(
         _parsed(
-            lambda share: parse_share("share", share), _unless(bool, StrictStr | float, in_file=(int, float))
+            lambda text: text if text == "all" else str(Measure.parse(text)), StrictStr | InstanceOf[Measure]
         ),
-        'a percentage in quotes, such as "5%"',
+        'text such as "lcp:p75", or "all"',
     ),
     Unit: _Form(_parsed(str.strip, StrictStr), 'text in quotes, such as "ms"'),
     FailureValue: _Form(_NUMBER | Literal["none"] | None, 'a number, such as -1, or "none"'),
@@ -199,5 +212,6 @@ _FORMS: dict[Any, _Form] = {
     Mapping[str, Table]: _Form(Mapping[str, Table], "a set of named tables, each headed like [metrics.NAME]"),
 }
 _FORMS[tuple[Guardrail, ...]] = _Form(
-    _several(_form(Guardrail).type), "a list of tables, each headed [[experiments.KEY.guardrails]]"
+    _several(_form(Guardrail).type),
+    "a list of tables, each headed [[experiments.KEY.guardrails]] or [[store.guardrails]]",
 )

@@ -90,6 +90,6 @@ def print_history(revisions: Sequence["Revision"], as_json: bool) -> None:
     for revision in revisions:
         version = revision.version
         first, *others = revision.differences or ("registered",)
-        rows.append((version.number, brief_time(version.changed_at), version.note, first))
-        rows += [(" ", " ", " ", difference) for difference in others]
-    print_table(("version", "time", "by", "change"), rows, empty="It has never been registered.")
+        rows.append((version.number, brief_time(version.changed_at), version.author, version.note, first))
+        rows += [(" ", " ", " ", " ", difference) for difference in others]
+    print_table(("version", "time", "who", "by", "change"), rows, empty="It has never been registered.")

@@ -55,4 +55,6 @@ class Config(Document):
 
     hash_version: int = about("The version of GrowthBook's hash.")
     experiments: tuple[Split, ...] = about("A Split for each running experiment.")
-    controls: Mapping[str, str] = about('For experiments not running, the control if it is not "control".')
+    controls: Mapping[str, str] = about(
+        'For those not running, what everyone gets: a shipped variant, or a control not named "control".'
+    )

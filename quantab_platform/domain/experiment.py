@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from itertools import pairwise
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
@@ -13,17 +13,29 @@ from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.schedule import DEFAULT_SCHEDULES, JOBS, Schedule
 from quantab_platform.domain.text import check_choice, check_distinct, check_name, check_text
 from quantab_platform.domain.times import brief_time
-from quantab_platform.domain.units import Share, plain_number
+from quantab_platform.domain.units import Share, format_share, plain_number
 from quantab_platform.errors import InputError, NotFoundError
 
 IdColumn = Literal["user_id", "anonymous_id"]
-State = Literal["scheduled", "running", "stopped", "ended"]
+State = Literal["scheduled", "running", "stopped", "shipped", "ended"]
+Steps = Annotated[tuple[float, ...], "rising coverages"]
+OptOut = Annotated[str, "a measure, or all"]
 
 MAX_PLANNED_EVENTS = 10**12
 # Leaves room to divide alpha among many comparisons.
 MIN_ALPHA = 1e-6
 # The fields that record what happened to an experiment. They are no options: only its commands set them.
-STEERED_FIELDS = ("phases", "pauses", "stopped_at", "stop_reason", "end_moved")
+STEERED_FIELDS = (
+    "phases",
+    "pauses",
+    "stopped_at",
+    "stop_reason",
+    "shipped",
+    "unshipped_at",
+    "end_moved",
+    "inherited",
+)
+_DEFAULT_HOLD = timedelta(hours=1)
 
 _SPELLINGS_OF_FALSE = {"false", "f", "no", "n", "off", "disabled", "0", "0.0", "none", ""}
 
@@ -74,7 +86,7 @@ class Phase(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Pause(Document):
-    """The time from a stop to its resumption, in which every user was served control."""
+    """The time from a stop to its resumption, in which no user was assigned."""
 
     start: datetime
     end: datetime
@@ -104,6 +116,10 @@ class Experiment(Document):
     `planned_events` is the number of events at which always-valid intervals are tightest. `end_moved` says
     that the end was changed once there was data. `schedules` holds only those that differ from the defaults.
     `expect_fewer_events` says that a variant needs fewer pages by design, so missing events are no harm.
+
+    `guardrails` are all that apply: its own, and those copied from the store's, whose measures `inherited`
+    lists. A rollout raises the coverage through `steps`, and stays at each for `hold` or longer. A ship
+    closes the window at `stopped_at`, as a stop does, and serves `shipped` to everyone until `unshipped_at`.
     """
 
     key: str
@@ -133,6 +149,13 @@ class Experiment(Document):
     variance_reduction: bool = True
     expect_fewer_events: bool = False
     source: str | None = None
+    inherited: tuple[Measure, ...] = ()
+    opt_out: tuple[OptOut, ...] = ()
+    steps: Steps = ()
+    hold: timedelta | None = None
+    then: Literal["ship"] | None = None
+    shipped: str | None = None
+    unshipped_at: datetime | None = None
 
     def __post_init__(self) -> None:
         check_name("experiment key", self.key)
@@ -147,6 +170,7 @@ class Experiment(Document):
         self._check_variants()
         self._check_times()
         self._check_numbers()
+        self._check_rollout()
 
     def _check_variants(self) -> None:
         if len(self.variants) < 2:
@@ -186,6 +210,20 @@ class Experiment(Document):
         if self.quiet_after <= timedelta(0):
             raise InputError("The time after which a feed counts as quiet must be above 0, such as 1h.")
 
+    def _check_rollout(self) -> None:
+        if not self.steps and (self.hold is not None or self.then):
+            raise InputError("`hold` and `then` belong to a rollout. Give its steps too, as in 1%,10%,100%.")
+        if not all(lower < higher <= 1 for lower, higher in pairwise((0, *self.steps))):
+            given = ",".join(map(format_share, self.steps))
+            raise InputError(f"The steps must rise from above 0%, as in 1%,10%,50%,100%, unlike {given}.")
+        if self.then and len(self.variants) > 2:
+            raise InputError(
+                f"{self.key!r} has several treatments, and a rollout does not choose between them. "
+                "Leave out `then`, and ship the winner with `quantab experiment ship`."
+            )
+        if self.shipped is not None:
+            check_choice("variant to ship", self.shipped, self.variant_names)
+
     @property
     def variant_names(self) -> tuple[str, ...]:
         return tuple(variant.name for variant in self.variants)
@@ -198,6 +236,41 @@ class Experiment(Document):
     @property
     def control(self) -> str:
         return self.variants[0].name
+
+    @property
+    def default_variant(self) -> str:
+        """What a user gets who is not assigned: the shipped variant, or else the control."""
+        return self.shipped or self.control
+
+    @property
+    def rolled_back_at(self) -> datetime | None:
+        """The time since which no user should get a treatment, if it is stopped."""
+        return None if self.shipped else self.unshipped_at or self.stopped_at
+
+    @property
+    def step_hold(self) -> timedelta:
+        return _DEFAULT_HOLD if self.hold is None else self.hold
+
+    @property
+    def next_step(self) -> float | None:
+        return next((step for step in self.steps if step > self.coverage), None)
+
+    @property
+    def own_guardrails(self) -> tuple[Guardrail, ...]:
+        return tuple(each for each in self.guardrails if each.measure not in self.inherited)
+
+    def inheriting(self, offered: Sequence[Guardrail]) -> Self:
+        """The experiment with its own guardrails, and each of the store's that it has not declined."""
+        own = self.own_guardrails
+        declined = {*self.opt_out, *(str(each.measure) for each in own)}
+        taken = [each for each in offered if declined.isdisjoint((str(each.measure), "all"))]
+        return replace(self, guardrails=(*own, *taken), inherited=tuple(each.measure for each in taken))
+
+    def shipping(self, variant: str, at: datetime) -> Self:
+        """The experiment with `variant` shipped. A window that a stop has closed stays as it is."""
+        check_choice("variant to ship", variant, self.variant_names)
+        closed = self.stopped_at or at
+        return replace(self, shipped=variant, stopped_at=closed, stop_reason=None, unshipped_at=None)
 
     @property
     def all_measures(self) -> tuple[Measure, ...]:
@@ -239,13 +312,13 @@ class Experiment(Document):
 
     def state(self, now: datetime) -> State:
         if self.stopped_at is not None:
-            return "stopped"
+            return "shipped" if self.shipped else "stopped"
         if self.end is not None and now >= self.end:
             return "ended"
         return "scheduled" if self.start is not None and now < self.start else "running"
 
     def is_finished(self, now: datetime) -> bool:
-        return self.state(now) in ("stopped", "ended")
+        return self.state(now) in ("stopped", "shipped", "ended")
 
     def horizon(self, now: datetime, phase: int | None = None) -> Literal["fixed", "anytime"]:
         """The kind of test: `fixed` only for a window that ran to an end chosen without sight of the data."""

@@ -1,4 +1,4 @@
-"""Settings of a whole store: which dimensions it keeps, and for how long it keeps data."""
+"""Settings of a whole store: the dimensions it keeps, for how long it keeps data, and its guardrails."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from datetime import timedelta
 from typing import Annotated
 
 from quantab_platform.domain.codec import Document
+from quantab_platform.domain.guardrail import Guardrail
+from quantab_platform.domain.text import check_distinct
 from quantab_platform.domain.times import format_duration
 from quantab_platform.errors import InputError
 
@@ -31,12 +33,17 @@ def check_dimension(name: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Document):
-    """What a store keeps: `dimensions` beside the default ones, and data for `retention` or for good."""
+    """What a store keeps: `dimensions` beside the default ones, and data for `retention` or for good.
+
+    `guardrails` apply to every experiment that neither has its own on that measure nor opts out.
+    """
 
     dimensions: tuple[str, ...] = ()
     retention: Retention = None
+    guardrails: tuple[Guardrail, ...] = ()
 
     def __post_init__(self) -> None:
+        check_distinct("guardrail", (guardrail.measure for guardrail in self.guardrails))
         for name in self.dimensions:
             check_dimension(name)
         if len(self.kept_dimensions) > MAX_DIMENSIONS:

@@ -1,10 +1,10 @@
 """The gate: whether a look at the guardrails lets a deploy go on. It never passes without evidence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.problems import effect
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.shown import Shown
@@ -35,15 +35,22 @@ class Gate(Shown):
         return {"decision": self.decision, "reasons": list(self.reasons), **self.analysis.to_dict()}
 
 
-def decide(look: Analysis, experiment: Experiment) -> Gate:
-    if failures := tuple(_failures(look, experiment)):
+def decide(look: Analysis, experiment: Experiment, *, outdated: bool = False) -> Gate:
+    """`outdated` says that the experiment has changed since the look began, as by a ramp.
+
+    Of a shipped experiment, only the variant that users now get is judged.
+    """
+    standings = [each for each in look.standings if experiment.shipped in (None, each.subject[1])]
+    if failures := tuple(_failures(look, standings, experiment)):
         return Gate(look, "fail", failures)
-    doubts = tuple(_doubts(look))
+    if outdated:
+        return Gate(look, "undecided", ("The experiment has changed since the latest look began.",))
+    doubts = tuple(_doubts(look, standings, experiment))
     return Gate(look, "undecided" if doubts else "pass", doubts)
 
 
-def _failures(look: Analysis, experiment: Experiment) -> Iterator[str]:
-    for standing in look.standings:
+def _failures(look: Analysis, standings: Sequence[Standing], experiment: Experiment) -> Iterator[str]:
+    for standing in standings:
         if standing.state == "breached":
             measure, variant = standing.subject
             yield f"{measure} is breached in {variant}. {standing.why or ''}".strip()
@@ -52,25 +59,35 @@ def _failures(look: Analysis, experiment: Experiment) -> Iterator[str]:
         yield from (
             problem.message for problem in look.health.problems if effect(problem.code).gate == "fail"
         )
-    if experiment.stopped_at:
+    if experiment.shipped == experiment.control:
+        yield "Its control was shipped, so there is nothing to let through."
+    if experiment.rolled_back_at:
         yield (
-            f"It was stopped at {brief_time(experiment.stopped_at)}, so there is nothing to let through. "
+            f"It was stopped at {brief_time(experiment.rolled_back_at)}, so there is nothing to let through. "
             f"To go on, run `quantab experiment resume {shell_word(experiment.key)}`."
         )
 
 
-def _doubts(look: Analysis) -> Iterator[str]:
-    if not look.standings:
+def _doubts(look: Analysis, standings: Sequence[Standing], experiment: Experiment) -> Iterator[str]:
+    key = shell_word(experiment.key)
+    if not standings:
         yield (
             "There are no guardrails, so nothing was checked. Add one with "
-            f"`quantab guardrail add {shell_word(look.experiment)} METRIC:p90 --tolerance 5%`."
+            f"`quantab guardrail add {key} METRIC:p90 --tolerance 5%`."
         )
-    for standing in look.standings:
-        if standing.state != "safe":
-            reach = sentences.describe_reach(standing, sentences.metric_of(look, standing.result))
-            detail = standing.why or reach or standing.result.reason or ""
-            name = f"{standing.guardrail.measure} in {standing.result.treatment.variant}"
-            yield f"{name} is not yet shown to be safe. {detail}".strip()
+    for standing in standings:
+        if standing.state == "safe":
+            continue
+        measure, result = standing.guardrail.measure, standing.result
+        reach = sentences.describe_reach(standing, sentences.metric_of(look, result))
+        detail = standing.why or reach or result.reason or ""
+        # Its events may be getting lost, so the guardrail is not passed over unasked.
+        if measure in experiment.inherited and not (result.control.events or result.treatment.events):
+            detail = (
+                "It is the store's guardrail, and none of these users has an event. If they never will, "
+                f"opt out with `quantab guardrail remove {key} {shell_word(measure)}`."
+            )
+        yield f"{measure} in {result.treatment.variant} is not yet shown to be safe. {detail}".strip()
     yield from (
         problem.message for problem in look.health.problems if effect(problem.code).gate == "undecided"
     )

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from sqlalchemy import Connection
+
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.run import save
 from quantab_platform.catalog import experiments
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.guardrails.gate import Gate, decide
 from quantab_platform.guardrails.look import BREACH, alert_subject, with_holds
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.store import definitions
@@ -54,6 +57,13 @@ def reconsider(commit: Commit, key: str) -> None:
         record(commit, Analysis.from_dict(latest.analysis), repeated=True)
 
 
+def gate(connection: Connection, look: Analysis) -> Gate:
+    """What a look says now, given the breaches that hold and the experiment as it stands."""
+    experiment = definitions.experiment(connection, look.experiment)
+    version = definitions.version(connection, "experiment", look.experiment)
+    return decide(with_holds(connection, look), experiment, outdated=version != look.definition)
+
+
 def alert_on_data(commit: Commit, experiment: Experiment, look: Analysis) -> None:
     found = kinds.of_look(commit.connection, experiment, look, commit.at)
     outbox.reconcile(commit, experiment, found, lambda alert: alert.kind in kinds.OF_LOOK)
@@ -100,7 +110,8 @@ def _on_breach(
             standing, sentences.metric_of(look, standing.result), named=True
         )
         reason = f"{finding} Method: {standing.result.method.name}, analysis {look.id}."
-        experiment = experiments.stop(commit, experiment.key, reason)
+        with definitions.acting_as("guardrail"):
+            experiment = experiments.stop(commit, experiment.key, reason)
     known = previous is not None and previous.is_breach_of(look.phase, guardrail)
     still_open = outbox.find_open(commit, experiment.key, BREACH, alert_subject(standing))
     if stops or not (known or still_open):

@@ -8,8 +8,8 @@ from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import save
 from quantab_platform.domain.times import parse_duration
 from quantab_platform.errors import StoreLockedError
-from quantab_platform.guardrails.gate import Gate, decide
-from quantab_platform.guardrails.look import evaluate, with_holds
+from quantab_platform.guardrails.gate import Gate
+from quantab_platform.guardrails.look import evaluate
 from quantab_platform.monitoring import breaches
 from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.store import definitions
@@ -61,10 +61,15 @@ def _await_change(store: Store, look: Analysis, seen: str | None, deadline: floa
 
 
 def _decide(store: Store, key: str) -> Gate:
+    look = _take_look(store, key)
+    with store.read() as connection:
+        return breaches.gate(connection, look)
+
+
+def _take_look(store: Store, key: str) -> Analysis:
+    """Look, and act on it. The look comes back without holds, and with an id if it was stored."""
     look = evaluate(store, key)
     if look.is_provisional:
-        with store.read() as connection:
-            return decide(with_holds(connection, look), definitions.experiment(connection, key))
+        return look
     with store.write() as commit:
-        experiment = definitions.experiment(commit.connection, key)
-        return decide(breaches.record(commit, look), experiment)
+        return replace(look, id=breaches.record(commit, look).id)

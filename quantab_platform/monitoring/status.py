@@ -16,6 +16,7 @@ from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import from_us
 from quantab_platform.guardrails.look import with_holds
 from quantab_platform.monitoring.jobs.service import JobStatus, statuses
+from quantab_platform.monitoring.rollout import Rollout, progress
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
 from quantab_platform.store.events import streams
@@ -45,6 +46,9 @@ class ExperimentStatus(Document):
     key: str
     state: State
     owner: str | None
+    coverage: float
+    rollout: Rollout | None
+    shipped: str | None
     stop_reason: str | None
     looked_at: datetime | None
     trustworthy: bool | None
@@ -114,6 +118,8 @@ def _breaches(experiments: Sequence[ExperimentStatus]) -> Iterator[str]:
                 f"{experiment.key} is still running with {counted(len(breached), 'breached guardrail')}: "
                 f"{subjects}. Roll it back with `quantab experiment stop {shell_word(experiment.key)}`."
             )
+        elif experiment.rollout and experiment.rollout.state == "halted":
+            yield f"{experiment.key}: {experiment.rollout.summary}"
 
 
 def _problems(
@@ -144,6 +150,9 @@ def _experiment(connection: Connection, experiment: Experiment, now: datetime) -
         key=experiment.key,
         state=experiment.state(now),
         owner=experiment.owner,
+        coverage=experiment.coverage,
+        rollout=progress(connection, experiment, now),
+        shipped=experiment.shipped,
         stop_reason=experiment.stop_reason,
         looked_at=look.created if look else None,
         trustworthy=look.trustworthy if look else None,

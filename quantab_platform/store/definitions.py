@@ -1,5 +1,11 @@
 """Definitions of every kind. A change appends a version, so any earlier commit can be read back."""
 
+import getpass
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import pairwise
@@ -13,7 +19,7 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import KNOWN_UNITS, Metric
 from quantab_platform.domain.settings import Settings
 from quantab_platform.domain.source import Source
-from quantab_platform.domain.text import printable, suggestion
+from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, suggestion
 from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.store.tables import definitions
@@ -32,25 +38,50 @@ _CLASSES: dict[Kind, type[Definition]] = {
     "settings": Settings,
 }
 _KINDS = {cls: kind for kind, cls in _CLASSES.items()}
-_SETTINGS_NAME = "store"
+SETTINGS_NAME = "store"
+_author: ContextVar[str | None] = ContextVar("author", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Version(Document):
-    """One state of a definition. `definition` is None where it was removed."""
+    """One state of a definition. `definition` is None where it was removed.
+
+    `author` is None for a change that release 0.1.0 stored.
+    """
 
     number: int
     commit_number: int
     changed_at: datetime
     note: str | None
+    author: str | None
     definition: Definition | None
 
     json_names: ClassVar = {"number": "version", "commit_number": "commit"}
 
 
+@contextmanager
+def acting_as(author: str) -> Iterator[None]:
+    """Record `author` with every change that this thread or task makes in the block."""
+    token = _author.set(author)
+    try:
+        yield
+    finally:
+        _author.reset(token)
+
+
+def _present_author() -> str:
+    if named := _author.get() or os.environ.get("QUANTAB_AUTHOR"):
+        return named
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a user that has no name.
+        user = "unknown"
+    return f"{user}@{socket.gethostname()}"
+
+
 def identify(definition: Definition) -> tuple[Kind, str]:
     if isinstance(definition, Settings):
-        return "settings", _SETTINGS_NAME
+        return "settings", SETTINGS_NAME
     return _KINDS[type(definition)], definition.key if isinstance(definition, Experiment) else definition.name
 
 
@@ -67,6 +98,7 @@ def remove(commit: "Commit", definition: Definition, note: str | None = None) ->
 def _append(commit: "Commit", kind: Kind, name: str, body: dict[str, Any] | None, note: str | None) -> int:
     number = version(commit.connection, kind, name) + 1
     row = {"kind": kind, "name": name, "version": number, "body": body, "note": note}
+    row["author"] = printable(_present_author())[:MAX_TEXT_LENGTH]
     commit.connection.execute(
         definitions.insert(), {**row, "commit_number": commit.number, "changed_us": to_us(commit.at)}
     )
@@ -109,6 +141,7 @@ def history(connection: Connection, kind: Kind, name: str, as_of: int | None = N
             commit_number=row.commit_number,
             changed_at=from_us(row.changed_us),
             note=row.note,
+            author=row.author,
             definition=row.body and _CLASSES[kind].from_dict(row.body),
         )
         for row in connection.execute(query)
@@ -186,12 +219,12 @@ def source(connection: Connection, name: str, as_of: int | None = None) -> Sourc
 
 
 def settings(connection: Connection) -> Settings:
-    return find(connection, "settings", _SETTINGS_NAME) or Settings()
+    return find(connection, "settings", SETTINGS_NAME) or Settings()
 
 
 def settings_history(connection: Connection) -> list[Settings]:
     """Every version of the settings, oldest first."""
-    versions = history(connection, "settings", _SETTINGS_NAME)
+    versions = history(connection, "settings", SETTINGS_NAME)
     return [each.definition for each in versions if isinstance(each.definition, Settings)]
 
 

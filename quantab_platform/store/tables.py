@@ -74,6 +74,7 @@ definitions = _table(
     sa.Column("changed_us", sa.BigInteger, nullable=False),
     sa.Column("body", VersionedJSON(none_as_null=True)),
     sa.Column("note", sa.Text),
+    sa.Column("author", sa.Text),
 )
 
 # Users, and their events and exposures

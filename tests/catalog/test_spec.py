@@ -46,11 +46,13 @@ SCALARS = [
     "5",
     "5%",
     "30d",
+    "lcp:p75",
     b"x",
     object(),
 ]
 SCALARS += [np.int64(7), np.float32(0.25), np.True_, Decimal("0.25"), date(2026, 3, 4), timedelta.max]
 VALUES = [shape for each in SCALARS for shape in (each, [each], {"aa": each, "analysis": each}, {each: "1h"})]
+VALUES.append([{"metric": "lcp:p75", "tolerance": "5%"}])
 
 
 @pytest.mark.parametrize("kind", NEEDED)

@@ -23,13 +23,16 @@ from quantab_platform.errors import InputError
 if TYPE_CHECKING:
     from quantab_platform.catalog.experiments import ExperimentSummary
 
-app = typer.Typer(help="Create, ramp, stop and inspect experiments. Times without a zone are UTC.")
+app = typer.Typer(help="Create, ramp, stop, ship and inspect experiments. Times without a zone are UTC.")
 
 
 def _option(flag: str, metavar: str, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text)
 
 
+_Override = Annotated[
+    str | None, _option("--reason", "TEXT", "Why, for the history. Needed while a guardrail is breached.")
+]
 _VARIANT = "A variant and its weight. Repeat it, with control first."
 _OPTIONS = (
     option("--variant NAME=WEIGHT", list[str], _VARIANT, "variants"),
@@ -43,7 +46,15 @@ _OPTIONS = (
     ),
     option("--start TIME", str, "A time, or now. The first exposure, unless given."),
     option("--end TIME", str, "A time, or a wait from now such as +14d."),
-    option("--coverage SHARE", str, "Users who enter. 100%, unless given."),
+    option("--coverage SHARE", str, "Users who enter. The first step or 100%, unless given."),
+    option("--steps SHARES", str, "Coverages that the monitor goes through while safe: 1%,10%,50%,100%."),
+    option("--hold DURATION", str, "The least time at each step. 1h, unless given."),
+    option("--then", Literal["ship"], "Ship the treatment after the last step."),
+    option(
+        "--opt-out METRIC:STATISTIC",
+        list[str],
+        "A guardrail of the store's to do without, or all. Repeatable.",
+    ),
     option("--id", Literal["user_id", "anonymous_id"], "The id that is randomized. user_id, unless given."),
     option("--lookback DURATION", str, "Also count events this long before a user's exposure."),
     option("--description TEXT", str, "What is being tested."),
@@ -67,8 +78,8 @@ _OPTIONS = (
     option("--source NAME", str, "A warehouse from config that holds its data."),
 )
 _CLEARED: dict[str, Any] = {
-    **dict.fromkeys(("start", "end", "description", "owner", "runbook", "source")),
-    "notify": (),
+    **dict.fromkeys(("start", "end", "description", "owner", "runbook", "source", "hold", "then")),
+    **dict.fromkeys(("notify", "opt-out", "steps"), ()),
     "watch": (),
 }
 
@@ -107,6 +118,8 @@ def change(
 
     with open_platform() as platform:
         options = changes(_resolved(options, platform.store.now()), clear, _CLEARED)
+        if "steps" in (clear or ()):
+            options = {"hold": None, "then": None, **options}
         before = platform.experiments.get(key)
         changed = differences(before, platform.experiments.set(key, correct=correct, **options))
         headline = "\n  ".join([f"Changed {key}.", *map(str, changed)]) if changed else "Nothing changed."
@@ -120,9 +133,7 @@ def ramp(
         str | None, typer.Argument(metavar="SHARE", help="The new coverage, such as 20%.")
     ] = None,
     coverage: Annotated[str | None, _option("--coverage", "SHARE", "The same, as an option.")] = None,
-    reason: Annotated[
-        str | None, _option("--reason", "TEXT", "Why, for the history. Needed while a guardrail is breached.")
-    ] = None,
+    reason: _Override = None,
     as_json: JsonOption = False,
 ) -> None:
     """Let more users enter. Nobody changes variant."""
@@ -161,11 +172,24 @@ def stop(
     at: Annotated[str | None, _option("--at", "TIME", "When it was rolled back. Now, unless given.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Stop an experiment. Clients serve control, and later events do not count."""
+    """Stop an experiment, or undo its ship. Clients serve control, and later events do not count."""
     with open_platform() as platform:
         now = platform.store.now()
-        stopped_at = platform.experiments.stop(key, reason, _moment(at, now)).stopped_at or now
+        stopped_at = platform.experiments.stop(key, reason, _moment(at, now)).rolled_back_at or now
         _print(platform.experiments.show(key), as_json, f"{key} is stopped as of {brief_time(stopped_at)}.")
+
+
+@app.command()
+def ship(
+    key: ExperimentKey,
+    variant: Annotated[str, typer.Argument(metavar="VARIANT", help="The variant that everyone gets.")],
+    reason: _Override = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Serve one variant to everyone. Later events do not count, and `stop` undoes it."""
+    with open_platform() as platform:
+        platform.experiments.ship(key, variant, reason)
+        _print(platform.experiments.show(key), as_json, f"{key} now serves {variant} to everyone.")
 
 
 @app.command()
@@ -194,14 +218,22 @@ def list_all(as_json: JsonOption = False) -> None:
 
 @app.command()
 def show(key: ExperimentKey, as_json: JsonOption = False) -> None:
-    """Show an experiment's definition and state."""
+    """Show an experiment's definition and state, and what its rollout waits for."""
     with open_platform() as platform:
-        _print(platform.experiments.show(key), as_json, f"Experiment {key}", in_full=True)
+        summary = platform.experiments.show(key)
+        rollout = platform.rollout(key) if summary.experiment.steps else None
+    if as_json:
+        print_json({**summary.to_dict(), "rollout": rollout})
+        print_notes(summary.notes)
+    else:
+        _print(summary, as_json, f"Experiment {key}", in_full=True)
+        if rollout:
+            say(f"\n{rollout.summary}")
 
 
 @app.command()
 def history(key: ExperimentKey, as_json: JsonOption = False) -> None:
-    """Show every change to an experiment and its guardrails."""
+    """Show every change to an experiment and its guardrails, and who made it."""
     with open_platform() as platform:
         print_history(platform.experiments.history(key), as_json)
 

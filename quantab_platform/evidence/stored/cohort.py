@@ -126,10 +126,10 @@ def _sift(
     """The exposures that count, those from before the window or in a pause, and a tally of strays."""
     inside, earlier, late, missing_id = [], [], [np.empty(0, np.int64)], 0
     for part in parts:
-        if experiment.stopped_at:
+        if experiment.rolled_back_at:
             variant = part.labels["variant"]
             treated = np.array([name != experiment.control for name in variant.names]).take(variant.codes)
-            late.append(part.times[treated & (part.times >= to_us(experiment.stopped_at))])
+            late.append(part.times[treated & (part.times >= to_us(experiment.rolled_back_at))])
         in_window = (part.times >= span.start) & (part.times < span.end) & ~span.paused(part.times)
         has_id = getattr(part, id_field(experiment)) != 0
         counts = in_window & has_id

@@ -53,7 +53,7 @@ def _outline(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, bool]:
     """All that needs no grouping by user, and whether any variant is undeclared."""
     experiment, row = rules.experiment, rules.exposures().c
     counts = sa.and_(row.in_window, row.unit.is_not(None))
-    stop_us = to_us(experiment.stopped_at) if experiment.stopped_at else NEVER
+    stop_us = to_us(experiment.rolled_back_at) if experiment.rolled_back_at else NEVER
     late = sa.and_(row.time_us >= stop_us, row.variant != experiment.control)
     figures = {
         "missing_id": count_if(sa.and_(row.in_window, row.unit.is_(None))),

@@ -13,6 +13,7 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time, format_duration, from_us, optional_iso
+from quantab_platform.domain.units import format_share
 from quantab_platform.guardrails.look import BREACH, alert_subject
 from quantab_platform.stats.aa.result import AACheck
 from quantab_platform.stats.results import Result
@@ -27,6 +28,7 @@ from quantab_platform.words.numbers import changes, counted
 FEED_QUIET = "feed-quiet"
 AFTER_STOP = "exposures-after-stop"
 JOB_FAILING = "job-failing"
+ADVANCED, SHIPPED = "rollout-advanced", "rollout-shipped"
 
 _PROBLEMS = {code: effect.alert for code, effect in EFFECTS.items() if effect.alert}
 # The kinds that `of_look` decides.
@@ -53,11 +55,7 @@ def breach(look: Analysis, standing: Standing, experiment: Experiment, *, stoppe
         *_evidence(result, metric),
         *(f"Note: {note.message}" for note in result.notes if note.code in _EXPLAINING),
         *(f"Also: {problem.message}" for problem in look.health.withholding),
-        "The experiment has been stopped. Roll it back in any outside flag system."
-        if stopped
-        else f"To stop it, run `quantab experiment stop {shell_word(key)}`."
-        if experiment.state(look.created) == "running"
-        else "The experiment is no longer running.",
+        _after_breach(experiment, look.created, stopped=stopped),
     ]
     details = {"analysis_id": look.id, "result": standing.to_dict(), "trustworthy": look.trustworthy}
     return Cause(
@@ -67,6 +65,40 @@ def breach(look: Analysis, standing: Standing, experiment: Experiment, *, stoppe
         title=f"{key}: {result.treatment.variant} breached the guardrail on {standing.guardrail.measure}",
         message="\n".join(lines),
         details=details | {"stopped": stopped},
+    )
+
+
+def _after_breach(experiment: Experiment, now: datetime, *, stopped: bool) -> str:
+    stop = f"run `quantab experiment stop {shell_word(experiment.key)}`."
+    if stopped:
+        return "The experiment has been stopped. Roll it back in any outside flag system."
+    if experiment.shipped:
+        return f"{experiment.shipped} has been shipped to everyone. To undo that, {stop}"
+    if experiment.state(now) != "running":
+        return "The experiment is no longer running."
+    if experiment.next_step or experiment.then:
+        return f"Its rollout is halted at {format_share(experiment.coverage)}. To stop it, {stop}"
+    return f"To stop it, {stop}"
+
+
+def move(look: Analysis, old: Experiment, new: Experiment) -> Cause:
+    """A rollout's step from `old` to `new`, with the look that allowed it."""
+    before = format_share(old.coverage)
+    done = f"shipped {new.shipped} to everyone" if new.shipped else f"went to {format_share(new.coverage)}"
+    lines = [
+        f"Every guardrail was safe at {before}, and the hold of {format_duration(old.step_hold)} was over.",
+        *(
+            sentences.describe_standing(each, sentences.metric_of(look, each.result), named=True)
+            for each in look.standings
+        ),
+        f"To roll back, run `quantab experiment stop {shell_word(new.key)}`.",
+    ]
+    return Cause(
+        experiment=new.key,
+        kind=SHIPPED if new.shipped else ADVANCED,
+        title=f"{new.key}: the rollout {done}",
+        message="\n".join(lines),
+        details={"analysis_id": look.id, "coverage": new.coverage, "shipped": new.shipped, "stopped": False},
     )
 
 
@@ -138,7 +170,11 @@ def _failed_checks(experiment: Experiment, look: Analysis) -> Iterator[Cause]:
 def _quiet_feeds(experiment: Experiment, look: Analysis, now: datetime) -> Iterator[Cause]:
     if experiment.state(now) != "running" or not any(look.health.exposed_users.values()):
         return
+    own = experiment.inheriting(()).metric_names
     for name, metric in look.health.metrics.items():
+        # Not every experiment sends each metric that the store guards. Its gate says how to opt out.
+        if metric.newest_event is None and name not in own:
+            continue
         # A feed that never started, as under a misspelt name, has been quiet since the window opened.
         since = metric.newest_event or look.start
         fresh = max(filter(None, metric.fresh_until.values()), default=None)
@@ -165,7 +201,7 @@ def _quiet_feeds(experiment: Experiment, look: Analysis, now: datetime) -> Itera
 def _after_stop(
     connection: Connection, experiment: Experiment, look: Analysis, now: datetime
 ) -> Iterator[Cause]:
-    stopped_at, newest = experiment.stopped_at, look.health.newest_exposure_after_stop
+    stopped_at, newest = experiment.rolled_back_at, look.health.newest_exposure_after_stop
     if stopped_at is None or newest is None or newest <= stopped_at + STOP_GRACE:
         return
     # Exposures that are loaded from yesterday's file are news when they arrive.

@@ -44,6 +44,9 @@ def notify(url: str, payload: Mapping[str, Any], progress: Progress) -> None:
 def _send(service: Any, scope: str, payload: Mapping[str, Any], progress: Progress) -> bool:
     from apprise import Apprise, NotifyFormat, NotifyType, OverflowMode
 
+    if _incident_key(service) and not payload["type"].startswith("alert."):
+        # Good news must page nobody.
+        return True
     alert = payload["data"]
     kinds = {"alert.opened": NotifyType.FAILURE, "alert.resolved": NotifyType.SUCCESS}
     kind, body = kinds.get(payload["type"], NotifyType.INFO), alert["message"]

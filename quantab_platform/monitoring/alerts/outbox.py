@@ -38,6 +38,22 @@ def open_alert(
     commit: Commit, cause: Cause, experiment: Experiment | None, also_notify: Iterable[str] = ()
 ) -> Alert:
     """Write an alert for the named destinations. With none named it goes to all, so that it is not lost."""
+    alert, destinations = _add(commit, cause, experiment, also_notify)
+    _announce(commit, alert, "alert.opened", destinations)
+    log.info("Raising alert %d. %s", alert.id, printable(alert.title))
+    return alert
+
+
+def tell(commit: Commit, cause: Cause, experiment: Experiment) -> None:
+    """Send news that needs nobody's attention, as an alert that is closed from the start."""
+    alert, destinations = _add(commit, cause, experiment, ())
+    alerts.close(commit.connection, alert.id, commit.at)
+    _announce(commit, replace(alert, closed_at=commit.at), cause.kind.replace("-", "."), destinations)
+
+
+def _add(
+    commit: Commit, cause: Cause, experiment: Experiment | None, also_notify: Iterable[str]
+) -> tuple[Alert, Iterable[str]]:
     owner, runbook = (experiment.owner, experiment.runbook) if experiment else (None, None)
     lines = [cause.message, owner and f"Owner: {owner}", runbook and f"Runbook: {runbook}"]
     details = cause.details | {"owner": owner, "runbook": runbook}
@@ -45,9 +61,7 @@ def open_alert(
     alert = alerts.add(commit.connection, cause, commit.at)
     named = dict.fromkeys([*(experiment.notify if experiment else ()), *also_notify])
     everyone = (destination.name for destination in definitions.destinations(commit.connection))
-    _announce(commit, alert, "alert.opened", named or everyone)
-    log.info("Raising alert %d. %s", alert.id, printable(alert.title))
-    return alert
+    return alert, named or everyone
 
 
 def resolve(commit: Commit, alert: Alert) -> None:

@@ -10,7 +10,7 @@ from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.guardrails.look import evaluate
 from quantab_platform.lifecycle.retention import apply_retention
-from quantab_platform.monitoring import breaches
+from quantab_platform.monitoring import breaches, rollout
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.monitoring.jobs.claims import JobOutcome
@@ -28,7 +28,9 @@ def perform(store: Store, job: Job) -> JobOutcome:
     with store.read() as connection:
         experiment = definitions.experiment(connection, job.id.experiment)
         seen = inputs.of(connection, experiment, job.id.kind, store.now())
-    if job.state and job.state.inputs == seen and experiment.source is None:
+        # A rollout moves only on a new look, since time alone can make the stored one stale.
+        moving = job.urgent and rollout.is_ready(connection, experiment, store.now())
+    if job.state and job.state.inputs == seen and experiment.source is None and not moving:
         return JobOutcome(inputs=seen, status="skipped", write=partial(_unchanged, job, experiment))
     if not job.urgent and not experiment.all_measures:
         return JobOutcome(inputs=seen, status="skipped", write=lambda _: "The experiment has no metric.")
@@ -45,7 +47,9 @@ def perform(store: Store, job: Job) -> JobOutcome:
 
 def _save_look(look: Analysis, commit: Commit) -> str:
     states = Counter(standing.state for standing in breaches.record(commit, look).standings)
-    return ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
+    found = ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
+    moved = rollout.advance(commit, look)
+    return f"{found}. {moved}" if moved else found
 
 
 def _unchanged(job: Job, experiment: Experiment, commit: Commit) -> str:
@@ -79,7 +83,13 @@ def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -
 
 def _findings(analysis: Analysis) -> str:
     """Rows outside the window, or of users outside the experiment, are no reason to store another."""
-    health = replace(analysis.health, metrics={}, exposures_after_stop=0, newest_exposure_after_stop=None)
+    health = replace(
+        analysis.health,
+        metrics={},
+        exposures_after_stop=0,
+        newest_exposure_after_stop=None,
+        first_exposure=None,
+    )
     return inputs.digest(
         analysis.definition, [result.to_dict() for result in analysis.results], health.to_dict()
     )

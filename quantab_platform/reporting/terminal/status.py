@@ -78,6 +78,8 @@ def _describe(experiment: "ExperimentStatus") -> list[str]:
             lines.append(wrap(each.summary, 2 * INDENT))
     remarks = [
         *([] if experiment.guardrails else ["No guardrails."]),
+        *([experiment.rollout.summary] if experiment.rollout else []),
+        *([f"Everyone gets {experiment.shipped}."] if experiment.shipped else []),
         *([f"Stopped because: {experiment.stop_reason}"] if experiment.stop_reason else []),
         *(f"Problem: {problem}" for problem in experiment.problems),
     ]

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Select, func, insert, select
 
 from quantab_platform.domain.codec import Document
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.store.tables import guardrail_states
@@ -37,6 +38,13 @@ class GuardrailState(Document):
 
     def is_breach_of(self, phase: int, guardrail: Guardrail) -> bool:
         return self.state == "breached" and self.judges(phase, guardrail)
+
+    def is_breach_in(self, experiment: Experiment) -> bool:
+        """Whether it is a breach of one of the experiment's guardrails as they are now."""
+        return any(
+            self.measure == str(each.measure) and self.is_breach_of(experiment.phase_count, each)
+            for each in experiment.guardrails
+        )
 
 
 def history(connection: Connection, key: str) -> list[GuardrailState]:

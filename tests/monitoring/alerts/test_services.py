@@ -87,6 +87,20 @@ def test_an_incident_is_closed_by_the_id_that_its_service_gave(platform, receive
     assert receiver.requests[3].json["message"] == "Test from quantab"
 
 
+@on_sqlite
+def test_good_news_reaches_a_chat_and_pages_nobody(platform, receiver):
+    add_destination(platform.store, "ops", PAGERDUTY)
+    add_destination(platform.store, "chat", f"json://{receiver.address}/chat")
+    experiment = platform.experiments.create("test", ["a", "b"])
+    cause = Cause(
+        experiment="test", kind="rollout-shipped", title="Shipped", message="It is out.", details={}
+    )
+    with platform.store.write() as commit:
+        outbox.tell(commit, cause, experiment)
+    assert [outbox.deliver(platform.store, name) for name in ("ops", "chat")] == [1, 1]
+    assert [(each.path, each.json["type"]) for each in receiver.requests] == [("/chat", "info")]
+
+
 def test_every_plugin_that_can_close_an_incident_is_tried_above():
     def can_close(plugin):
         actions = plugin.template_args.get("action", {}).get("values", ())

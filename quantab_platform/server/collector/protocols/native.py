@@ -81,8 +81,8 @@ def config_at(now: datetime, experiments: Iterable[Experiment]) -> Config:
     for experiment in experiments:
         if experiment.state(now) == "running":
             splits.append(_split(experiment, now))
-        elif experiment.control != DEFAULT_CONTROL:
-            controls[experiment.key] = experiment.control
+        elif experiment.shipped or experiment.control != DEFAULT_CONTROL:
+            controls[experiment.key] = experiment.default_variant
     return Config(hash_version=2, experiments=tuple(splits), controls=controls)
 
 

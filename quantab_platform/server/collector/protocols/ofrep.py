@@ -72,11 +72,14 @@ def _evaluate(
     now, unit = call.now(), context.get("targetingKey")
     config = config_at(now, experiments)
     splits = {split.key: split for split in config.experiments}
+    shipped = {each.key for each in experiments if each.shipped}
 
     def evaluate(key: str) -> _Evaluation:
         split = splits.get(key)
         if split is None:
-            return _Evaluation(_flag(key, config.controls.get(key, DEFAULT_CONTROL), "DISABLED"))
+            # A provider may take DISABLED to mean the code's own default.
+            reason = "STATIC" if key in shipped else "DISABLED"
+            return _Evaluation(_flag(key, config.controls.get(key, DEFAULT_CONTROL), reason))
         if "targetingKey" not in context:
             advice = f"Give the {split.id} as the targeting key."
             return _Evaluation({"key": key, "errorCode": "TARGETING_KEY_MISSING", "errorDetails": advice})
