@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import sqlalchemy as sa
 
+from quantab_platform.domain.times import parse_time
 from quantab_platform.store.database import Clock, Store, utc_now
 
 if TYPE_CHECKING:
@@ -139,8 +140,11 @@ class Platform:
         *,
         measures: Sequence[str] = (),
         method: str | None = None,
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
         where: Mapping[str, str] | None = None,
+        since: str | datetime | None = None,
+        until: str | datetime | None = None,
+        within: Sequence[str] = (),
         phase: int | None = None,
         curves: bool = False,
         resamples: int = 1000,
@@ -153,8 +157,11 @@ class Platform:
         request = Request(
             measures=tuple([measures] if isinstance(measures, str) else measures),
             method=method,
-            by=by,
+            by=by if isinstance(by, str) else ",".join(by or ()) or None,
             where=where or {},
+            since=parse_time(since) if since else None,
+            until=parse_time(until) if until else None,
+            within=tuple([within] if isinstance(within, str) else within),
             phase=phase,
             curves=curves,
             resamples=resamples,

@@ -45,15 +45,22 @@ def with_history_window(result: Result) -> Result:
 
 @dataclass(frozen=True)
 class Comparer:
+    """Compares measures by their methods, at the level that their family leaves each."""
+
     context: Context
-    options: Options
     family: Family
     methods: Mapping[Statistic, str]
 
-    def results(self, metric: Metric, measures: Sequence[Measure], events: Events) -> list[Result]:
+    def options(self, metric: Metric, measure: Measure | None = None) -> Options:
+        size = len(self.context.experiment.watch) if measure in self.family.watched else self.family.size
+        return corrected(self.context, self.context.horizon, size).of(metric)
+
+    def results(
+        self, metric: Metric, measures: Sequence[Measure], events: Events, treatments: Sequence[str] = ()
+    ) -> list[Result]:
         return [
             result
-            for treatment in self.context.experiment.variant_names[1:]
+            for treatment in treatments or self.context.experiment.variant_names[1:]
             for result in events.reduce(treatment, partial(self._compare, metric, measures, treatment))
         ]
 
@@ -61,7 +68,7 @@ class Comparer:
         from quantab_platform.stats.curve import effect_curve
 
         control, *treatments = self.context.experiment.variant_names
-        work = partial(effect_curve, options=self.options.of(metric))
+        work = partial(effect_curve, options=self.options(metric))
         try:
             found = {treatment: events.reduce(treatment, work) for treatment in treatments}
         except UnsupportedError as error:
@@ -77,11 +84,10 @@ class Comparer:
     def _compare(
         self, metric: Metric, measures: Sequence[Measure], treatment: str, reducer: Reducer
     ) -> list[Result]:
-        options = self.options.of(metric)
         variants = (self.context.experiment.control, treatment)
         results = []
         for measure in measures:
-            method = self.methods[measure.statistic]
+            method, options = self.methods[measure.statistic], self.options(metric, measure)
             result = compare_reduced(reducer, measure.statistic, options, method, metric.name, variants)
             results.append(with_history_window(result).with_notes(*self.family.notes(measure)))
         return results

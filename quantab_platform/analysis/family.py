@@ -1,7 +1,7 @@
 """Which comparisons share an experiment's error rate, and which were chosen with sight of the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantab_platform.analysis.context import Context
 from quantab_platform.domain.experiment import Experiment
@@ -9,15 +9,23 @@ from quantab_platform.domain.metric import Measure
 from quantab_platform.stats.results import Note
 from quantab_platform.store import analyses
 
+_WATCHED = Note("watched", "Watched: it can warn of harm, but it does not make the case for shipping.")
+
 
 @dataclass(frozen=True)
 class Family:
-    """The `size` measures that share an error rate, and why each of the `exploratory` ones is so."""
+    """The `size` measures that share an error rate, and why each of the `exploratory` ones is so.
+
+    The `watched` ones share another error rate among themselves.
+    """
 
     size: int
     exploratory: dict[Measure, str]
+    watched: tuple[Measure, ...] = ()
 
     def notes(self, measure: Measure) -> list[Note]:
+        if measure in self.watched:
+            return [_WATCHED]
         why = self.exploratory.get(measure)
         return (
             [Note("exploratory", f"Exploratory: {why}. Confirm what it shows in a new experiment.")]
@@ -28,7 +36,7 @@ class Family:
     def by_chosen_method(self, measures: Sequence[Measure]) -> "Family":
         """The family in which these measures are compared by another method than their default."""
         why = "this method was chosen in place of the default"
-        return Family(self.size, dict.fromkeys(measures, why) | self.exploratory)
+        return replace(self, exploratory=dict.fromkeys(measures, why) | self.exploratory)
 
     def sliced(self, measures: Sequence[Measure], comparisons: int) -> "Family":
         """The family with so many more comparisons of these measures, each on a slice of the events."""
@@ -38,8 +46,10 @@ class Family:
 
 
 def own_measures(experiment: Experiment) -> tuple[Measure, ...]:
-    """What `analyze` reports: the experiment's measures or, failing those, its guardrails'."""
-    return experiment.measures or experiment.all_measures
+    """The measures that decide: the experiment's or, failing those, its guardrails'."""
+    return experiment.measures or tuple(
+        each for each in experiment.all_measures if each not in experiment.watch
+    )
 
 
 def family(context: Context, asked: Sequence[Measure], declared: Sequence[Measure]) -> Family:
@@ -50,6 +60,7 @@ def family(context: Context, asked: Sequence[Measure], declared: Sequence[Measur
     choices, present = context.choices, context.experiment.all_measures
     registered = _named(choices.blind + choices.informed)
     tried = map(Measure.parse, analyses.tried(context.connection, context.experiment.key, context.as_of))
+    registered -= {*context.experiment.watch}
     thresholds = {measure for measure in (*registered, *tried, *asked) if measure.statistic.kind == "over"}
     late = thresholds - _named(choices.blind)
     exploratory = {}
@@ -65,12 +76,13 @@ def analysis_family(context: Context, asked: Sequence[Measure]) -> Family:
     """The family of an analysis. Every measure that was the experiment's own while it had data counts."""
     blind, informed = context.choices.blind, context.choices.informed
     seen = _own(blind[-1:] + informed)
-    found = family(context, asked, list(seen))
+    watched = tuple(each for each in asked if each in context.experiment.watch)
+    found = family(context, [each for each in asked if each not in watched], list(seen))
     # Data is often loaded first, so the first version is taken on trust.
     trusted = blind or informed[:1]
     planned = _own(trusted) | (_named(trusted) - seen)
     late = dict.fromkeys(set(asked) - planned, "this measure was chosen after the experiment had data")
-    return Family(found.size, late | found.exploratory)
+    return Family(max(found.size, 1), late | found.exploratory, watched)
 
 
 def _named(versions: Sequence[Experiment]) -> set[Measure]:

@@ -15,7 +15,7 @@ from quantab_platform.domain.units import plain_number
 from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.ingest.fields import MAX_AHEAD_US
 from quantab_platform.stats import health as tests
-from quantab_platform.stats.results import Note, Result
+from quantab_platform.stats.results import NO_ZEROS, Note, Result
 from quantab_platform.store import aa_checks
 from quantab_platform.store.events import streams
 from quantab_platform.store.imports import imports
@@ -27,6 +27,7 @@ _IMPORT_SILENCE = timedelta(minutes=1)
 _NEGATIVE_USERS, _NEGATIVE_SHARE = 3, 0.001
 # Users who view more pages meet more real zeros too, but seldom this many times more.
 _DISGUISED_RATIO = 1.5
+_MISSED_RARE_USERS = 30
 _LOSSES = {
     "not_exposed": "are from users who were never exposed. Check that events and exposures spell ids alike",
     "before_exposure": "came before their user's exposure. Check the time zones, or set --lookback",
@@ -60,7 +61,7 @@ def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Seq
         first_exposure=_time(exposed.first_us),
         newest_exposure=_time(exposed.newest_us),
         newest_exposure_after_stop=_time(exposed.newest_after_stop_us),
-        metrics={name: _metric_health(found) for name, found in counts.items()},
+        metrics={name: _metric_health(context.metrics[name], found) for name, found in counts.items()},
         aa=_aa_verdicts(context),
         importing=any(context.now - from_us(record.touched_us) < _IMPORT_SILENCE for record in unfinished),
         unfinished_until=max(
@@ -85,13 +86,42 @@ def assess(context: Context, counts: Mapping[str, EventCounts], own_results: Seq
     return replace(health, problems=problems)
 
 
-def marked(result: Result, health: Health) -> Result:
-    """The result with a note that travels with it, if its data failed a check."""
-    if health.trustworthy:
+def marked(result: Result, health: Health, metric: Metric) -> Result:
+    """The result with the notes that travel with it, if its data failed a check or leaves most users out."""
+    own = health.metrics.get(metric.name)
+    if result.note(NO_ZEROS.code):
+        others = (note for note in result.notes if note.code != NO_ZEROS.code)
+        advice = Note(NO_ZEROS.code, f"{NO_ZEROS.message} {_per_user_advice(metric)}")
+        result = replace(result, notes=(*others,) if metric.per_user else (*others, advice))
+    failed = {problem.code for problem in health.withholding}
+    if own and own.compares_unlike_users:
+        failed.add("rare-share")
+    if not failed:
         return result
-    failed = ", ".join(sorted({problem.code for problem in health.withholding}))
-    return result.with_notes(
-        Note("untrustworthy", f"The data failed a check ({failed}), so the verdict is withheld.")
+    message = f"The data failed a check ({', '.join(sorted(failed))}), so the verdict is withheld."
+    return result.with_notes(Note("untrustworthy", message))
+
+
+def is_quiet(
+    experiment: Experiment,
+    metric: Metric,
+    found: MetricHealth,
+    since: datetime,
+    start: datetime,
+    now: datetime,
+) -> bool:
+    """Whether a feed with no event since some time has stopped. A rare one must also lack many users."""
+    expected = found.would_have_brought(now - since, now - start) >= _MISSED_RARE_USERS
+    return is_stale(experiment, since, now) and (
+        expected or not (metric.per_user or (found.is_rare and any(found.events.values())))
+    )
+
+
+def _per_user_advice(metric: Metric) -> str:
+    name, stream = shell_word(f"{metric.stream}_rate"), shell_word(metric.stream)
+    return (
+        f"To count every exposed user, run `quantab metric add {name} --from "
+        f"{stream} --per-user any`, and use {name}:mean."
     )
 
 
@@ -107,7 +137,7 @@ def _time(microseconds: int | None) -> datetime | None:
     return None if microseconds is None else from_us(microseconds)
 
 
-def _metric_health(counts: EventCounts) -> MetricHealth:
+def _metric_health(metric: Metric, counts: EventCounts) -> MetricHealth:
     measured = [counts.users[variant] for variant in counts.exposed]
     return MetricHealth(
         exposed_users=dict(counts.exposed),
@@ -115,7 +145,10 @@ def _metric_health(counts: EventCounts) -> MetricHealth:
         events=dict(counts.events),
         capped=dict(counts.capped),
         dropped=dict(counts.dropped),
-        measured_share=_check(tests.event_coverage(list(counts.exposed.values()), measured)),
+        # For a per-user metric, that share is the outcome.
+        measured_share=_check(
+            None if metric.per_user else tests.event_coverage(list(counts.exposed.values()), measured)
+        ),
         newest_event=_time(counts.newest_us),
         fresh_until={variant: _time(arm.fresh_us) for variant, arm in counts.presence.items()},
     )
@@ -252,15 +285,18 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
             for variant, users in metric.exposed_users.items()
             if users
         )
-        yield Note(
-            "measured-share",
-            f"The share of exposed users with any {name} event differs by variant ({shares}). "
-            "A variant that breaks the page, or the measuring, sends fewer.",
-        )
+        found = f"The share of exposed users with any {name} event differs by variant ({shares})."
+        if metric.is_rare:
+            advice = _per_user_advice(context.metrics[name])
+            yield Note("rare-share", f"{found} So its own results compare unlike users. {advice}")
+        else:
+            yield Note(
+                "measured-share", f"{found} A variant that breaks the page, or the measuring, sends fewer."
+            )
     exposed, counted = sum(metric.exposed_users.values()), sum(metric.events.values())
     lost = {reason: count for reason, count in metric.dropped.items() if reason in _LOSSES}
     # Events of other users are usual. They are a fault only if the exposed users mostly have none.
-    if 2 * sum(metric.measured_users.values()) >= exposed:
+    if context.metrics[name].per_user or not metric.is_rare:
         lost = {reason: count for reason, count in lost.items() if reason not in _USUAL_LOSSES}
     if exposed and not counted:
         why = (
@@ -275,11 +311,15 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
             "events-left-out",
             f"Most {name} events do not count: {counted:,} do, and {lost[worst]:,} {_LOSSES[worst]}.",
         )
+    definition, start = context.metrics[name], from_us(context.evidence.exposed().opened_us or 0)
     stale = [
         (since, variant)
         for variant, since in metric.fresh_until.items()
-        if since and is_stale(context.experiment, since, context.now)
+        if since and is_quiet(context.experiment, definition, metric, since, start, context.now)
     ]
+    # With a per-user metric, one variant's silence is the outcome. Only that of all is the feed's.
+    if definition.per_user and len(stale) < sum(map(bool, metric.fresh_until.values())):
+        return
     if stale and context.window.phase == context.experiment.phase_count:
         since, variant = min(stale)
         yield Note(
@@ -293,7 +333,11 @@ def _value_problems(metric: Metric, counts: EventCounts) -> Iterator[Note]:
     """Find failures in disguise, such as timeouts logged as -1 or 0, which make a variant look fast."""
     arms, users = list(counts.presence.values()), list(counts.users.values())
     is_sentinel = not metric.unit and len({end for arm in arms for end in arm.negatives}) == 1
-    if metric.failure_value == "none" or not (metric.is_time_or_size or is_sentinel):
+    if (
+        metric.per_user in ("any", "count")
+        or metric.failure_value == "none"
+        or not (metric.is_time_or_size or is_sentinel)
+    ):
         return
     odd = [arm.not_positive if metric.is_time else arm.negative for arm in arms]
     shares = {

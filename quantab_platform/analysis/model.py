@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, ClassVar, Literal, Self
 
 from quantab_platform.analysis.problems import effect
@@ -10,6 +10,8 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.shown import Shown
+from quantab_platform.domain.times import brief_time
+from quantab_platform.errors import InputError
 from quantab_platform.stats.results import Interval, Note, Result
 
 Kind = Literal["analysis", "exploratory", "guardrails"]
@@ -39,6 +41,22 @@ class MetricHealth(Document):
     measured_share: HealthCheck
     newest_event: datetime | None
     fresh_until: Mapping[str, datetime | None] = field(default_factory=dict)
+
+    @property
+    def is_rare(self) -> bool:
+        """Whether most users have no event in any variant, as with orders or errors."""
+        return all(
+            2 * self.measured_users[variant] < users for variant, users in self.exposed_users.items() if users
+        )
+
+    @property
+    def compares_unlike_users(self) -> bool:
+        """Whether the variant changed who is among those few. That spoils this metric's results alone."""
+        return self.is_rare and self.measured_share.status == "fail"
+
+    def would_have_brought(self, quiet: timedelta, age: timedelta) -> float:
+        """The users that a quiet time would have had, at the pace of an experiment this old."""
+        return sum(self.measured_users.values()) * min(quiet / age, 1) if age else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,21 +148,42 @@ class Standing(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Segment(Document):
-    """The results for one value of a dimension. The value is empty for events that lack it."""
+    """The results for one value of a dimension. The value is empty for events that lack it.
+
+    Crossed dimensions and their values are joined by commas, and stand apart in `where`.
+    """
 
     dimension: str
     value: str
     results: tuple[Result, ...]
+    where: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentTest(Document):
+    """Whether one measure's effect differs among the `segments` that have a result: it does if p < alpha."""
+
+    measure: str
+    variant: str
+    segments: int
+    p_value: float
+    alpha: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request(Document):
-    """What was asked for. Empty `measures` are the experiment's own, and no `phase` is the latest."""
+    """What was asked for. Empty `measures` are the experiment's own, and no `phase` is the latest.
+
+    `by` names dimensions, or `day`, with commas between them.
+    """
 
     measures: tuple[str, ...] = ()
     method: str | None = None
     by: str | None = None
     where: Mapping[str, str] = field(default_factory=dict)
+    since: datetime | None = None
+    until: datetime | None = None
+    within: tuple[str, ...] = ()
     phase: int | None = None
     curves: bool = False
     resamples: int = 1000
@@ -153,11 +192,25 @@ class Request(Document):
     def __post_init__(self) -> None:
         tidy = {
             "measures": tuple(dict.fromkeys(str(Measure.parse(text)) for text in self.measures)),
-            "by": self.by and self.by.lower(),
+            "by": self.by and ",".join(dict.fromkeys(name.strip() for name in self.by.lower().split(","))),
+            "within": tuple(dict.fromkeys(name.lower() for name in self.within)),
             "where": {dimension.lower(): str(value) for dimension, value in self.where.items()},
         }
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
+        if self.since and self.until and self.since >= self.until:
+            raise InputError(
+                f"--since ({brief_time(self.since)}) must come before --until ({brief_time(self.until)})."
+            )
+
+    @property
+    def dimensions(self) -> list[str]:
+        return self.by.split(",") if self.by else []
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether it asks about other events than those that were declared, or weighs them otherwise."""
+        return bool(self.where or self.since or self.until or self.within)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +219,8 @@ class Analysis(Document, Shown):
 
     `id` is None until it is stored.
     `commit` is the last commit that it saw, and `definition` the experiment's version at that commit.
-    `metrics` are the definitions that it used, by name. The window's `end` is None while it is open.
+    `metrics` are the definitions that it used, by name. The window's `end` is None while it is open. `harmed`
+    has the segment that carries a result's harm, where one stands out.
     """
 
     id: int | None = None
@@ -186,6 +240,8 @@ class Analysis(Document, Shown):
     results: tuple[Result, ...]
     standings: tuple[Standing, ...] = ()
     segments: tuple[Segment, ...] = ()
+    segment_tests: tuple[SegmentTest, ...] = ()
+    harmed: tuple[Segment, ...] = ()
     curves: tuple[Mapping[str, Any], ...] = ()
     notes: tuple[Note, ...] = ()
 

@@ -37,5 +37,5 @@ EFFECTS = {
 
 
 def effect(code: str) -> Effect:
-    """A code that is not in the table only warns."""
+    """A code that is not in the table only warns, or acts on one metric alone, as `rare-share` does."""
     return EFFECTS.get(code, _WARNING)

@@ -1,27 +1,29 @@
 """Analysing an experiment: every measure and treatment, with segments and effect curves on request."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from quantab_platform.analysis import health as health_checks
-from quantab_platform.analysis.comparing import Comparer, corrected, methods_for
+from quantab_platform.analysis.comparing import Comparer, methods_for
 from quantab_platform.analysis.context import Context, open_context
-from quantab_platform.analysis.family import Family, analysis_family, own_measures
-from quantab_platform.analysis.model import Analysis, Request, Segment
+from quantab_platform.analysis.family import analysis_family, own_measures
+from quantab_platform.analysis.model import Analysis, Request, Segment, SegmentTest
+from quantab_platform.analysis.segments import Cells, cells_of, compare_segments, harmed
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.times import to_us
 from quantab_platform.errors import InputError
 from quantab_platform.evidence.protocol import EventCounts
+from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.results import Note, Result
-from quantab_platform.store import analyses, definitions
+from quantab_platform.stats.results import Result
+from quantab_platform.store import analyses
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events import users
 
-# More cells than this cannot be read, and would leave each too little of the error rate.
-MAX_SEGMENTS = 20
+_MOST_CROSSED = 3
 
 
 def analyze(store: Store, key: str, request: Request | None = None) -> Analysis:
@@ -48,32 +50,39 @@ def compute(
         methods, usual = methods_for(request.method, measures), methods_for(None, measures)
         unusual = [each for each in measures if methods[each.statistic] != usual[each.statistic]]
         whole = analysis_family(context, measures).by_chosen_method(unusual)
-        main = whole.sliced(measures, len(measures)) if request.where else whole
-        results, counts, curves = _whole(
-            context, measures, _comparer(context, main, measures, request.method)
+        main = Comparer(
+            context, whole.sliced(measures, len(measures)) if request.is_narrowed else whole, methods
         )
-        segments = _segments(context, measures, whole) if request.by else []
-        as_declared = not (request.measures or request.where or unusual)
-        own = results if as_declared else own_results(context)
-        health = health_checks.assess(context, counts, own)
+        found = _read(main, measures)
+        segments, tests = list[Segment](), list[SegmentTest]()
+        if request.by:
+            comparisons = sum(len(group) * len(cells) for _, group, cells in found.cells)
+            segments, tests = compare_segments(
+                replace(main, family=whole.sliced(measures, comparisons)), found.cells
+            )
+        as_declared = not (request.measures or request.is_narrowed or unusual)
+        own = (
+            [each for each in found.results if not each.note("watched")]
+            if as_declared
+            else own_results(context)
+        )
+        health = health_checks.assess(context, found.counts, own)
 
-        def marked(found: Sequence[Result]) -> tuple[Result, ...]:
-            return tuple(health_checks.marked(result, health) for result in found)
+        def marked(results: Sequence[Result]) -> tuple[Result, ...]:
+            return tuple(
+                health_checks.marked(each, health, context.metrics[str(each.metric)]) for each in results
+            )
 
         latest = context.window.phase == context.experiment.phase_count
         return context.analysis(
             "analysis" if as_declared and latest else "exploratory",
             health,
-            results=marked(results),
+            results=marked(found.results),
             segments=tuple(replace(segment, results=marked(segment.results)) for segment in segments),
-            curves=tuple(curves),
+            segment_tests=tuple(tests),
+            harmed=tuple(found.harmed) if health.trustworthy else (),
+            curves=tuple(found.curves),
         )
-
-
-def _comparer(context: Context, members: Family, measures: Sequence[Measure], method: str | None) -> Comparer:
-    return Comparer(
-        context, corrected(context, context.horizon, members.size), members, methods_for(method, measures)
-    )
 
 
 def own_results(context: Context) -> list[Result]:
@@ -81,7 +90,7 @@ def own_results(context: Context) -> list[Result]:
     measures = own_measures(context.experiment) if context.experiment.live_aa else ()
     if not measures:
         return []
-    compare = _comparer(context, analysis_family(context, measures), measures, None)
+    compare = Comparer(context, analysis_family(context, measures), methods_for(None, measures))
     return [
         result
         for metric, group in context.by_metric(measures)
@@ -92,13 +101,20 @@ def own_results(context: Context) -> list[Result]:
 def _measures(context: Context) -> Sequence[Measure]:
     """The measures to compare, once the request is known to make sense."""
     request, experiment = context.request, context.experiment
-    measures = [Measure.parse(text) for text in request.measures] or own_measures(experiment)
+    measures = [Measure.parse(text) for text in request.measures] or [
+        *own_measures(experiment),
+        *experiment.watch,
+    ]
     if not measures:
         raise InputError(
             f"{experiment.key!r} has no metric. Add one with "
             f"`quantab experiment set {shell_word(experiment.key)} --metric page_load:p90`."
         )
-    for dimension in filter(None, (request.by, *request.where)):
+    if len(request.dimensions) > _MOST_CROSSED:
+        raise InputError(
+            f"At most {_MOST_CROSSED} dimensions can be crossed. Narrow the others with --where."
+        )
+    for dimension in (*request.dimensions, *request.where, *request.within):
         check_dimension(dimension)
     return measures
 
@@ -110,52 +126,48 @@ def _filtered(context: Context, metric: Metric) -> Metric:
                 f"The metric {metric.name!r} has only events with {dimension}={metric.where[dimension]}, "
                 f"so none has {dimension}={value}. Choose other metrics with --metric."
             )
-    where = {**metric.where, **context.request.where}
-    return replace(metric, base=metric.stream, where=where) if where else metric
+    where, within = {**metric.where, **context.request.where}, metric.within
+    # Users without an event have no dimensions, so a per-user metric stays as it is.
+    within = within if metric.per_user else tuple(dict.fromkeys((*within, *context.request.within)))
+    return replace(metric, base=metric.stream, where=where, within=within) if where or within else metric
 
 
-def _whole(
-    context: Context, measures: Sequence[Measure], compare: Comparer
-) -> tuple[list[Result], dict[str, EventCounts], list[dict[str, object]]]:
-    """One metric's events are in memory at a time. Health is judged on them before any --where."""
-    results, counts, curves = [], {}, []
-    for metric, group in context.by_metric(measures):
-        if context.request.where:
-            counts[metric.name] = context.evidence.events(metric).counts()
-        events = context.evidence.events(_filtered(context, metric))
-        results += compare.results(metric, group, events)
-        curves += compare.curves(metric, events) if context.request.curves else []
-        if not context.request.where:
-            counts[metric.name] = events.counts()
-        del events
-    place = {str(measure): position for position, measure in enumerate(measures)}
-    return sorted(results, key=lambda result: place[f"{result.metric}:{result.statistic}"]), counts, curves
+@dataclass
+class _Findings:
+    """What the metrics' events gave. `cells` are the segments that are still to be compared."""
+
+    results: list[Result] = field(default_factory=list)
+    counts: dict[str, EventCounts] = field(default_factory=dict)
+    curves: list[dict[str, object]] = field(default_factory=list)
+    harmed: list[Segment] = field(default_factory=list)
+    cells: list[tuple[Metric, Sequence[Measure], Cells]] = field(default_factory=list)
 
 
-def _segments(context: Context, measures: Sequence[Measure], whole: Family) -> list[Segment]:
-    dimension, groups, notes = str(context.request.by), [], context.notes
-    for metric, group in context.by_metric(measures):
-        cells, total = context.evidence.segments(_filtered(context, metric), dimension, MAX_SEGMENTS)
-        groups.append((metric, group, cells))
-        if total > len(cells):
-            message = (
-                f"{metric.name} has {total:,} values of {dimension}; "
-                f"these are the {len(cells)} with most events."
+def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
+    """Read each metric's events once. Health is judged on all of them, before any --where or --since."""
+    context, request, found = compare.context, compare.context.request, _Findings()
+    for declared, group in context.by_metric(measures):
+        if request.where:
+            found.counts[declared.name] = context.evidence.events(declared).counts()
+        metric = _filtered(context, declared)
+        whole = events = context.evidence.events(metric)
+        if request.since or request.until:
+            start_us, end_us = (
+                to_us(request.since) if request.since else -NEVER,
+                to_us(request.until) if request.until else NEVER,
             )
-            notes.append(Note("segments-left-out", f"{message} Pick another with --where {dimension}=VALUE."))
-        elif cells and not any(cells):
-            kept = ", ".join(definitions.dimensions(context.connection))
-            message = f"No {metric.name} event has a {dimension}. The dimensions kept are {kept}."
-            notes.append(Note("dimension-unknown", message))
-    sliced = whole.sliced(measures, sum(len(group) * len(cells) for _, group, cells in groups))
-    compare = _comparer(context, sliced, measures, context.request.method)
-    found: dict[str, list[Result]] = {}
-    for metric, group, cells in groups:
-        for value in list(cells):
-            found.setdefault(value, []).extend(compare.results(metric, group, cells.pop(value)))
-    return [
-        Segment(dimension=dimension, value=value, results=tuple(results)) for value, results in found.items()
-    ]
+            events = whole.during(start_us, end_us)
+        results = compare.results(metric, group, events)
+        found.results += results
+        found.harmed += harmed(compare, metric, events, results)
+        found.curves += compare.curves(metric, events) if request.curves else []
+        found.cells += [(metric, group, cells_of(context, metric, events))] if request.by else []
+        if not request.where:
+            found.counts[metric.name] = whole.counts()
+        del events, whole
+    place = {str(measure): position for position, measure in enumerate(measures)}
+    found.results.sort(key=lambda result: place[f"{result.metric}:{result.statistic}"])
+    return found
 
 
 def save(commit: Commit, analysis: Analysis) -> Analysis:

@@ -66,6 +66,7 @@ class Presence:
         negatives: The least and the greatest value below 0.
     """
 
+    measured: int
     last_us: Ints
     users: Ints
     negative: int = 0
@@ -90,9 +91,9 @@ class EventCounts:
     """What became of one metric's events. `users`, `events` and `capped` have every declared variant.
 
     `dropped` has the first reason that fits each event: outside_window, missing_id, not_exposed,
-    excluded_user, before_exposure, paused. The fortnight before the window is read for history, so it is not
-    outside_window. A source may leave out a reason that it cannot count cheaply.
-    `exposed` is from the same read as `users`, since a source may grow between two.
+    excluded_user, before_exposure, paused, after_window. The fortnight before the window is read for history,
+    so it is not outside_window. A source may leave out a reason that it cannot count cheaply. `exposed` is
+    from the same read as `users`, since a source may grow between two.
     """
 
     exposed: Mapping[str, int]
@@ -109,7 +110,11 @@ class EventCounts:
 
 
 class Events(Protocol):
-    """One metric's events that count: filtered by its `where`, with its failures and its `cap` applied."""
+    """One metric's events that count: filtered by its `where`, with its failures and its `cap` applied.
+
+    The reducers and samples of a per-user metric have one value for each exposed user. Its counts are of the
+    events.
+    """
 
     @property
     def presence(self) -> Mapping[str, Presence]: ...
@@ -123,7 +128,13 @@ class Events(Protocol):
         """One arm as `reduce` sees it, for an A/A check, and the share of its users that were taken."""
 
     def during(self, start_us: int, end_us: int) -> "Events":
-        """The events from one time and before another, with no history."""
+        """The events from one time and before another, with no history.
+
+        For a per-user metric, they are those of the users who entered in that time.
+        """
+
+    def segments(self, dimensions: Sequence[str], limit: int) -> tuple[dict[tuple[str, ...], "Events"], int]:
+        """The `limit` combinations of values with most events, largest first, and how many there are."""
 
 
 class Evidence(Protocol):
@@ -132,9 +143,6 @@ class Evidence(Protocol):
     def exposed(self) -> Exposed: ...
 
     def events(self, metric: Metric) -> Events: ...
-
-    def segments(self, metric: Metric, dimension: str, limit: int) -> tuple[dict[str, Events], int]:
-        """The `limit` values with the most events, largest first, and how many values there are in all."""
 
     def provenance(self) -> Mapping[str, Any]:
         """Where the data was read from, for the record. Asked last."""

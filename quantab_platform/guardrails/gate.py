@@ -10,6 +10,7 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time
+from quantab_platform.stats.results import NO_ZEROS
 from quantab_platform.words import sentences
 
 Decision = Literal["pass", "fail", "undecided"]
@@ -81,6 +82,8 @@ def _doubts(look: Analysis, standings: Sequence[Standing], experiment: Experimen
         measure, result = standing.guardrail.measure, standing.result
         reach = sentences.describe_reach(standing, sentences.metric_of(look, result))
         detail = standing.why or reach or result.reason or ""
+        if advice := result.note(NO_ZEROS.code):
+            detail += f" {advice.message}"
         # Its events may be getting lost, so the guardrail is not passed over unasked.
         if measure in experiment.inherited and not (result.control.events or result.treatment.events):
             detail = (

@@ -53,7 +53,7 @@ def look_at(context: Context) -> Analysis:
         )
         standing = policy.decide(views, metric, health)
         result = with_history_window(standing.result).with_notes(*members.notes(whole.guardrail.measure))
-        standings.append(replace(standing, result=health_checks.marked(result, health)))
+        standings.append(replace(standing, result=health_checks.marked(result, health, metric)))
     results = tuple(standing.result for standing in standings)
     return context.analysis("guardrails", health, results=results, standings=tuple(standings))
 
@@ -71,6 +71,7 @@ def _views_of(context: Context, metric: Metric, strict: Options) -> tuple[list[l
             exposed=context.evidence.exposed(),
             lenient=lenient.of(metric),
             strict=strict.of(metric),
+            now=context.now,
             widened=context.widened,
         )
         found += [

@@ -37,7 +37,10 @@ def decide(
         return replace(
             standing, state="watching", why="An import is under way, and half of a file is not judged."
         )
-    failed = ", ".join(sorted(code for code in health.codes if effect(code).blocks_safe))
+    blocking, own = {code for code in health.codes if effect(code).blocks_safe}, health.metrics[metric.name]
+    if own.compares_unlike_users:
+        blocking.add("rare-share")
+    failed = ", ".join(sorted(blocking))
     if standing.state == "safe" and failed:
         why = f"Within tolerance, but the data failed a check ({failed})."
         return replace(standing, state="watching", why=why)

@@ -55,7 +55,7 @@ def windows(presence: Mapping[str, Presence], exposed: Exposed, arms: Pair[str])
     )
     return [
         window
-        for window in _ending(end_us, exposed)
+        for window in ending(end_us, exposed)
         if min(control.since(window.start_us), treatment.since(window.start_us)) >= FEWEST_USERS
     ]
 
@@ -75,7 +75,7 @@ def silences(
     if _ratio(measured, users) < _LOW and p_value is not None and p_value < health.ALPHA:
         yield Silence(None, measured, users, True)
     control, treatment = (counts.presence[arm] for arm in arms)
-    for window in _ending(max(control.fresh_us or 0, treatment.fresh_us or 0), exposed):
+    for window in ending(max(control.fresh_us or 0, treatment.fresh_us or 0), exposed):
         seen = (control.since(window.start_us), treatment.since(window.start_us))
         ratio = _ratio(seen, users)
         if ratio < usual * _SILENT and _chance(seen, users, usual * _LOW) < window.alpha(budget):
@@ -87,7 +87,7 @@ def silences(
             yield Silence(window.start_us, seen, users, False)
 
 
-def _ending(last_us: int, exposed: Exposed) -> list[Window]:
+def ending(last_us: int, exposed: Exposed) -> list[Window]:
     """The windows that end with this minute. One that holds the whole experiment would add nothing."""
     end_us = (last_us // MINUTE_US + 1) * MINUTE_US
     age_us = max(end_us - (exposed.opened_us or end_us), 0)

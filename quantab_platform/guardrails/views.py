@@ -54,6 +54,7 @@ class Views:
     exposed: Exposed
     lenient: Options
     strict: Options
+    now: datetime
     widened: tuple[datetime, str] | None = None
 
     def standings(self, guardrail: Guardrail) -> list[Standing]:
@@ -129,10 +130,12 @@ class Views:
         self, seen: Standing, fair: Reducer, critical: float, reducer: Reducer | None = None
     ) -> list[Standing]:
         """Count the events that treatment lacks as the worst, if there is a sign that it lacks any."""
+        if self.metric.per_user or self.experiment.expect_fewer_events:
+            return []
         pace = activity.Pace.of(
             fair.activity(), (self.exposed.users[self.experiment.control], self.exposed.users[self.treatment])
         )
-        if pace is None or seen.harm is None or not pace.control or self.experiment.expect_fewer_events:
+        if pace is None or seen.harm is None or not pace.control:
             return []
         allowed, deficit = seen.allowed_harm(self.metric), pace.control - pace.treatment
         why = words.fewer_events(self.experiment.key, pace.control, pace.treatment)
@@ -210,6 +213,13 @@ class Views:
             and hit_value != 1
         ):
             return replace(standing, state="insufficient-data", harm=None, detectable=None, why=words.NO_RATE)
+        if (
+            found.state == "safe"
+            and self.metric.per_user
+            and self.metric.better == "higher"
+            and not found.result.control.estimate
+        ):
+            return replace(standing, state="watching", why=words.NO_EVENTS)
         stuck = tolerance.relative and not found.relative and found.state == "watching"
         return replace(standing, why=words.NO_RATIO) if stuck else standing
 
@@ -226,7 +236,11 @@ class Views:
     def _windows(self) -> list[tuple[recent.Window, Events]]:
         """Longest first, so that each is cut from the one before."""
         events, found = self.events, []
-        for window in recent.windows(self.events.presence, self.exposed, self._arms):
+        if self.metric.per_user:
+            windows = recent.ending(min(self.exposed.newest_us or 0, to_us(self.now)), self.exposed)
+        else:
+            windows = recent.windows(self.events.presence, self.exposed, self._arms)
+        for window in windows:
             events = events.during(window.start_us, window.end_us)
             found.append((window, events))
         return found
@@ -251,6 +265,10 @@ def silences(
     usual = _FEWEST_BY_DESIGN if experiment.expect_fewer_events else 1.0
     for silence in recent.silences(counts, exposed, arms, strict.alpha * _SILENCE, usual):
         since = None if silence.since_us is None else from_us(silence.since_us)
+        # Fewer users with an event is a per-user metric's outcome, and an emergency only if it is sudden and
+        # bad.
+        if metric.per_user and not (since and silence.is_breach and metric.better == "higher"):
+            continue
         # Files are loaded in the order of their user ids, so half of one may lack a whole variant.
         if unsure_until is None or (since and since > unsure_until):
             yield replace(

@@ -50,7 +50,7 @@ def limited(reducer: Reducer, statistic: Statistic, options: Options) -> Limited
         return Limited(reducer)
     arms = reducer.activity()
     limit, past_limit = _limit(arms, setting), None
-    if options.variance_reduction and statistic.kind == "quantile" and isinstance(reducer, WithHistory):
+    if options.variance_reduction and isinstance(reducer, WithHistory):
         past = reducer.past_activity()
         past_limit = past and _limit(past, setting)
     if not (limit or past_limit):

@@ -42,6 +42,8 @@ _ALPHA = 0.01
 _USERS_IN_A_CELL = 10
 # A cell that one arm all but lacks says little, so no event weighs more than this many.
 _HEAVIEST = 4.0
+# A segment that holds less than this part of a change beyond its own share is not worth a closer look.
+_LEAST_EXCESS = 0.15
 
 
 def changed(reducer: Reducer, statistic: Statistic, options: Options) -> tuple[str, ...]:
@@ -220,3 +222,35 @@ def _design(arm: Activity, residuals: MeanMoments, share: float) -> tuple[float,
     if independent < 0.5 or not residuals.squares:
         return arm.squares / arm.events, 0.0
     return residuals.squares / independent, residuals.largest / residuals.squares
+
+
+def likeliest_carrier(reducer: Reducer, statistic: Statistic, sign: int) -> tuple[str | None, int]:
+    """Give the dimension in which a change is most concentrated, if any, and how many values were tried.
+
+    This only says where to look, in one pass for each dimension. `sign` is the change's direction.
+    """
+    if not isinstance(reducer, WithDimensions):
+        return None, 0
+    score = Score()
+    if statistic.kind != "mean":
+        at = (
+            statistic.parameter
+            if statistic.kind == "over"
+            else float(reducer.pooled_quantiles([statistic.parameter])[0])
+        )
+        score = Score((at, at))
+    excesses, searched = {}, 0
+    for name in reducer.dimensions:
+        table = reducer.cells([name], score)
+        alone = _groups(table, reducer.activity()) > 0
+        if alone.sum() < 2:
+            continue
+        events, means = table.events[:, alone], table.totals[:, alone] / table.events[:, alone]
+        control, treatment = means if score.thresholds is None else 1 - means
+        changes, levels = (events.sum(axis=0) * part for part in (sign * (treatment - control), abs(control)))
+        searched += int(alone.sum())
+        if changes.sum() > 0 and levels.sum() > 0:
+            shares = np.minimum(levels / levels.sum(), events.sum(axis=0) / events.sum())
+            excesses[name] = float((changes / changes.sum() - shares).max())
+    best = max(excesses, key=excesses.__getitem__, default=None)
+    return (best if best and excesses[best] > _LEAST_EXCESS else None), searched

@@ -52,7 +52,7 @@ _BUILT_IN = {
         MethodSpec("cluster-score", f"{_HERE}.cluster_score.method:cluster_score", version=2),
         MethodSpec("cluster-delta", f"{_HERE}.delta:cluster_delta", ("quantile", "mean"), version=2),
         MethodSpec("bootstrap", f"{_HERE}.bootstrap.method:bootstrap", version=2),
-        MethodSpec("two-proportion", f"{_HERE}.proportion:two_proportion", ("over",)),
+        MethodSpec("two-proportion", f"{_HERE}.proportion:two_proportion", ("over",), version=2),
         MethodSpec("resampling-free", f"{_HERE}.independent:resampling_free", independent=True),
         MethodSpec("naive", f"{_HERE}.independent:naive", independent=True),
         MethodSpec("order-statistic", f"{_HERE}.independent:order_statistic", independent=True),

@@ -51,6 +51,9 @@ class Note(Document):
     message: str
 
 
+NO_ZEROS = Note("only-measured-users", "Only users with an event are compared, and the others are not zeros.")
+
+
 @dataclass(frozen=True)
 class Method(Document):
     """How a number was made. `unit` is what the method treats as independent."""

@@ -9,7 +9,7 @@ import numpy as np
 from quantab_platform.stats import score, sequential
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.protocol import Cells, Floats, Numbers, Pair, Reducer
-from quantab_platform.stats.results import Insufficient, MassPoint, Note
+from quantab_platform.stats.results import NO_ZEROS, Insufficient, MassPoint, Note
 
 # Values closer than this part of the data's range differ only by floating-point noise.
 _NOISE = 1e-6
@@ -156,12 +156,18 @@ def screen(reducer: Reducer, level: float, options: Options) -> Ties | Insuffici
         return ties
     shares = compare_shares(reducer, value, ties.resolution, options)
     if shares is None:
-        return Insufficient(f"Every event in both arms has the value {value:g}, so nothing can be compared.")
+        return constant(value)
     return Insufficient(
         f"Both arms' quantiles are {value:g}, a value that many events share (such as a timeout, a cap or "
         "zero), so the quantile cannot show a change. Their shares of events there are compared instead.",
         notes=(describe_shares(shares),),
         mass_point=shares,
+    )
+
+
+def constant(value: float) -> Insufficient:
+    return Insufficient(
+        f"Every event in both arms has the value {value:g}, so nothing can be compared.", notes=(NO_ZEROS,)
     )
 
 

@@ -17,6 +17,7 @@ _DROP_REASONS = {
     "not_exposed": "from users who were not exposed",
     "excluded_user": "from users who were left out",
     "before_exposure": "before the user's exposure",
+    "after_window": "after the metric's window",
     "paused": "while the experiment was stopped",
 }
 _USED_AS_HISTORY = {
@@ -80,6 +81,11 @@ def provenance(analysis: Analysis) -> dict[str, str]:
     facts = {
         "Window": window + (f" (phase {analysis.phase})" if analysis.phase > 1 else ""),
         "Filter": ", ".join(f"{name}={value}" for name, value in analysis.request.where.items()),
+        "Only": " ".join(
+            f"{word} {brief_time(time)}"
+            for word, time in (("since", analysis.request.since), ("until", analysis.request.until))
+            if time
+        ),
         "Newest event": brief_time(analysis.newest_event) if analysis.newest_event else "none yet",
         "Analysed": brief_time(analysis.created)
         + ("" if analysis.id is None else f", stored as {analysis.id}"),

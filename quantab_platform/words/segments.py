@@ -3,8 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.model import Analysis, SegmentTest
 from quantab_platform.stats.results import Result
+from quantab_platform.words.numbers import p_statement
 from quantab_platform.words.sentences import measure_name, pairing
 
 NOT_SET = "(not set)"
@@ -18,6 +19,18 @@ class Breakdown:
 
     dimension: str
     cells: list[tuple[str, Result]]
+    test: SegmentTest | None = None
+
+    @property
+    def finding(self) -> str:
+        """Whether the segments really differ."""
+        if self.test is None:
+            return "Too few segments have a result to tell whether they differ."
+        found = "differs" if self.test.p_value < self.test.alpha else "does not clearly differ"
+        return (
+            f"The effect {found} among these {self.test.segments} segments "
+            f"({p_statement(self.test.p_value)}, Cochran's Q)."
+        )
 
     @property
     def first(self) -> Result:
@@ -33,5 +46,10 @@ def breakdowns(analysis: Analysis) -> list[Breakdown]:
     for segment in analysis.segments:
         for result in segment.results:
             group = segment.dimension, measure_name(result), result.treatment.variant
-            groups[group].append((segment.value or NOT_SET, result))
-    return [Breakdown(dimension, cells) for (dimension, _, _), cells in groups.items()]
+            values = segment.where.values() or [segment.value]
+            groups[group].append((", ".join(value or NOT_SET for value in values), result))
+    tests = {(test.measure, test.variant): test for test in analysis.segment_tests}
+    return [
+        Breakdown(dimension.replace(",", ", "), cells, tests.get((measure, variant)))
+        for (dimension, measure, variant), cells in groups.items()
+    ]

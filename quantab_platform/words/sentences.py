@@ -49,7 +49,7 @@ class Verdict(Document):
 def tone(result: Result, metric: Metric | None = None, *, withheld: bool = False) -> Tone:
     if not result.method.valid:
         return "invalid"
-    if withheld:
+    if withheld or result.note("untrustworthy"):
         return "withheld"
     if result.mass_point and result.mass_point.p_value < result.alpha:
         return judged(result.mass_point.difference.estimate, metric)
@@ -69,6 +69,7 @@ def describe(
 
     With `named`, the sentence also gives the metric and the variant, so that it can stand alone.
     """
+    withheld = withheld or result.note("untrustworthy") is not None
     return _finish(_clause(result, metric, withheld, named), result) + (
         "" if withheld else _caveat(result, metric)
     )
@@ -158,20 +159,43 @@ def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
         return Verdict("insufficient", "No verdict: there is nothing to compare.")
     result = ranked(analysis)[0]
     metric = metric_of(analysis, result)
+    if tone(result, metric) == "withheld":
+        why = next(problem.message for problem in analysis.health.problems if problem.code == "rare-share")
+        return Verdict("withheld", f"{describe(result, metric, named=True)} {why}", result)
     clause = _clause(result, metric, withheld=False, named=True)
     for standing in look.standings:
         if comparison(standing.result) == comparison(result) and standing.view == "whole":
             clause += _against_tolerance(standing, metric)
-    return Verdict(tone(result, metric), _finish(clause, result) + _caveat(result, metric), result)
+    return Verdict(
+        tone(result, metric),
+        _finish(clause, result) + _caveat(result, metric) + where_harmed(analysis, result),
+        result,
+    )
 
 
 def ranked(analysis: Analysis) -> list[Result]:
-    """Declared results before exploratory ones, and harm first. Equals keep the experiment's order."""
-    order = list(LABELS)
-    return sorted(
-        analysis.results,
-        key=lambda each: (is_exploratory(each), order.index(tone(each, metric_of(analysis, each)))),
-    )
+    """Deciding results before the others, and harm first. Equals keep the experiment's order."""
+
+    def rank(result: Result) -> tuple[bool, int]:
+        found = tone(result, metric_of(analysis, result))
+        aside = is_exploratory(result) or found == "withheld" or (result.note("watched") and found != "worse")
+        return bool(aside), list(LABELS).index(found)
+
+    return sorted(analysis.results, key=rank)
+
+
+def where_harmed(analysis: Analysis, result: Result) -> str:
+    """A sentence to add, if one segment carries this result's harm."""
+    for segment in analysis.harmed:
+        [found] = segment.results
+        if comparison(found) == comparison(result):
+            clause = _clause(found, metric_of(analysis, found), withheld=False, named=False)
+            searched = found.method.parameters["segments_searched"]
+            return (
+                f" The harm is mostly where {segment.dimension} is {segment.value or 'not set'}: there, "
+                f"{clause[0].lower()}{clause[1:]} (corrected for a search of {searched} segments)."
+            )
+    return ""
 
 
 def metric_of(analysis: Analysis, result: Result) -> Metric | None:
@@ -209,7 +233,9 @@ def _is_clear(result: Result) -> bool:
 
 def judged(change: float, metric: Metric | None) -> Tone:
     # A metric that nobody registered has a direction only by default, which is no ground for "worse".
-    if metric is None or (not metric.unit and metric.better == "lower"):
+    if metric is None or not (
+        metric.unit or metric.per_user or metric.better_declared or metric.better == "higher"
+    ):
         return "changed"
     return "worse" if (change > 0) == (metric.better == "lower") else "better"
 
@@ -257,6 +283,8 @@ def _subject(result: Result, metric: Metric | None, named: bool) -> str:
         subject = f"the share of users {'with ' + name if name else ''}above {limit}"
     else:
         subject = f"the mean {name}".strip() if statistic.kind == "mean" else f"{name}{statistic}"
+        if statistic.kind == "mean" and metric and metric.per_user == "any":
+            subject = f"the share of users with {name.strip() or 'it'}"
     return f"{subject} in {result.treatment.variant}" if named else subject
 
 
@@ -322,4 +350,5 @@ def _against_tolerance(standing: Standing, metric: Metric | None) -> str:
 
 
 def _finish(clause: str, result: Result) -> str:
-    return f"{clause} (exploratory)." if is_exploratory(result) else f"{clause}."
+    label = next((code for code in ("exploratory", "watched") if result.note(code)), None)
+    return f"{clause} ({label})." if label else f"{clause}."

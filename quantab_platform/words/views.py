@@ -19,6 +19,7 @@ UNBALANCED = (
     "That is without history, which already differed between the variants and may hold the treatment."
 )
 NO_RATE = "A tolerance in pp needs values that are all 0 or 1, and these are not. Give one such as 5%."
+NO_EVENTS = "Control has none of it yet, so a loss could not show. Check that its events arrive."
 NO_RATIO = (
     "No percentage of control's figure can be safe while that is 0. Give an amount, such as 0.5pp or 100ms."
 )

@@ -23,6 +23,7 @@ def all_cells(files=(), runs=None):
         *many_looks.cells(),
         *guardrails.cells(),
         *single_look.history_cells(),
+        *single_look.measure_cells(),
         *single_look.certainty_cells(),
         *single_look.planning_cells(),
     ]

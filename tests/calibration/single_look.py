@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
+from scipy import stats
 
-from quantab_platform import Sample, compare
+from quantab_platform import History, Sample, compare
+from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats.aa.check import Trials
-from quantab_platform.stats.compare import compare_reduced
+from quantab_platform.stats.compare import compare_plainly, compare_reduced
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning.plan import plan
 from quantab_platform.stats.reduce.arrays import ArrayReducer, encode
@@ -217,6 +219,98 @@ def history_cells():
             "power gained": Limits(low=-0.01, summary=np.mean),
         }
         yield Cell("Variance reduction", name, partial(with_history, scenario, statistics), limits)
+
+
+def per_user(arms, rng, rate, effect):
+    """Each user's revenue now and before: regular buyers spend alike in both."""
+    samples, first = [], 0
+    for users, factor in zip(arms, (1, 1 + effect), strict=True):
+        ids, keen, basket = (
+            np.arange(first, first + users),
+            rng.gamma(0.3, rate / 0.3, users),
+            rng.lognormal(3, 0.8, users),
+        )
+        before, now = (
+            rng.poisson(keen * times, users) * basket * rng.lognormal(0, 0.2, users) for times in (3, factor)
+        )
+        samples.append(Sample(ids, now, history=History(ids, before)))
+        first += users
+    return samples
+
+
+def per_user_measures(arms, rate, effect, rng):
+    revenue = per_user(arms, rng, rate, effect)
+    converted = [
+        Sample(arm.users, arm.values > 0, history=History(arm.users, arm.history.values > 0))
+        for arm in revenue
+    ]
+    buying = [1 - (1 + rate * factor / 0.3) ** -0.3 for factor in (1, 1 + effect)]
+    for name, samples, statistic, truth in (
+        ("conversion", converted, "mean", buying[1] - buying[0]),
+        ("revenue", revenue, "mean", rate * effect * np.exp(3 + 0.8**2 / 2 + 0.2**2 / 2)),
+        *([] if effect else [("p95 of revenue", revenue, "p95", 0)]),
+    ):
+        yield from outcomes(name, compare(*samples, statistic), truth)
+
+
+def outcomes(name, result, truth):
+    yield (
+        name,
+        *(("coverage", covered(result.difference, truth)) if truth else ("false positives", fired(result))),
+    )
+    if result.difference and result.unadjusted:
+        yield name, "variance left", (result.difference.estimate - truth, result.unadjusted.estimate - truth)
+
+
+def like_for_like(scenario, countries, heavy, rng):
+    """Device and country together explain as much as the user's own speed does."""
+    arms, speeds = [], stats.norm.ppf((np.arange(countries) + 0.5) / countries)
+    for arm, share in zip(scenario.draw(rng), heavy, strict=True):
+        device, country = (
+            rng.integers(count, size=arm.users.max() + 1)[arm.users] for count in (2, countries)
+        )
+        page = rng.random(len(arm)) < share
+        factor = np.exp(0.39 * (2 * device - 1) + 0.39 * speeds[country] / speeds.std() + page)
+        arms.append(
+            Sample(
+                arm.users,
+                arm.values * factor,
+                dimensions={"device": device, "country": country, "page": page},
+            )
+        )
+    reducer, fair = ArrayReducer.from_samples(*arms), Options(within=("device", "country", "page"))
+    for statistic in ("p50", "p90", "mean"):
+        result, plain = (
+            compare_plainly(reducer, Statistic.parse(statistic), each) for each in (fair, Options())
+        )
+        if scenario.effect:
+            yield statistic, "coverage", covered(result.relative, scenario.effect)
+        else:
+            yield statistic, "false positives", fired(result)
+        if heavy[0] == heavy[1] and not scenario.effect and result.difference:
+            yield statistic, "variance left", (result.difference.estimate, plain.difference.estimate)
+
+
+def measure_cells():
+    def ratio(errors):
+        return np.divide(*np.square(errors).sum(axis=0))
+
+    limits = {"false positives": AT_MOST, "coverage": COVERS, "variance left": Limits(summary=ratio)}
+    for name, *settings in [
+        ("5,000 users an arm, 13% buy", (5000, 5000), 0.2, 0),
+        ("the same, 20% more orders", (5000, 5000), 0.2, 0.2),
+        ("10,000 users against 500", (10_000, 500), 0.2, 0),
+        ("2,000 users an arm, 1% buy", (2000, 2000), 0.01, 0),
+    ]:
+        yield Cell("Per-user metrics", name, partial(per_user_measures, *settings), limits)
+    for name, *settings in [
+        ("10 cells", USUAL, 5, (0, 0)),
+        ("100 cells of 40 users, some very active", replace(USUAL, pareto=1.2), 50, (0, 0)),
+        ("20 cells, and a heavy page's share falls by half", USUAL, 5, (0.4, 0.2)),
+        ("the same, 10% slower", replace(USUAL, effect=0.1), 5, (0.4, 0.2)),
+        ("10 cells, 95/5", Scenario(users=3800, treatment_users=200), 5, (0, 0)),
+    ]:
+        yield Cell("Like for like", name, partial(like_for_like, *settings), limits, 1000)
 
 
 def refusals(scenario, statistic, cap, rng):

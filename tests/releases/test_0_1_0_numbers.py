@@ -19,6 +19,8 @@ CHANGED = (
     "The feed may have stopped",
     # Breaches share alpha among the views, and `safe` is no longer corrected across guardrails.
     r"^check .*(\.(low|high|alpha|p_value|detectable) was|correction|reasons)",
+    # History now narrows the mean.
+    r"^analyze lazy-images: .output.results.1..(difference|relative|unadjusted)",
     # The cap was lowered after same-twice had ended.
     "same-twice: .output.notes was .*metric-changed",
     "same-twice: .output.metrics.page_load.cap was 5000.0, and is 6000.0",

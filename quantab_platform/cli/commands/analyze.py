@@ -33,10 +33,24 @@ def analyze(
         typer.Option(metavar="NAME", help="cluster-score, cluster-delta, bootstrap or a plugin's."),
     ] = None,
     by: Annotated[
-        str | None, typer.Option(metavar="DIMENSION", help="Also compare within each of its values.")
+        list[str] | None,
+        typer.Option(
+            metavar="DIMENSION",
+            help="Also compare within each of its values, or each day. Repeat it to cross them.",
+        ),
     ] = None,
     where: Annotated[
         list[str] | None, typer.Option(metavar="DIMENSION=VALUE", help="Use only such events. Repeatable.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Use only events from this time on.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Use only events before this time.")
+    ] = None,
+    within: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DIMENSION", help="Compare at the same mix of this. Repeatable."),
     ] = None,
     phase: Annotated[int | None, typer.Option(min=1, help="An earlier phase, instead of the latest.")] = None,
     curve: Annotated[bool, typer.Option("--curve", help="Add the difference from p5 to p99.")] = False,
@@ -52,6 +66,9 @@ def analyze(
             method=method,
             by=by,
             where=parse_pairs("--where", where or ()),
+            since=since,
+            until=until,
+            within=within or (),
             phase=phase,
             curves=curve,
             resamples=resamples,

@@ -62,6 +62,7 @@ class Cohort:
     codes: NDArray[np.int32]
     opens: Integers
     untouched: Integers
+    lookback_us: int = 0
 
 
 def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window) -> Cohort:
@@ -106,7 +107,15 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
         np.minimum.at(
             untouched, np.clip(getattr(part, field) - base, 0, len(arms) - 1), part.times - lookback_us
         )
-    return Cohort(exposed=exposed, base=base, arms=arms, codes=codes, opens=entry, untouched=untouched)
+    return Cohort(
+        exposed=exposed,
+        base=base,
+        arms=arms,
+        codes=codes,
+        opens=entry,
+        untouched=untouched,
+        lookback_us=lookback_us,
+    )
 
 
 def _tally(entered: list[Integers], width: int) -> tuple[Integers, Integers]:

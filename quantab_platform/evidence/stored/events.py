@@ -1,12 +1,13 @@
 """One metric's joined events in memory: their counts, their reducers, and their parts by time or segment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
+from quantab_platform.domain.metric import Metric
 from quantab_platform.evidence.protocol import (
     CLOCK_SLACK_US,
     MINUTE_US,
@@ -15,12 +16,14 @@ from quantab_platform.evidence.protocol import (
     Presence,
     tenure_end_us,
 )
-from quantab_platform.evidence.stored.cohort import Cohort
+from quantab_platform.evidence.stored.cohort import NEVER, Cohort
 from quantab_platform.evidence.stored.joining import Joined, Piece
+from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
 from quantab_platform.stats.reduce.cells import Dimension
-from quantab_platform.stats.reduce.protocol import Reducer
+from quantab_platform.stats.reduce.protocol import Floats, Reducer
+from quantab_platform.stats.reduce.user_codes import Codes
 from quantab_platform.store.blocks.encoding import DAY_US
 
 T = TypeVar("T")
@@ -28,27 +31,28 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StoredEvents:
-    """The `Events` of our own store. `whole` has all the metric's events, if these are some of them."""
+    """The `Events` of our own store. `whole` has all the metric's events, if these are some of them.
+
+    A per-user metric has the users who `entered` from one time and before another.
+    """
 
     cohort: Cohort
     joined: Joined
-    cap: float | None
+    metric: Metric
     now_us: int
     whole: "StoredEvents | None" = None
+    entered: tuple[int, int] = (-NEVER, NEVER)
     _reducers: dict[str, ArrayReducer] = field(default_factory=dict, init=False)
 
     def counts(self) -> EventCounts:
-        control, *treatments = names = self.cohort.exposed.users
-        arms, users = dict(zip(names, self.joined.current, strict=True)), dict[str, int]()
-        for name in treatments:
-            first, second = self._reducer(name).activity()
-            users |= {control: first.users, name: second.users}
+        names, cap = self.cohort.exposed.users, self.metric.of_events.cap
+        arms = dict(zip(names, self.joined.current, strict=True))
         return EventCounts(
             exposed=names,
-            users=users,
+            users={name: self.presence[name].measured for name in names},
             events={name: len(arm.values) for name, arm in arms.items()},
             capped={
-                name: 0 if self.cap is None else int(np.count_nonzero(arm.values > self.cap))
+                name: 0 if cap is None else int(np.count_nonzero(arm.values > cap))
                 for name, arm in arms.items()
             },
             dropped={reason: count for reason, count in sorted(self.joined.dropped.items()) if count},
@@ -62,29 +66,45 @@ class StoredEvents:
         return self._arm(variant), 1.0
 
     def during(self, start_us: int, end_us: int) -> "StoredEvents":
+        first_us = -NEVER if self.metric.per_user else start_us
         current = [
-            arm.take(np.flatnonzero((arm.times >= start_us) & (arm.times < end_us)))
+            arm.take(np.flatnonzero((arm.times >= first_us) & (arm.times < end_us)))
             for arm in self.joined.current
         ]
-        return replace(
-            self, joined=replace(self.joined, current=current, history=[]), whole=self.whole or self
-        )
+        entered = max(start_us, self.entered[0]), min(end_us, self.entered[1])
+        return replace(self._part(current, []), entered=entered)
 
-    def segments(self, dimension: str, limit: int) -> tuple[dict[str, Events], int]:
-        """As `Evidence.segments`."""
-        joined, numbers = self.joined, self.joined.names[dimension]
-        sizes = sum(np.bincount(arm.label(dimension), minlength=len(numbers)) for arm in joined.current)
-        ranked = sorted(
-            (-size, text) for text, size in zip(numbers, np.asarray(sizes).tolist(), strict=True) if size
+    def segments(self, dimensions: Sequence[str], limit: int) -> tuple[dict[tuple[str, ...], Events], int]:
+        names = [list(self.joined.names[name]) for name in dimensions]
+        shape = tuple(map(len, names))
+        current, history = (
+            [(arm, np.ravel_multi_index([arm.label(name) for name in dimensions], shape)) for arm in arms]
+            for arms in (self.joined.current, self.joined.history)
         )
-        cells: dict[str, Events] = {}
-        for _, text in ranked[:limit]:
-            current, history = (
-                [arm.take(np.flatnonzero(arm.label(dimension) == numbers[text])) for arm in arms]
-                for arms in (joined.current, joined.history)
+        cells = user_codes.encode(np.concatenate([keys for _, keys in current]))
+        ranked = sorted(
+            (
+                -size,
+                tuple(own[code] for own, code in zip(names, np.unravel_index(key, shape), strict=True)),
+                key,
             )
-            cells[text] = replace(self, joined=replace(joined, current=current, history=history), whole=self)
-        return cells, len(ranked)
+            for key, size in zip(cells.labels, np.bincount(cells.codes).tolist(), strict=True)
+            if size
+        )
+        return {
+            values: self._part(
+                *(
+                    [arm.take(np.flatnonzero(keys == key)) for arm, keys in arms]
+                    for arms in (current, history)
+                )
+            )
+            for _, values, key in ranked[:limit]
+        }, len(ranked)
+
+    def _part(self, current: list[Piece], history: list[Piece]) -> "StoredEvents":
+        return replace(
+            self, joined=replace(self.joined, current=current, history=history), whole=self.whole or self
+        )
 
     @cached_property
     def presence(self) -> dict[str, Presence]:
@@ -96,7 +116,9 @@ class StoredEvents:
         if treatment not in self._reducers:
             self._reducers.clear()
             control = next(iter(self.cohort.exposed.users))
-            self._reducers[treatment] = ArrayReducer(self._arm(control), self._arm(treatment), cap=self.cap)
+            self._reducers[treatment] = ArrayReducer(
+                self._arm(control), self._arm(treatment), cap=self.metric.cap
+            )
         return self._reducers[treatment]
 
     def _arm(self, variant: str) -> ArmData:
@@ -112,23 +134,47 @@ class StoredEvents:
             end_us = tenure_end_us((self.whole or self).presence.values()) or self.now_us
             tenure = np.maximum(end_us - self.cohort.opens[self.cohort.arms == arm], 0) / DAY_US
             history = ArmHistory(joined.history[arm].users, joined.history[arm].values, tenure)
-        elif len(users) < size // 4:
+        if self.metric.per_user:
+            return self._per_user(arm, ArmData(users, current.values, size, history))
+        if history is None and len(users) < size // 4:
             # A short window has few of the users, and each pass would otherwise cover them all.
             users, size = user_codes.compact(users)
         return ArmData(users, current.values, size, history, dimensions)
 
+    def _per_user(self, arm: int, events: ArmData) -> ArmData:
+        entries = self.cohort.opens[self.cohort.arms == arm] + self.cohort.lookback_us
+        members = np.flatnonzero((entries >= self.entered[0]) & (entries < self.entered[1]))
+        codes, past = np.arange(len(members), dtype=np.int32), events.history
+
+        def values(part: ArmData | ArmHistory) -> Floats:
+            return per_user(self.metric, part.users, part.values, events.size)[members]
+
+        if past is not None and past.tenure is not None:
+            past = ArmHistory(codes, values(past), past.tenure[members])
+        return ArmData(codes, values(events), len(members), past)
+
+
+def per_user(metric: Metric, users: Codes, values: Floats, size: int) -> Floats:
+    """Each user's value of a per-user metric, before its own cap."""
+    if metric.per_user != "sum":
+        counts = np.bincount(users, minlength=size)
+        return (counts > 0 if metric.per_user == "any" else counts).astype(np.float64)
+    capped = values if metric.event_cap is None else np.minimum(values, metric.event_cap)
+    return np.asarray(np.bincount(users, capped, size), np.float64).clip(-FAILED, FAILED)
+
 
 def _presence(arm: Piece, size: int, until_us: int) -> Presence:
-    last = np.zeros(size, np.int64)
+    last = np.full(size, -1)
     ahead = arm.times.max(initial=0) > until_us
     np.maximum.at(last, arm.users, np.where(arm.times > until_us, 0, arm.times) if ahead else arm.times)
-    last = last[last > 0]
+    measured, last = int(np.count_nonzero(last >= 0)), last[last > 0]
     minutes, count = user_codes.compact(last // MINUTE_US)
     newest = np.zeros(count, np.int64)
     np.maximum.at(newest, minutes, last)
     low = arm.take(np.flatnonzero(arm.values <= 0))
     negative = low.take(np.flatnonzero(low.values))
     return Presence(
+        measured=measured,
         last_us=newest,
         users=np.bincount(minutes, minlength=count),
         negative=user_codes.compact(negative.users)[1],

@@ -12,7 +12,7 @@ from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import to_us
-from quantab_platform.evidence.protocol import Events, Exposed
+from quantab_platform.evidence.protocol import Exposed
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span, id_field, read_cohort
 from quantab_platform.evidence.stored.events import StoredEvents
 from quantab_platform.evidence.stored.joining import Join, Joined
@@ -39,10 +39,7 @@ class StoredEvidence:
         return self._cohort.exposed
 
     def events(self, metric: Metric) -> StoredEvents:
-        return StoredEvents(self._cohort, self._joined(metric), metric.cap, self._now_us)
-
-    def segments(self, metric: Metric, dimension: str, limit: int) -> tuple[dict[str, Events], int]:
-        return self.events(metric).segments(dimension, limit)
+        return StoredEvents(self._cohort, self._joined(metric.of_events), metric, self._now_us)
 
     def provenance(self) -> Mapping[str, Any]:
         return {"kind": "store"}

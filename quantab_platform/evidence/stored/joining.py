@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.domain.history import GAP_US, HISTORY_US
 from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.times import duration_us
 from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import Cohort, Span
 from quantab_platform.stats.options import failed_value
@@ -86,7 +87,8 @@ class Join:
         cohort, keys = self.cohort, getattr(part, self.id_field)
         places = keys - cohort.base
         arms = cohort.arms.take(places, mode="clip")
-        counts = part.times >= cohort.opens.take(places, mode="clip")
+        opens = cohort.opens.take(places, mode="clip")
+        counts = part.times >= opens
         values = with_failures(part.amounts, self.metric)
         labels = {name: _numbered(column, joined.names[name]) for name, column in part.labels.items()}
 
@@ -104,6 +106,10 @@ class Join:
             paused = counts & self.span.paused(part.times)
             joined.dropped["paused"] += int(np.count_nonzero(paused))
             counts &= ~paused
+        if self.metric.window:
+            late = counts & (part.times >= opens + (cohort.lookback_us + duration_us(self.metric.window)))
+            joined.dropped["after_window"] += int(np.count_nonzero(late))
+            counts &= ~late
         if counts.any():
             collect(counts, current)
 

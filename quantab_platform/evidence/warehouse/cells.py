@@ -1,12 +1,12 @@
 """Events in a warehouse, by the values of their dimensions. Each answer takes a statement of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import sqlalchemy as sa
 
 from quantab_platform.evidence.warehouse.dialects import Expression, by_arm, count_if, double, only
-from quantab_platform.evidence.warehouse.rules import Fate, Rules
+from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.sketch import bins
 from quantab_platform.stats.reduce.protocol import MAX_CELLS, CellTable, Floats, MeanMoments, Pair, Score
@@ -24,18 +24,18 @@ def counted(value: Expression, threshold: Expression, step: float) -> Expression
 
 
 class SqlCells:
-    """The `WithDimensions` of two arms in a session."""
+    """The `WithDimensions` of two arms in a session, whose rows have each dimension in one of `columns`."""
 
-    def __init__(self, session: Session, rules: Rules, arms: Pair[int]) -> None:
-        self._session, self._rules, self._arms = session, rules, arms
+    def __init__(self, session: Session, columns: Mapping[str, str], arms: Pair[int]) -> None:
+        self._session, self._columns, self._arms = session, columns, arms
 
     @property
     def dimensions(self) -> list[str]:
-        return self._rules.dimensions
+        return list(self._columns)
 
     def cells(self, dimensions: Sequence[str], score: Score) -> CellTable:
         event = self._events(score).c
-        keys = [event[self._rules.column(name)] for name in dimensions]
+        keys = [event[self._columns[name]] for name in dimensions]
         own = [count_if(event.arm == arm) for arm in self._arms]
         own += [
             sa.func.coalesce(only(sa.func.sum(event.score), event.arm == arm), double(0))
@@ -97,7 +97,7 @@ class SqlCells:
 
     def _by_cell(self, events: sa.Subquery, table: CellTable, numbers: Floats) -> Expression:
         """Each event's entry in a table by arm and cell."""
-        columns = [events.c[self._rules.column(name)] for name in table.dimensions]
+        columns = [events.c[self._columns[name]] for name in table.dimensions]
 
         def lookup(row: list[float]) -> Expression:
             *listed, other = row

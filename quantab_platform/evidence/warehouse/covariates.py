@@ -1,18 +1,22 @@
 """Variance reduction in a warehouse: users' covariates stay there, and only sums of them come back."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 import sqlalchemy as sa
 
 from quantab_platform.evidence.warehouse import cells
-from quantab_platform.evidence.warehouse.dialects import by_arm, count_if, double, only
+from quantab_platform.evidence.warehouse.dialects import Expression, Query, by_arm, count_if, double, only
+from quantab_platform.evidence.warehouse.reading import Reading
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.session import Session
-from quantab_platform.evidence.warehouse.snapshot import Recipe
+from quantab_platform.evidence.warehouse.snapshot import Recipe, tenure_days
 from quantab_platform.stats.reduce.protocol import (
     LEAST_SLACK,
     CovariateSums,
+    Floats,
+    MeanHistory,
     Moments,
     Numbers,
     Pair,
@@ -34,7 +38,10 @@ class SqlCovariates:
         self._columns = np.array(snapshot.plan.columns(recipe)) if snapshot else None
         first, second = (self._raw(arm) for arm in arms)
         self._mean = (first.total + second.total) / max(first.users + second.users, 1)
-        self.sums = (self._centred(first, arms[0]), self._centred(second, arms[1]))
+        self.sums = (
+            first.less(self._mean, self._reading.activity(arms[0]).events),
+            second.less(self._mean, self._reading.activity(arms[1]).events),
+        )
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[Moments]:
         def answer(arm: int, own: Numbers) -> Moments:
@@ -50,11 +57,7 @@ class SqlCovariates:
         )
         user = self._users(by_arms, level, step).c
         x = [user[f"x_{index}"] for index in range(self._width)]
-        after = user.residual - sum(double(slope) * column for slope, column in zip(slopes, x, strict=True))
-        pairs = product(range(self._width), repeat=2)
-        leverage = sum(double(inverse[first, second]) * x[first] * x[second] for first, second in pairs)
-        left_out = after / sa.func.greatest(double(1) - leverage, double(LEAST_SLACK), type_=sa.Double())
-        query = sa.select(*(sa.func.sum(part * part) for part in (user.residual, after, left_out)))
+        query = _errors(user.residual, x, slopes, inverse)
         found = self._session.aside((self._arms, self._recipe, *by_arms.values(), level, step), query)
         if found is None:
             return _GUESSED_ERRORS
@@ -98,9 +101,49 @@ class SqlCovariates:
             sums.users, sums.total[columns], sums.by_events[columns], sums.gram[np.ix_(columns, columns)]
         )
 
-    def _centred(self, raw: CovariateSums, arm: int) -> CovariateSums:
-        mean, total = self._mean, raw.total - raw.users * self._mean
-        gram = raw.gram - np.outer(raw.total, mean) - np.outer(mean, total)
-        return CovariateSums(
-            raw.users, total, raw.by_events - self._reading.activity(arm).events * mean, gram
+
+def _errors(residual: Expression, x: Sequence[Expression], slopes: Floats, inverse: Floats) -> Query:
+    """The three sums of squares of `Covariates.errors`."""
+    after = residual - sum(double(slope) * column for slope, column in zip(slopes, x, strict=True))
+    pairs = product(range(len(x)), repeat=2)
+    leverage = sum(double(inverse[first, second]) * x[first] * x[second] for first, second in pairs)
+    left_out = after / sa.func.greatest(double(1) - leverage, double(LEAST_SLACK), type_=sa.Double())
+    return sa.select(*(sa.func.sum(part * part) for part in (residual, after, left_out)))
+
+
+def read_mean_history(session: Session, arms: Pair[int], tenure_end_us: int) -> MeanHistory:
+    """Two statements: the sums that fit the regression, and its errors."""
+    rows = session.current.rows(True)
+
+    def excess(reading: Reading, fate: Fate) -> Expression:
+        assert reading.snapshot
+        both = [reading.snapshot.arms[arm] for arm in arms]
+        mean = sum(arm.mean.mean * arm.activity.events for arm in both) / sum(
+            arm.activity.events for arm in both
         )
+        return sa.func.coalesce(
+            only(sa.func.sum(rows.c.value - double(mean)), rows.c.fate == int(fate)), double(0)
+        )
+
+    by_user = sa.select(
+        rows.c.arm,
+        count_if(rows.c.fate == int(Fate.COUNTED)).label("n"),
+        excess(session.current, Fate.COUNTED).label("e"),
+        (excess(session.past, Fate.HISTORY) * tenure_days(rows, tenure_end_us)).label("x"),
+    )
+    user = by_user.where(rows.c.arm.in_(arms)).group_by(rows.c.unit, rows.c.arm).subquery().c
+    terms = (user.n, user.x, user.x * user.n, user.x * user.x, user.e, user.x * user.e)
+    query = sa.select(user.arm, sa.func.count(), *map(sa.func.sum, terms)).group_by(user.arm)
+    found = {arm: sums for arm, *sums in session.answer((arms, "mean"), query)}
+    users, events, total, by_events, gram, residuals, products = np.array(
+        [found[arm] for arm in arms], np.float64
+    ).T
+    mean = np.array([total.sum() / users.sum()])
+    control, treatment = (
+        CovariateSums(round(users[i]), total[[i]], by_events[[i]], gram[None, [i]]).less(mean, events[i])
+        for i in (0, 1)
+    )
+    products, inverse = products - mean * residuals, invert_gram(control.gram + treatment.gram)
+    query = _errors(user.e, [user.x - double(mean.item())], inverse[0] * products.sum(), inverse)
+    [(before, after, left_out)] = session.answer((arms, "mean errors"), query)
+    return MeanHistory((control, treatment), (products[0], products[1]), (before, after, left_out))

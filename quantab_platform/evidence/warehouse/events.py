@@ -13,15 +13,17 @@ from quantab_platform.evidence.protocol import (
     CLOCK_SLACK_US,
     MINUTE_US,
     EventCounts,
+    Events,
     Exposed,
     Presence,
     tenure_end_us,
 )
+from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.evidence.warehouse.connection import Warehouse
 from quantab_platform.evidence.warehouse.dialects import HASH_RANGE, Hash, count_if, only
 from quantab_platform.evidence.warehouse.reading import Reading, settle
 from quantab_platform.evidence.warehouse.reducer import SqlReducer
-from quantab_platform.evidence.warehouse.rules import Fate, Rules, Selection
+from quantab_platform.evidence.warehouse.rules import Fate, Rules, Selection, per_user
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.sketch import Sketch, read_sketch
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory
@@ -50,10 +52,18 @@ class SourceEvents:
 
     def rows(self, with_history: bool) -> sa.Subquery:
         """Later exposures are left for the next look, so that the events match the users already counted."""
+        own = self.selection
+        if own.metric.per_user:
+            events = replace(self._events, selection=self._events.selection._replace(start_us=-NEVER))
+            opens_us = own.start_us - self.rules.lookback_us, own.end_us - self.rules.lookback_us
+            history = with_history and self.has_history and self._events._has_past
+            return per_user(events.rows(history), own.metric, opens_us, history)
         since_us = self.first_entry_us - self.rules.lookback_us - (HISTORY_US if with_history else 0)
         return self.rules.joined(self.selection, since_us, self.exposed.newest_us or 0, self.has_history)
 
     def counts(self) -> EventCounts:
+        if self.selection.metric.per_user:
+            return self._events.counts()
         reading = self._session.current
         if reading.snapshot is None:
             reading.catch_up()
@@ -71,7 +81,7 @@ class SourceEvents:
 
     def reduce(self, treatment: str, work: Callable[[Reducer], T]) -> T:
         arms = (0, list(self.exposed.users).index(treatment))
-        reducer = SqlReducer(self._session, self.rules, arms, self._tenure_end_us)
+        reducer = SqlReducer(self._session, self._columns, arms, self._tenure_end_us)
         return settle(self._session.readings, lambda: work(reducer))
 
     def during(self, start_us: int, end_us: int) -> "SourceEvents":
@@ -79,12 +89,27 @@ class SourceEvents:
         selection = own._replace(start_us=max(own.start_us, start_us), end_us=min(own.end_us, end_us))
         return replace(self, selection=selection, whole=self.whole or self, has_history=False)
 
+    def segments(self, dimensions: Sequence[str], limit: int) -> tuple[dict[tuple[str, ...], Events], int]:
+        row = self._events.rows(False).c
+        keys = [row[self.rules.column(name)] for name in dimensions]
+        query = (
+            sa.select(sa.func.count().over().label("total"), *keys)
+            .where(row.fate == int(Fate.COUNTED))
+            .group_by(*keys)
+        )
+        cells: dict[tuple[str, ...], Events] = {}
+        found = self.warehouse.fetch(query.order_by(sa.func.count().desc(), *keys), limit)
+        for _, *values in found:
+            selection = self.selection._replace(segment=dict(zip(dimensions, values, strict=True)))
+            cells[tuple(values)] = replace(self, selection=selection, whole=self.whole or self)
+        return cells, found[0].total if found else 0
+
     def sample(self, variant: str) -> tuple[ArmData, float]:
         arm, row, session = list(self.exposed.users).index(variant), self.rows(True).c, self._session
         events = sum(reading.histogram(arm).events for reading in (session.current, session.past))
         bound = min(HASH_RANGE, HASH_RANGE * SAMPLE_EVENTS // max(events, self.exposed.users[variant], 1))
         salted = sa.literal(_SAMPLE_SALT) + sa.cast(row.unit, sa.String())
-        names, read = self.rules.dimensions, row.fate <= int(Fate.HISTORY)
+        names, read = list(self._columns), row.fate <= int(Fate.HISTORY)
         # No id leaves the warehouse. A user's events that do not count come back as one row.
         columns = [row.fate, row.value, *(row[self.rules.column(name)] for name in names)]
         kept = [sa.case((read, column)).label(column.name) for column in columns]
@@ -92,6 +117,28 @@ class SourceEvents:
         chosen = sa.select(user, row.opens_us, *kept).where(row.arm == arm, Hash(salted) < bound).subquery()
         found = self.warehouse.fetch(sa.select(chosen, sa.func.count()).group_by(*chosen.c))
         return _arm(found, names, self._tenure_end_us()), bound / HASH_RANGE
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        """Each dimension's column in `rows`."""
+        names = (
+            () if self.selection.metric.per_user else (*self.rules.dimensions, *self.selection.metric.within)
+        )
+        return {name: self.rules.column(name) for name in names}
+
+    @cached_property
+    def _events(self) -> "SourceEvents":
+        """The single events behind a per-user metric, or else these."""
+        metric = self.selection.metric
+        return (
+            replace(self, selection=self.selection._replace(metric=metric.of_events))
+            if metric.per_user
+            else self
+        )
+
+    @property
+    def _has_past(self) -> bool:
+        return any(self._session.past.histogram(arm).events for arm in range(len(self.exposed.users)))
 
     def _tenure_end_us(self) -> int:
         return tenure_end_us((self.whole or self).presence.values()) or self.rules.now_us
@@ -105,12 +152,14 @@ class SourceEvents:
     @cached_property
     def _sketch(self) -> Sketch:
         """Only this scan looks outside the window, for undated events, and only for the whole metric."""
-        wider = replace(self, selection=self.selection._replace(undated=self.whole is None))
+        wider = replace(
+            self, selection=self.selection._replace(undated=self.whole is None and self._events is self)
+        )
         return read_sketch(self.warehouse, wider.rows(True), sum(self.exposed.users.values()))
 
     @cached_property
     def presence(self) -> dict[str, Presence]:
-        row = self.rows(False).c
+        row = self._events.rows(False).c
         by_user = sa.select(
             row.arm,
             only(sa.func.max(row.time_us), row.time_us <= self.rules.now_us + CLOCK_SLACK_US).label(
@@ -142,6 +191,7 @@ def _presence(minutes: Sequence[Any]) -> Presence:
     last_us, users = np.array(seen, np.int64).reshape(-1, 2).T
     ends = [end for minute in minutes if minute.negative for end in (minute.least, minute.greatest)]
     return Presence(
+        measured=sum(minute.users for minute in minutes),
         last_us=last_us,
         users=users,
         negative=sum(minute.negative for minute in minutes),

@@ -1,6 +1,6 @@
 """The reducer for events in a warehouse. It is only ever used inside `reading.settle`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,9 +10,9 @@ import sqlalchemy as sa
 
 from quantab_platform.evidence.warehouse import sketch
 from quantab_platform.evidence.warehouse.cells import SqlCells
-from quantab_platform.evidence.warehouse.covariates import SqlCovariates
+from quantab_platform.evidence.warehouse.covariates import SqlCovariates, read_mean_history
 from quantab_platform.evidence.warehouse.dialects import double
-from quantab_platform.evidence.warehouse.rules import Fate, Rules
+from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.sketch import Histogram
 from quantab_platform.evidence.warehouse.snapshot import Recipe
@@ -21,6 +21,7 @@ from quantab_platform.stats.reduce.protocol import (
     Cells,
     Covariates,
     Floats,
+    MeanHistory,
     MeanMoments,
     Moments,
     Numbers,
@@ -36,9 +37,9 @@ class SqlReducer(SqlCells):
     """Two arms of a session. `tenure_end_us` says until when users have been in, once history is wanted."""
 
     def __init__(
-        self, session: Session, rules: Rules, arms: Pair[int], tenure_end_us: Callable[[], int]
+        self, session: Session, columns: Mapping[str, str], arms: Pair[int], tenure_end_us: Callable[[], int]
     ) -> None:
-        super().__init__(session, rules, arms)
+        super().__init__(session, columns, arms)
         self._reading, self._tenure_end_us = session.current, tenure_end_us
 
     def activity(self) -> Pair[Activity]:
@@ -114,7 +115,7 @@ class SqlReducer(SqlCells):
 
     def thinned(self, limit: int | None, past_limit: int | None = None) -> "SqlReducer":
         return SqlReducer(
-            self._session.thinned(limit, past_limit), self._rules, self._arms, self._tenure_end_us
+            self._session.thinned(limit, past_limit), self._columns, self._arms, self._tenure_end_us
         )
 
     def past_activity(self) -> Pair[Activity] | None:
@@ -134,6 +135,11 @@ class SqlReducer(SqlCells):
             for threshold, pair in zip(thresholds, bands, strict=True)
         )
         return SqlCovariates(self._session, self._arms, Recipe(thresholds, shares, self._tenure_end_us()))
+
+    def mean_history(self) -> MeanHistory | None:
+        if self.past_activity() is None or self._session.rehearsing:
+            return None
+        return read_mean_history(self._session, self._arms, self._tenure_end_us())
 
     def _each(self, asked: Pair[Any], answer: Callable[[int, Any], T]) -> Pair[T]:
         return answer(self._arms[0], asked[0]), answer(self._arms[1], asked[1])

@@ -19,10 +19,10 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us, to_us
 from quantab_platform.evidence.stored.cohort import NEVER, Span
 from quantab_platform.evidence.warehouse.connection import Warehouse
-from quantab_platform.evidence.warehouse.dialects import Expression, double, only, quotient
+from quantab_platform.evidence.warehouse.dialects import Expression, count_if, double, only, quotient
 from quantab_platform.evidence.warehouse.tables import SourceTable
 from quantab_platform.ingest.fields import EARLIEST_US, MAX_AHEAD_US, MAX_VALUE
-from quantab_platform.stats.options import failed_value
+from quantab_platform.stats.options import FAILED, failed_value
 
 EXCLUDED = -1
 """The arm of a user who saw several variants, or one that is not declared."""
@@ -40,6 +40,7 @@ class Fate(IntEnum):
     BEFORE_EXPOSURE = 6
     PAUSED = 7
     UNUSABLE_TIME = 8
+    AFTER_WINDOW = 9
 
     @property
     def reason(self) -> str:
@@ -151,6 +152,8 @@ class Rules:
             (event.time_us < opens_us, Fate.BEFORE_EXPOSURE),
             (self._paused(event.time_us), Fate.PAUSED),
         ]
+        if window := selection.metric.window:
+            fates.append((event.time_us >= user.entry_us + duration_us(window), Fate.AFTER_WINDOW))
         fate = sa.case(*((when, then and int(then)) for when, then in fates), else_=int(Fate.COUNTED))
         cap = double(MAX_VALUE if selection.metric.cap is None else selection.metric.cap)
         return (
@@ -239,6 +242,41 @@ def _latest_versions(rows: sa.Subquery, names: list[str]) -> sa.Subquery:
     stands = sa.case((is_revised, False), else_=row.wanted).label("stands")
     judged = sa.select(*(row[name] for name in names), stands).subquery()
     return sa.select(*(judged.c[name] for name in names)).where(judged.c.stands).subquery()
+
+
+def per_user(rows: sa.Subquery, metric: Metric, opens_us: tuple[int, int], history: bool) -> sa.Subquery:
+    """Rows like those of `joined`, with one value now and one before for each user who opened in a span."""
+
+    def total(fate: Fate) -> Expression:
+        own = rows.c.fate == int(fate)
+        if metric.per_user == "sum":
+            return sa.func.coalesce(only(sa.func.sum(rows.c.value), own), double(0))
+        return sa.cast(
+            sa.func.least(count_if(own), 1) if metric.per_user == "any" else count_if(own), sa.Double()
+        )
+
+    keys = (rows.c.unit, rows.c.arm, rows.c.opens_us)
+    users = (
+        sa.select(*keys, total(Fate.COUNTED).label("now"), total(Fate.HISTORY).label("before"))
+        .where(rows.c.arm >= 0, rows.c.opens_us >= opens_us[0], rows.c.opens_us < opens_us[1])
+        .group_by(*keys)
+        .subquery()
+    )
+    wanted = [(int(Fate.COUNTED),), (int(Fate.HISTORY),)][: 1 + history]
+    fates = sa.values(sa.column("fate", sa.Integer()), name="fates").data(wanted)
+    value = sa.case((fates.c.fate == int(Fate.COUNTED), users.c.now), else_=users.c.before)
+    cap = double(FAILED if metric.cap is None else metric.cap)
+    return (
+        sa.select(
+            *(users.c[key.name] for key in keys),
+            fates.c.fate,
+            sa.func.greatest(sa.func.least(value, cap), double(-FAILED), type_=sa.Double()).label("value"),
+            (value > cap).label("capped"),
+            users.c.opens_us.label("time_us"),
+        )
+        .join_from(users, fates, sa.true())
+        .subquery()
+    )
 
 
 def thinned(rows: sa.Subquery, limit: int | None, past_limit: int | None) -> sa.Subquery:

@@ -35,6 +35,11 @@ _EXCESSES = 4
 _BEYOND = 2 * MAX_VALUE
 
 
+def tenure_days(rows: sa.Subquery, end_us: int) -> Expression:
+    """The time since entry, in `rows` grouped by user."""
+    return sa.func.greatest(end_us - sa.func.min(rows.c.opens_us), 0) * double(1 / DAY_US)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """One statistic's covariates: a user's residual at each of history's `thresholds`, times their tenure."""
@@ -46,8 +51,7 @@ class Recipe:
     def aggregates(self, rows: sa.Subquery) -> list[Expression]:
         """The covariates of `rows` grouped by user, before centring."""
         past = rows.c.fate == int(Fate.HISTORY)
-        tenure_us = sa.func.greatest(self.tenure_end_us - sa.func.min(rows.c.opens_us), 0)
-        days = tenure_us * double(1 / DAY_US)
+        days = tenure_days(rows, self.tenure_end_us)
         return [
             (count_if(sa.and_(past, rows.c.value <= double(threshold))) - double(share) * count_if(past))
             * days

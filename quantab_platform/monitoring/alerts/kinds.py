@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from quantab_platform.analysis.health import is_stale
+from quantab_platform.analysis.health import is_quiet
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.problems import AA_FAILED, EFFECTS, HEALTH_FAILED
 from quantab_platform.domain.experiment import Experiment
@@ -178,13 +178,11 @@ def _quiet_feeds(experiment: Experiment, look: Analysis, now: datetime) -> Itera
         # A feed that never started, as under a misspelt name, has been quiet since the window opened.
         since = metric.newest_event or look.start
         fresh = max(filter(None, metric.fresh_until.values()), default=None)
-        if (
-            fresh
-            and look.start
-            and sum(metric.measured_users.values()) * (now - fresh) > _MISSED_USERS * (now - look.start)
-        ):
+        if not (since and look.start):
+            continue
+        if fresh and metric.would_have_brought(now - fresh, now - look.start) > _MISSED_USERS:
             since = fresh
-        if since and is_stale(experiment, since, now):
+        if is_quiet(experiment, look.metrics[name], metric, since, look.start, now):
             yield Cause(
                 experiment=experiment.key,
                 kind=FEED_QUIET,

@@ -30,7 +30,12 @@ def render_analysis(analysis: Analysis) -> Text:
     findings = [
         _standing(standing, sentences.metric_of(analysis, standing.result), withheld)
         for standing in analysis.standings
-    ] or [_result(result, sentences.metric_of(analysis, result), withheld) for result in analysis.results]
+    ] or [
+        _result(
+            result, sentences.metric_of(analysis, result), withheld, sentences.where_harmed(analysis, result)
+        )
+        for result in analysis.results
+    ]
     return paragraphs(
         [wrap(f"{analysis.experiment}: {sentences.verdict(analysis).sentence}")],
         *findings,
@@ -42,10 +47,10 @@ def render_analysis(analysis: Analysis) -> Text:
     )
 
 
-def _result(result: Result, metric: Metric | None, withheld: bool) -> list[str]:
-    sentence = sentences.describe(result, metric, withheld=withheld)
+def _result(result: Result, metric: Metric | None, withheld: bool, more: str = "") -> list[str]:
+    sentence = sentences.describe(result, metric, withheld=withheld) + more
     return [
-        _title(result, "UNTRUSTWORTHY" if withheld else ""),
+        _title(result, "UNTRUSTWORTHY" if withheld or result.note("untrustworthy") else ""),
         wrap(sentence, INDENT),
         *_numbers(result, metric),
     ]
@@ -126,6 +131,7 @@ def _breakdown(breakdown: Breakdown, analysis: Analysis) -> list[str]:
     method = ("method", sentences.describe_method(first.method, first.alpha, shared=True))
     return [
         wrap(f"{breakdown.title}: exploratory{'' if analysis.trustworthy else ', UNTRUSTWORTHY'}"),
+        *([wrap(breakdown.finding, INDENT)] if analysis.trustworthy else []),
         *columns(rows, right=(1, 2, 4), indent=INDENT),
         *fields([method, *remarks]),
     ]

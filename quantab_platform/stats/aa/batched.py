@@ -14,7 +14,7 @@ from quantab_platform.stats import score, sequential
 from quantab_platform.stats.aa.splits import Splitter
 from quantab_platform.stats.methods import per_arm
 from quantab_platform.stats.methods.cluster_score.inversion import Adjustment
-from quantab_platform.stats.methods.cluster_score.method import is_balanced
+from quantab_platform.stats.methods.history import is_balanced
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.covariates import ArrayCovariates
 from quantab_platform.stats.reduce.protocol import CovariateSums, Floats, Pair, Reducer

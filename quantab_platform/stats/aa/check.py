@@ -15,9 +15,9 @@ from quantab_platform.stats.aa.batched import SplitScores, adjustment_stands
 from quantab_platform.stats.aa.result import AACheck, failing_hits, rate_interval
 from quantab_platform.stats.aa.splits import BeyondWindowError, SplitReducer, Splitter, Undivided
 from quantab_platform.stats.compare import compare_plainly
-from quantab_platform.stats.methods import per_arm
+from quantab_platform.stats.methods import history, per_arm
 from quantab_platform.stats.methods.cluster_score.inversion import Search
-from quantab_platform.stats.methods.cluster_score.method import cluster_score, is_balanced, plan_adjustment
+from quantab_platform.stats.methods.cluster_score.method import cluster_score, plan_adjustment
 from quantab_platform.stats.methods.independent import naive_inference
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
@@ -118,8 +118,8 @@ class Trials:
         described = compare_plainly(self._whole, self._statistic, self._options, self._spec.name)
         parameters = {**described.method.parameters, **(self._ties.parameters if self._ties else {})}
         parameters |= self._limited.parameters
-        if self._plan:
-            parameters["variance_reduction"] = self._plan[1]
+        if gain := self._plan[1] if self._plan else self._gain_of_a_mean():
+            parameters["variance_reduction"] = gain
         return AACheck(
             statistic=described.statistic,
             status="insufficient-data",
@@ -129,6 +129,13 @@ class Trials:
             seed=self.seed,
             method=replace(described.method, parameters=parameters),
         )
+
+    def _gain_of_a_mean(self) -> float | None:
+        arms = self._whole.activity()
+        wanted = self._statistic.kind == "mean" and history.is_wanted(arms, self._options)
+        past = self.splitter.mean_history() if wanted else None
+        gain, _ = (history.gain(arms, past.errors) if past else None) or (None, None)
+        return gain
 
     def compare(self, split: int) -> Result:
         """Compare a split's halves in full, from their events."""
@@ -154,7 +161,7 @@ class Trials:
 
     def _test(self, split: int) -> tuple[float, float]:
         options = self.options(split)
-        # A split's reducer has no history, and another package's method may want more still.
+        # A split's reducer has no history for quantiles, and another package's method may want more still.
         if registry.is_built_in(self._spec.name) and not self._plan:
             with suppress(BeyondWindowError):
                 return self._test_on(SplitReducer(self.splitter, split), options)
@@ -182,7 +189,7 @@ def score_p_value(reducer: Reducer, statistic: Statistic, options: Options) -> f
         return math.nan
     plan = plan_adjustment(reducer, level, ties.step, options)
     events = sum(arm.events for arm in reducer.activity())
-    balanced = plan and is_balanced(plan[0].covariates.sums, options, events)
+    balanced = plan and history.is_balanced(plan[0].covariates.sums, options, events)
     null = Search(reducer, ties.step, plan[0] if plan and balanced else None).null(level)
     if not adjustment_stands(null.gap - null.offset, level):
         return _p_value(cluster_score(reducer, statistic, options))

@@ -18,8 +18,10 @@ from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Cells,
+    CovariateSums,
     Floats,
     Ints,
+    MeanHistory,
     MeanMoments,
     Moments,
     Numbers,
@@ -76,7 +78,8 @@ class Splitter:
         # No split changes what `whole` says of both halves together.
         self.pooled_quantiles = cache(whole.pooled_quantiles)
         self.common_values = lru_cache(64)(whole.common_values)
-        self.columns = whole.columns
+        self.columns, self.whole = whole.columns, whole
+        self.mean_history = cache(whole.mean_history)
         self.order, self.window = self._sort_users()
         self._singles = int(np.count_nonzero(self.window.copies == 1))
         edges = self._singles + np.concatenate([[0], self.window.copies[self._singles :].cumsum()])
@@ -257,6 +260,26 @@ class SplitReducer:
 
         found = splitter.sums(self._split, "mean", features)
         return answer(self._activity[0], found[0]), answer(self._activity[1], found[1])
+
+    def mean_history(self) -> MeanHistory | None:
+        splitter = self._splitter
+        whole, covariate = splitter.mean_history(), splitter.whole.mean_covariate
+        if whole is None or covariate is None:
+            return None
+
+        def features() -> Floats:
+            [x], (residuals, _) = covariate.rows[0], covariate.mean_residuals
+            return np.stack([np.ones(len(x)), x, x * splitter.columns.counts, x * x, x * residuals])
+
+        halves = [
+            (
+                CovariateSums(round(users), np.array([total]), np.array([by_events]), np.array([[gram]])),
+                product,
+            )
+            for users, total, by_events, gram, product in splitter.sums(self._split, "history", features)
+        ]
+        sums, products = zip(*halves, strict=True)
+        return MeanHistory(sums, products, whole.errors)
 
     def user_counts(self, thresholds: Pair[Numbers]) -> Pair[UserCounts]:
         def answer(arm: int) -> UserCounts:

@@ -129,7 +129,8 @@ def cautious_errors(arms: Pair[Activity], squares: Pair[float]) -> Pair[float]:
     per_user = sum(squares) / (users - 2) / (events / users) ** 2
     separate = clustered_error(arms[0], squares[0]), clustered_error(arms[1], squares[1])
     pooled = math.sqrt(per_user / arms[0].users), math.sqrt(per_user / arms[1].users)
-    return max(separate, pooled, key=lambda errors: math.hypot(*errors))
+    # Equal arms tie, and rounding must not choose between them.
+    return pooled if math.hypot(*pooled) > math.hypot(*separate) * (1 + 1e-9) else separate
 
 
 def student_ratio(reducer: Reducer, errors: Pair[float], options: Options) -> float:

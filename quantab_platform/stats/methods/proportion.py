@@ -9,11 +9,20 @@ from numbers import Integral
 
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
-from quantab_platform.stats import sequential
+from quantab_platform.stats import registry, sequential
 from quantab_platform.stats.methods.per_arm import difference_of, relative_of
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.protocol import Pair, Reducer
-from quantab_platform.stats.results import Arm, Inference, Interval, Method, Note, Result
+from quantab_platform.stats.results import (
+    NO_ZEROS,
+    Arm,
+    Inference,
+    Insufficient,
+    Interval,
+    Method,
+    Note,
+    Result,
+)
 
 # With fewer users than this on either side of the threshold, the normal interval is too narrow. At none
 # it has no width at all, which would pass a guardrail without evidence.
@@ -48,10 +57,13 @@ class Share:
         return Interval(self.rate, low, high)
 
 
-def two_proportion(reducer: Reducer, statistic: Statistic, options: Options) -> Inference:
+def two_proportion(reducer: Reducer, statistic: Statistic, options: Options) -> Inference | Insufficient:
     first, second = reducer.activity()
     over = reducer.user_counts(([statistic.parameter], [statistic.parameter]))
     shares = Share(int(over[0].above[0]), first.users), Share(int(over[1].above[0]), second.users)
+    if all(share.rate == 1 for share in shares):
+        reason = f"Every user in both arms is above {statistic.parameter:g}, so nothing can be compared."
+        return Insufficient(reason, notes=(NO_ZEROS,))
     return _infer(shares, options, first.events + second.events)
 
 
@@ -68,7 +80,7 @@ def compare_proportions(control: Pair[int], treatment: Pair[int], *, alpha: floa
         relative=found.relative,
         p_value=found.p_value,
         alpha=alpha,
-        method=Method("two-proportion", parameters=found.parameters),
+        method=Method("two-proportion", registry.get("two-proportion").version, parameters=found.parameters),
         notes=found.notes,
     )
 

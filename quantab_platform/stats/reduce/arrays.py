@@ -13,7 +13,11 @@ from quantab_platform.errors import InputError
 from quantab_platform.stats.reduce import cells, user_codes
 from quantab_platform.stats.reduce.arm_columns import ArmColumns, for_both
 from quantab_platform.stats.reduce.cells import Dimension, Dimensions, Places
-from quantab_platform.stats.reduce.covariates import ArrayCovariates
+from quantab_platform.stats.reduce.covariates import (
+    ArrayCovariates,
+    residuals_about_mean,
+    residuals_at_levels,
+)
 from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles
 from quantab_platform.stats.reduce.protocol import (
     Activity,
@@ -21,6 +25,7 @@ from quantab_platform.stats.reduce.protocol import (
     CellTable,
     Covariates,
     Floats,
+    MeanHistory,
     MeanMoments,
     Moments,
     Numbers,
@@ -162,8 +167,21 @@ class ArrayReducer:
         return self._past and (self._past[0].activity, self._past[1].activity)
 
     def covariates(self, levels: Numbers) -> Covariates | None:
+        return self._past and self._described(residuals_at_levels(self._past, levels))
+
+    def mean_history(self) -> MeanHistory | None:
+        return self.mean_covariate.mean_history() if self.mean_covariate else None
+
+    @cached_property
+    def mean_covariate(self) -> ArrayCovariates | None:
+        if self._past is None:
+            return None
+        control, treatment = residuals_about_mean(self._past)
+        return self._described((control[None], treatment[None]))
+
+    def _described(self, rows: Pair[Floats]) -> ArrayCovariates:
         control, treatment = (data.history.tenure if data.history else None for data in self.data)
-        return self._past and ArrayCovariates(self._arms, self._past, (control, treatment), levels)
+        return ArrayCovariates(self._arms, rows, (control, treatment))
 
     @property
     def dimensions(self) -> list[str]:

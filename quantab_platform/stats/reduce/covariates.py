@@ -1,5 +1,6 @@
 """Covariates from events before exposure, for events held in memory."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,36 +8,52 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.arm_columns import ArmColumns, dot, for_both
 from quantab_platform.stats.reduce.distribution import pooled_quantiles
-from quantab_platform.stats.reduce.protocol import LEAST_SLACK, CovariateSums, Floats, Moments, Numbers, Pair
+from quantab_platform.stats.reduce.protocol import (
+    LEAST_SLACK,
+    CovariateSums,
+    Floats,
+    MeanHistory,
+    Moments,
+    Numbers,
+    Pair,
+)
 from quantab_platform.stats.score import invert_gram
+
+
+def residuals_at_levels(past: Pair[ArmColumns], levels: Numbers) -> Pair[Floats]:
+    """Give each user's sᵢ − F·nᵢ at each of the events' pooled quantiles, with a row for each level."""
+    events = sum(len(arm.values) for arm in past)
+    distributions = for_both(lambda arm: past[arm].distribution, events)
+    thresholds = pooled_quantiles(distributions, levels)
+    shares = np.asarray(sum(part.values.searchsorted(thresholds, "right") for part in distributions)) / events
+
+    def describe(arm: int) -> Floats:
+        rows: Floats = np.multiply.outer(-shares, past[arm].counts)
+        for row, threshold in zip(rows, thresholds, strict=True):
+            row += past[arm].at_or_below(threshold)
+        return rows
+
+    return for_both(describe, events)
+
+
+def residuals_about_mean(arms: Pair[ArmColumns]) -> Pair[Floats]:
+    """Give each user's Σ(value − mean), about both arms' pooled mean."""
+    mean = sum(float(arm.values.sum()) for arm in arms) / max(sum(len(arm.values) for arm in arms), 1)
+    control, treatment = (
+        np.asarray(np.bincount(arm.users, arm.values - mean, arm.size), np.float64) for arm in arms
+    )
+    return control, treatment
 
 
 class ArrayCovariates:
     """The `Covariates` of events in memory. Each arm's `rows` hold one covariate each, by user code."""
 
     def __init__(
-        self,
-        arms: Pair[ArmColumns],
-        past: Pair[ArmColumns],
-        tenures: Pair[NDArray[Any] | None],
-        levels: Numbers,
+        self, arms: Pair[ArmColumns], rows: Pair[Floats], tenures: Pair[NDArray[Any] | None]
     ) -> None:
-        self._arms = arms
-        self._events = sum(len(columns.values) for columns in (*arms, *past))
-        distributions = for_both(lambda arm: past[arm].distribution, self._events)
-        thresholds = pooled_quantiles(distributions, levels)
-        below = sum(part.values.searchsorted(thresholds, "right") for part in distributions)
-        shares = np.asarray(below) / (distributions[0].events + distributions[1].events)
-
-        def describe(arm: int) -> Floats:
-            rows: Floats = np.multiply.outer(-shares, past[arm].counts)
-            for row, threshold in zip(rows, thresholds, strict=True):
-                row += past[arm].at_or_below(threshold)
-            if (tenure := tenures[arm]) is not None:
-                rows *= tenure
-            return rows
-
-        self.rows = for_both(describe, self._events)
+        self._arms, self.rows, self._events = arms, rows, sum(len(arm.values) for arm in arms)
+        for own, tenure in zip(rows, tenures, strict=True):
+            own *= 1 if tenure is None else tenure
         mean = (self.rows[0].sum(axis=1) + self.rows[1].sum(axis=1)) / (arms[0].size + arms[1].size)
         self.sums = for_both(lambda arm: self._centre(arm, mean), self._events)
 
@@ -52,6 +69,20 @@ class ArrayCovariates:
         residuals = for_both(
             lambda arm: self._arms[arm].residuals(thresholds[arm], level, step), self._events
         )
+        return self._fit(residuals)
+
+    @cached_property
+    def mean_residuals(self) -> Pair[Floats]:
+        return residuals_about_mean(self._arms)
+
+    def mean_history(self) -> MeanHistory:
+        """Describe the one covariate of a mean."""
+        control, treatment = (
+            dot(rows[0], own) for rows, own in zip(self.rows, self.mean_residuals, strict=True)
+        )
+        return MeanHistory(self.sums, (control, treatment), self._fit(self.mean_residuals))
+
+    def _fit(self, residuals: Pair[Floats]) -> tuple[float, float, float]:
         inverse = invert_gram(self.sums[0].gram + self.sums[1].gram)
         slopes = inverse @ sum(np.einsum("ji,i->j", self.rows[arm], residuals[arm]) for arm in (0, 1))
 

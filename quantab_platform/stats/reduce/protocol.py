@@ -224,6 +224,23 @@ class CovariateSums:
     gram: Floats
     """Σxᵢxᵢᵀ."""
 
+    def less(self, mean: Floats, events: int) -> "CovariateSums":
+        """Give the sums of xᵢ − mean, for an arm with so many events."""
+        total = self.total - self.users * mean
+        gram = self.gram - np.outer(self.total, mean) - np.outer(mean, total)
+        return CovariateSums(self.users, total, self.by_events - events * mean, gram)
+
+
+@dataclass(frozen=True)
+class MeanHistory:
+    """One covariate for a mean: a user's Σ(value − mean) before entry, times their time since entry."""
+
+    sums: Pair[CovariateSums]
+    products: Pair[float]
+    """Σeᵢxᵢ, with eᵢ taken about both arms' pooled mean."""
+    errors: tuple[float, float, float]
+    """As `Covariates.errors`."""
+
 
 class Covariates(Protocol):
     """What each user's history says about them, as a few numbers."""
@@ -251,6 +268,14 @@ class WithHistory(Protocol):
         There is one covariate for each level: the user's residual sᵢ − F·nᵢ among the events before
         entry, at those events' pooled quantile, times the user's time since entry, less the mean of that.
         """
+
+
+@runtime_checkable
+class WithMeanHistory(Protocol):
+    """A reducer that can also reduce the variance of a mean. Implementing this is optional."""
+
+    def mean_history(self) -> MeanHistory | None:
+        """Describe each user by their history, or give None if an arm has none."""
 
 
 class Score(NamedTuple):

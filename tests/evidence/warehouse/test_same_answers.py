@@ -27,8 +27,9 @@ def test_default_methods_need_few_statements_and_a_small_part_of_the_events(twin
 
     assert [result.status for result in analysis.results] == ["ok"] * 4
     assert analysis.results[0].significant
-    # Three of them test the mix of the one dimension, for p50, p90 and the mean.
-    assert analysis.source["statements"] <= 11
+    # Three of them test the mix of the one dimension, for p50, p90 and the mean, and two search it for the
+    # harm.
+    assert analysis.source["statements"] <= 14
     assert analysis.source["rows_returned"] < len(events) / 2
 
 
@@ -141,3 +142,41 @@ def test_an_end_must_be_declared_by_the_first_exposure(twins, declared, horizon)
     twins.create(["load:p50"], end=NOW)
     twins.clock.now = NOW
     assert twins.remote.analyze(KEY).results[0].method.horizon == horizon
+
+
+@pytest.mark.parametrize("request_", [{}, {"by": "device"}, {"since": "2026-03-03", "by": "day"}], ids=str)
+def test_per_user_and_like_for_like_metrics_are_the_stores(twins, request_):
+    events, exposures = frames(Scenario(users=500, history_events=4, effect=0.3, step=1))
+    twins.load(events.filter((pl.col("value") > 1500) | (pl.col("device") != "mobile")), exposures)
+    for name, options in {
+        "slow": {"per_user": "any", "where": {"device": "tablet"}},
+        "views": {"per_user": "count", "window": "2d"},
+        "waited": {"per_user": "sum", "cap": 30_000},
+        "fair": {"within": ["device"]},
+    }.items():
+        twins.both(
+            lambda platform, name=name, options=options: platform.metrics.add(name, base="load", **options)
+        )
+    measures = [
+        "slow:mean",
+        "views:mean",
+        "waited:mean",
+        "waited:p75",
+        "waited:over9000",
+        "fair:p75",
+        "fair:mean",
+    ]
+    twins.create(measures[1:4:2] if request_ else measures)
+
+    results = twins.analyze(**request_).results
+
+    assert all(result.status == "ok" for result in results)
+    if not request_:
+        assert results[2].unadjusted
+        first, second = twins.both(
+            lambda platform: platform.aa(KEY, ["waited:mean"], splits=40, seed=1).checks[0]
+        )
+        assert (first.users, first.method.parameters) == (
+            second.users,
+            pytest.approx(second.method.parameters),
+        )

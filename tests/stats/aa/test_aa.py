@@ -32,6 +32,7 @@ CASES = {
     "rounded history": (replace(USUAL, history_events=2, step=100), "p50", None, {"cap": 5000}),
     "history of a few": (Scenario(users=250, history_events=6, pareto=1.2), "p75", None, {}),
     "mean": (USUAL, "mean", None, {}),
+    "mean with history": (replace(USUAL, history_events=6), "mean", None, {}),
     "over": (replace(USUAL, step=100), "over3000", None, {}),
     **{
         name: (replace(USUAL, step=step), "p90", name, {"resamples": 99})

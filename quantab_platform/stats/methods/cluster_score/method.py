@@ -4,26 +4,18 @@ from dataclasses import replace
 
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats import sequential
+from quantab_platform.stats.methods import history
 from quantab_platform.stats.methods.cluster_score.inversion import Adjustment, Search, Trace
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
-from quantab_platform.stats.reduce.protocol import Activity, CovariateSums, Pair, Reducer, WithHistory
+from quantab_platform.stats.reduce.protocol import Reducer, WithHistory
 from quantab_platform.stats.results import Inference, Insufficient, Note
 from quantab_platform.stats.ties import screen
 
 DOMINANT_SHARE = 0.25
 """One user's share of the variance beyond which they can blind a test."""
-_BALANCE_ALPHA = 0.005
-_FEWEST_USERS_TO_ADJUST = 200
-_LEAST_GAIN = 0.01
-_CONVINCING_GAIN = 0.5
 # History is read at the level compared and at these multiples of its odds.
 _HISTORY_ODDS = (0.25, 1.0, 4.0)
-_UNBALANCED = Note(
-    "history-unbalanced",
-    "The arms already differed before their exposures, so history may hold the treatment and was not used. "
-    "Look for exposures that are logged late, times in the wrong zone, or a flag that ran before this key.",
-)
 
 
 def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> Inference | Insufficient:
@@ -36,8 +28,8 @@ def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> I
     parameters = ties.parameters
     plan = plan_adjustment(reducer, level, ties.step, options)
     events = sum(arm.events for arm in reducer.activity())
-    if plan and not is_balanced(plan[0].covariates.sums, options, events):
-        notes += (_UNBALANCED,)
+    if plan and not history.is_balanced(plan[0].covariates.sums, options, events):
+        notes += (history.UNBALANCED,)
     elif plan:
         adjustment, gain = plan
         adjusted, trace = _infer(reducer, level, ties.step, options, adjustment)
@@ -51,31 +43,19 @@ def cluster_score(reducer: Reducer, statistic: Statistic, options: Options) -> I
 def plan_adjustment(
     reducer: Reducer, level: float, step: float, options: Options
 ) -> tuple[Adjustment, float] | None:
-    """Give the adjustment for history and the share of variance that it removes, if it is worth making.
-
-    The share is cross-validated: in the fit itself, useless history can seem to explain a few busy users.
-    """
-    if not (options.variance_reduction and isinstance(reducer, WithHistory)):
-        return None
-    if sum(arm.users for arm in reducer.activity()) < _FEWEST_USERS_TO_ADJUST:
+    """Give the adjustment for history and the share of variance that it removes, if it is worth making."""
+    if not (history.is_wanted(reducer.activity(), options) and isinstance(reducer, WithHistory)):
         return None
     covariates = reducer.covariates(_history_levels(level))
     if covariates is None:
         return None
     # At the pooled quantile the decision does not depend on which users are in which arm.
     [pooled] = reducer.pooled_quantiles([level], step)
-    before, after, left_out = covariates.errors((pooled, pooled), level, step)
-    if not 0 < left_out < before * (1 - _least_gain(reducer.activity())):
+    found = history.gain(reducer.activity(), covariates.errors((pooled, pooled), level, step))
+    if found is None:
         return None
-    return Adjustment(covariates, left_out / after), 1 - left_out / before
-
-
-def is_balanced(sums: Pair[CovariateSums], options: Options, events: int) -> bool:
-    """Say whether history differs between the arms by no more than random assignment explains."""
-    users = sums[0].users + sums[1].users
-    variance = float((sums[0].gram + sums[1].gram).sum()) * sums[0].users * sums[1].users / users**2
-    test = replace(options, alpha=_BALANCE_ALPHA, alternative="two-sided")
-    return float(sums[1].total.sum()) ** 2 <= sequential.critical_value(test, events) ** 2 * variance
+    gain, inflation = found
+    return Adjustment(covariates, inflation), gain
 
 
 def _infer(
@@ -98,13 +78,6 @@ def _dominance_notes(trace: Trace) -> tuple[Note, ...]:
         "change. If it is a bot or a test account, remove it."
     )
     return (Note("dominant-user", message),)
-
-
-def _least_gain(activity: Pair[Activity]) -> float:
-    """Give the gain to beat. When k busy users hold most of the variance, luck alone explains about 1/k."""
-    fourths = sum(float(arm.sizes.astype(float) ** 4 @ arm.counts) for arm in activity)
-    luck = fourths / sum(arm.squares for arm in activity) ** 2
-    return min(max(luck, _LEAST_GAIN), _CONVINCING_GAIN)
 
 
 def _history_levels(level: float) -> list[float]:
