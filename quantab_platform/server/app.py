@@ -31,10 +31,13 @@ class App:
         await self.answer(scope, receive, send)
 
 
-def create_app(platform: Platform, limits: Limits | None = None) -> App:
-    """An app to run, or to mount under any prefix. It needs no lifespan events, and runs no scheduler."""
+def create_app(platform: Platform, limits: Limits | None = None, *, country_header: str | None = None) -> App:
+    """An app to run, or to mount under any prefix. It needs no lifespan events, and runs no scheduler.
+
+    `country_header` names the header in which a proxy gives the country of browsers' events.
+    """
     logging.getLogger("uvicorn.access").addFilter(hide_keys)
-    collector = Collector(platform.store, limits or Limits())
+    collector = Collector(platform.store, limits or Limits(), country_header)
 
     async def require_read_key(request: Request) -> None:
         headers = dict(request.scope["headers"])

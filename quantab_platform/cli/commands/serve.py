@@ -19,6 +19,14 @@ def serve(
         str | None,
         typer.Option(envvar="QUANTAB_HEARTBEAT_URL", metavar="URL", help="As for `quantab monitor`."),
     ] = None,
+    country_header: Annotated[
+        str | None,
+        typer.Option(
+            envvar="QUANTAB_COUNTRY_HEADER",
+            metavar="NAME",
+            help="The header in which your proxy gives a visitor's country, such as CF-IPCountry.",
+        ),
+    ] = None,
 ) -> None:
     """Run the collector, the scheduler and the pages.
 
@@ -30,7 +38,7 @@ def serve(
     log_to_stderr()
     with open_platform() as platform, runner.listen(host, port) as listener, ExitStack() as cleanup:
         platform.store.require(create=True)
-        application = create_app(platform)
+        application = create_app(platform, country_header=country_header)
         if scheduler:
             platform.monitor.start(heartbeat_url=heartbeat_url)
             cleanup.callback(platform.monitor.stop)

@@ -18,7 +18,7 @@ from quantab_platform.server.collector.exposures import ExposureLog
 from quantab_platform.server.collector.group_commit import GROUP_ROWS, Writer
 from quantab_platform.server.collector.protocols import ROUTES
 from quantab_platform.server.collector.protocols.route import Call, Headers, Reply, Route, json_reply
-from quantab_platform.server.collector.uploads import Committed, Submission, Upload, validate
+from quantab_platform.server.collector.uploads import Committed, CountryHeader, Submission, Upload, validate
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits, RefusedError
 from quantab_platform.server.store_cache import StoreCache
@@ -33,9 +33,10 @@ Result = TypeVar("Result")
 class Collector:
     """The app that answers the protocols' routes. `wrap` puts it in front of one that answers the rest."""
 
-    def __init__(self, store: Store, limits: Limits) -> None:
+    def __init__(self, store: Store, limits: Limits, country_header: str | None) -> None:
         self._store = store
         self._limits = limits
+        self._country = CountryHeader(country_header)
         self._capacity = Capacity(limits)
         self._rates = Rates()
         # What `/metrics` shows. It is not the global registry, so a host's and a second app's are left alone.
@@ -115,7 +116,8 @@ class Collector:
 
         def prepare(sender: StoredKey) -> Awaitable[Submission]:
             def check() -> Submission:
-                return validate(read(route.decode(body.content, call), call), sender, call.state, received_us)
+                upload = self._country.fill(read(route.decode(body.content, call), call), call.headers)
+                return validate(upload, sender, call.state, received_us)
 
             return self._compute(body, check)
 

@@ -1,12 +1,14 @@
 """The rows of one request, on their way from its protocol to the store."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.codec import about, optional
+from quantab_platform.errors import InputError
 from quantab_platform.ingest.requests import clock_skew_us, parse_rows
 from quantab_platform.ingest.validator import Checked
 from quantab_platform.ingest.writing import RowCounts
@@ -17,6 +19,8 @@ from quantab_platform.store.keys import StoredKey
 # An answer repeats only this much of what was wrong.
 _LISTED = 20
 _LISTED_NAME_LENGTH = 64
+# An ISO 3166 code. Proxies write XX or ZZ for a country that they do not know.
+_COUNTRY = re.compile(rb"(?!XX|ZZ)[A-Z]{2}")
 
 
 class Upload(NamedTuple):
@@ -91,6 +95,27 @@ class Committed(NamedTuple):
             notes=submission.notes,
             skipped=submission.upload.skipped,
         )
+
+
+class CountryHeader:
+    """The header, if any, in which a proxy names each visitor's country."""
+
+    def __init__(self, name: str | None) -> None:
+        if name and not re.fullmatch(r"[\w-]+", name, re.ASCII):
+            raise InputError(f"{name!r} is not a header's name. Give the name alone, such as CF-IPCountry.")
+        self._name = (name or "").lower().encode()
+
+    def fill(self, upload: Upload, headers: Mapping[bytes, bytes]) -> Upload:
+        """The upload, with that country on each event that has none."""
+        code = headers.get(self._name, b"").strip().upper()
+        # A request without an origin comes from a backend, whose country is not its users'.
+        if b"origin" not in headers or not _COUNTRY.fullmatch(code):
+            return upload
+        events = {
+            index: row | {"country": row.get("country") or code.decode()} if isinstance(row, dict) else row
+            for index, row in upload.rows.get("events", {}).items()
+        }
+        return upload._replace(rows={**upload.rows, "events": events})
 
 
 def check_count(count: int, limits: Limits) -> None:

@@ -56,6 +56,7 @@ class UploadSchema:
     events: list[EventSchema] = optional("A list of Event.")
     exposures: list[ExposureSchema] = optional("A list of Exposure.")
     sent_at: str = optional("The sender's clock as it sent this. A large error in it is taken off each time.")
+    inherit: bool = optional("If true, an event has each field of the one before, unless it gives its own.")
 
 
 def _read(document: Mapping[str, Any], call: Call) -> Upload:
@@ -64,7 +65,25 @@ def _read(document: Mapping[str, Any], call: Call) -> Upload:
         message = 'The body needs a list of "events", of "exposures", or both: {"events": [{...}]}.'
         raise RefusedError(400, "invalid-body", message)
     check_count(sum(map(len, given.values())), call.limits)
+    if document.get("inherit") is True and "events" in given:
+        given["events"] = _inherited(given["events"], call.limits.body_bytes)
     return Upload({kind: dict(enumerate(rows)) for kind, rows in given.items()}, document.get("sent_at"))
+
+
+def _inherited(events: list[object], most_bytes: int) -> list[object]:
+    """The events in full. A closing page may send only 64 KiB, so the browser script leaves out repeats."""
+    whole, size = [], 0
+    previous: dict[str, object] = {}
+    for event in events:
+        if isinstance(event, dict):
+            event = previous = previous | event
+            if (size := size + len(repr(event))) > most_bytes:
+                message = (
+                    f"In full, these events take over {most_bytes:,} bytes. Send them in several requests."
+                )
+                raise RefusedError(413, "body-too-large", message)
+        whole.append(event)
+    return whole
 
 
 def _reply(committed: Committed, _call: Call) -> Reply:
