@@ -32,6 +32,9 @@ def browser():
     program = find_chromium()
     require(program, "Chromium")
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=program, args=QUIET_FLAGS)
+        # Visitors' browsers have the back-forward cache, which Playwright turns off.
+        chromium = playwright.chromium.launch(
+            executable_path=program, args=QUIET_FLAGS, ignore_default_args=["--disable-back-forward-cache"]
+        )
         yield chromium
         chromium.close()

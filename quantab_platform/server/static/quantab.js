@@ -3,13 +3,17 @@
   "use strict";
   if (window.quantab) return;
 
-  const BATCH_ROWS = 40; // A page may have 64 KiB in flight as it closes.
-  const QUEUE_ROWS = 1000;
+  const BATCH_CHARACTERS = 16000; // Four fit in the 64 KiB that a page may have in flight as it closes.
+  const QUEUE_ROWS = 2000;
   const FLUSH_MS = 1000;
   const LONGEST_BACKOFF_MS = 30000;
   const CONFIG_FRESH_MS = 10000;
+  const CONFIG_POLL_MS = 20000;
+  const CONFIG_TRUSTED_MS = 30000; // The longest that a stop takes to arrive.
+  const CONFIG_KEPT_MS = 7 * 86400000;
   const CONFIG_TIMEOUT_MS = 3000;
   const LANDING_MS = 10000;
+  const VISIT_MS = 30 * 60000;
 
   const script = document.currentScript;
   const options = script.dataset;
@@ -20,10 +24,34 @@
   const warned = new Set();
   const warnOnce = (message) => warned.has(message) || (warned.add(message), warn(message));
   const text = (value) => (value == null ? undefined : String(value).trim() || undefined);
-  const randomId = () =>
-    Array.from(crypto.getRandomValues(new Uint8Array(16)), (n) => n.toString(16).padStart(2, "0")).join("");
+  const age = (time) => Math.abs(Date.now() - time);
+  const isHidden = () => document.visibilityState === "hidden";
+  const randomId = (bytes) =>
+    Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (n) => n.toString(16).padStart(2, "0")).join("");
 
-  // Who and where
+  let lastStamp = 0;
+  // Strictly rising, so that the last revision of a value is the one that stands.
+  const stamp = () => (lastStamp = Math.max(Date.now(), lastStamp + 1));
+
+  // Storage
+
+  let consent; // Undefined until the visitor has answered.
+  const slot = (name) => `quantab_${name}_${options.key}`;
+
+  // Storage may be blocked, full or spoiled. What it would have kept then lasts for this page.
+  function attempt(action) {
+    try {
+      return action();
+    } catch {}
+  }
+
+  const load = (name, area = "localStorage") => (consent ? attempt(() => JSON.parse(window[area][name])) : null);
+  const save = (name, value, area = "localStorage") =>
+    consent && attempt(() => (value ? window[area].setItem(name, JSON.stringify(value)) : delete window[area][name]));
+  const savedNames = (start, area = "localStorage") =>
+    attempt(() => Object.keys(window[area]).filter((name) => name.startsWith(start))) ?? [];
+
+  // Who
 
   // What programs print for nobody. Taken as an id, it would make one person of everyone not logged in.
   const NOBODY = new Set(
@@ -46,64 +74,142 @@
   }
 
   function storedVisitor() {
-    let id = randomId();
-    try {
-      id = localStorage.getItem("quantab_visitor") || id;
-      localStorage.setItem("quantab_visitor", id);
-    } catch {
-      // With storage blocked, the id lasts for this page.
-    }
+    const id = attempt(() => localStorage.getItem("quantab_visitor")) || randomId(16);
+    attempt(() => localStorage.setItem("quantab_visitor", id));
     return id;
   }
 
-  function deviceClass() {
-    const agent = navigator.userAgent;
-    const bigTouch = /iPad|Tablet|Android(?!.*Mobi)/.test(agent);
-    if (bigTouch || (/Macintosh/.test(agent) && navigator.maxTouchPoints > 1)) return "tablet";
-    return /Mobi/.test(agent) ? "mobile" : "desktop";
-  }
+  const ids = { anonymous_id: undefined, user_id: idOf(options.user) };
 
-  const ids = { anonymous_id: idOf(options.visitor) || storedVisitor(), user_id: idOf(options.user) };
-  const device = deviceClass();
-  const currentPage = () => (options.page || location.pathname).slice(0, 200);
-  const landingPage = currentPage();
+  // Where
+
+  // An iPad calls itself a Mac, and most browsers name others, so the first match stands.
+  const agent = navigator.userAgent.replace("Macintosh", navigator.maxTouchPoints > 1 ? "iPad" : "Macintosh");
+  const firstMatch = (patterns) => Object.keys(patterns).find((name) => patterns[name].test(agent)) ?? "other";
+  const everywhere = {
+    device: firstMatch({ tablet: /iPad|Tablet|Android(?!.*Mobi)/, mobile: /Mobi/, desktop: /^/ }),
+    browser: firstMatch({
+      Edge: /Edg(e|A|iOS)?\//,
+      Opera: /OP[RT]\/|Opera/,
+      "Samsung Internet": /SamsungBrowser/,
+      Firefox: /Firefox|FxiOS/,
+      Chrome: /Chrom(e|ium)|CriOS/,
+      Safari: /Version\/.*Safari/,
+    }),
+    os: firstMatch({
+      iOS: /iPhone|iPad/,
+      Android: /Android/,
+      Windows: /Windows/,
+      macOS: /Macintosh/,
+      ChromeOS: /CrOS/,
+      Linux: /Linux/,
+    }),
+    // Read once: it is estimated from recent requests, which a variant can slow down.
+    connection: navigator.connection?.effectiveType,
+    ...Object.fromEntries(new URLSearchParams(options.dimensions)),
+  };
+
+  const navigationEntry = () => performance.getEntriesByType("navigation")[0];
+  // A router may have changed the address before this script ran.
+  const landingUrl = navigationEntry()?.name ?? location.href;
+  let restoredUrl;
+  addEventListener("pageshow", (event) => event.persisted && (restoredUrl = location.href), true);
+
+  // By whole address, for routers that use the query or the hash, and by path for the address's variations.
+  const routes = new Map();
+  const pathOf = (url) => new URL(url, location.href).pathname;
+  const routeOf = (url) => routes.get(url) ?? routes.get(pathOf(url));
+  const dimensionsAt = (url) => ({ page: (options.page || pathOf(url)).slice(0, 200), ...everywhere, ...routeOf(url) });
+  const defined = (fields) => Object.fromEntries(Object.entries(fields ?? {}).filter(([, is]) => is !== undefined));
+
+  function route(name, dimensions) {
+    const fields = defined({ page: text(name), ...dimensions });
+    routes.set(location.href, fields).set(location.pathname, fields);
+    // A router may name a page only after its first measurements.
+    for (const { url, isNamed, send } of measurements.values()) if (!isNamed && routeOf(url)) send();
+  }
 
   // Delivery
 
-  let queue = [];
+  // Each row that the collector has not confirmed, with the request that carries it if there is one.
+  const queue = new Map();
+  const outbox = `${slot("rows")}_${randomId(6)}`;
   let timer;
   let backoff = FLUSH_MS;
-  let lastStamp = 0;
 
-  // Strictly rising, so that the last revision of a value is the one that stands.
-  function stamp() {
-    lastStamp = Math.max(Date.now(), lastStamp + 1);
-    return new Date(lastStamp).toISOString();
+  // A revision takes the place of the row with its identity.
+  function enqueue(kind, fields, identity = Symbol()) {
+    if (consent === false) return;
+    const isFull = kind === "events" && queue.size >= QUEUE_ROWS && !queue.has(identity);
+    if (isFull) return warnOnce("the queue is full, so events were dropped");
+    const row = attempt(() => JSON.parse(JSON.stringify(fields)));
+    if (!row) return warn("a row was dropped, because it cannot be written as JSON");
+    queue.set(identity, { kind, row });
+    flushSoon();
   }
 
-  function enqueue(kind, row) {
-    if (queue.length >= QUEUE_ROWS) return warn("the queue is full, so a row was dropped");
-    queue.push({ kind, row });
-    if (document.visibilityState === "hidden") queueMicrotask(flush);
+  function flushSoon() {
+    if (isHidden()) queueMicrotask(flush);
     else timer ??= setTimeout(flush, FLUSH_MS);
   }
 
-  async function post(batch) {
-    const rows = (kind) => batch.filter((item) => item.kind === kind).map((item) => item.row);
-    const body = JSON.stringify({ sent_at: Date.now(), exposures: rows("exposures"), events: rows("events") });
-    if (!("keepalive" in Request.prototype) && navigator.sendBeacon(endpoint("events"), body)) return;
-    try {
-      const response = await fetch(endpoint("events"), { ...asPage, method: "POST", body, keepalive: true });
-      if (response.status === 408 || response.status === 429 || response.status >= 500) throw response;
+  // What a closing page cannot send, the visitor's next page does.
+  const saveQueue = () => save(outbox, queue.size && Array.from(queue.values(), ({ kind, row }) => [kind, row]));
+
+  function takeOverQueues() {
+    for (const name of savedNames(slot("rows"))) {
+      attempt(() => load(name).forEach(([kind, row]) => enqueue(kind, row)));
+      save(name, null);
+    }
+  }
+
+  // An event as it differs from the one before it, which is a fraction of its size.
+  function changes(row, previous) {
+    const differs = Object.keys({ ...previous, ...row }).filter((name) => row[name] !== previous[name]);
+    return Object.fromEntries(differs.map((name) => [name, row[name] ?? null]));
+  }
+
+  // Takes one request's worth from the front of `waiting`.
+  function nextBatch(waiting) {
+    const rows = { exposures: [], events: [] };
+    let [count, size, previous] = [0, 0, {}];
+    for (const [, { kind, row }] of waiting) {
+      const sent = kind === "events" ? changes(row, previous) : row;
+      size += JSON.stringify(sent).length + 1;
+      if (count && size > BATCH_CHARACTERS) break;
+      count++;
+      rows[kind].push(sent);
+      if (kind === "events") previous = row;
+    }
+    return [waiting.splice(0, count), JSON.stringify({ sent_at: Date.now(), inherit: true, ...rows })];
+  }
+
+  // Resolves to whether the collector has had its last word on these rows.
+  async function post(body) {
+    if (!("keepalive" in Request.prototype) && navigator.sendBeacon(endpoint("events"), body)) return true;
+    const send = (keepalive) => fetch(endpoint("events"), { ...asPage, method: "POST", body, keepalive });
+    // The browser refuses a request past its 64 KiB, which the page's other scripts share.
+    const response = await send(true).catch(() => consent && send(false).catch(() => {}));
+    if (!response || response.status === 408 || response.status === 429 || response.status >= 500) return false;
+    const answer = await response.json().catch(() => ({ message: `status ${response.status}` }));
+    if (!response.ok || answer.rejected) warn(answer.message || JSON.stringify(answer.errors));
+    for (const name of answer.ignored_columns || [])
+      warnOnce(`the dimension ${name} is not kept: list it under dimensions in the [store] table of your config`);
+    for (const note of answer.notes || []) warnOnce(note);
+    return true;
+  }
+
+  async function deliver(batch, body) {
+    const isSettled = await post(body);
+    for (const [identity, item] of batch) {
+      item.request = undefined;
+      if (isSettled && queue.get(identity) === item) queue.delete(identity);
+    }
+    if (isSettled) {
       backoff = FLUSH_MS;
-      const answer = await response.json().catch(() => ({ message: `status ${response.status}` }));
-      if (!response.ok || answer.rejected) warn(answer.message || JSON.stringify(answer.errors));
-      for (const name of answer.ignored_columns || [])
-        warnOnce(`the dimension ${name} is not kept: list it under dimensions in the [store] table of your config`);
-      for (const note of answer.notes || []) warnOnce(note);
-    } catch {
-      queue = batch.concat(queue).slice(0, QUEUE_ROWS);
-      timer ??= setTimeout(flush, backoff);
+      saveQueue();
+    } else if (timer === undefined) {
+      timer = setTimeout(flush, backoff);
       backoff = Math.min(2 * backoff, LONGEST_BACKOFF_MS);
     }
   }
@@ -111,57 +217,123 @@
   function flush() {
     clearTimeout(timer);
     timer = undefined;
-    const posts = [];
-    while (queue.length) posts.push(post(queue.splice(0, BATCH_ROWS)));
-    return Promise.all(posts);
+    // Exposures go first, since no event counts without one.
+    const waiting = (consent ? ["exposures", "events"] : []).flatMap((kind) =>
+      [...queue].filter(([, item]) => item.kind === kind && !item.request),
+    );
+    if (waiting.length) saveQueue();
+    while (waiting.length) {
+      const [batch, body] = nextBatch(waiting);
+      const request = deliver(batch, body);
+      for (const [, item] of batch) item.request = request;
+    }
+    return Promise.all(new Set(Array.from(queue.values(), (item) => item.request)));
   }
-
-  document.addEventListener("visibilitychange", () => document.visibilityState === "hidden" && flush());
-  addEventListener("pagehide", flush);
 
   // Events
 
-  // The user is part of an event's identity, so a revision keeps the ids of the first report.
-  const firstIds = new Map();
-  const pageMeasurements = new Map();
+  // The user is part of an event's identity, so a revision keeps the user of the first report.
+  const firstUsers = new Map();
 
-  function record(metric, value, fields) {
-    const row = { page: currentPage(), device, ...fields, metric, value, timestamp: stamp() };
-    if (row.event_id == null) return enqueue("events", { ...row, ...ids, event_id: randomId() });
+  function record(metric, value, fields, url = location.href, timestamp = stamp()) {
+    if (isTrying) return;
+    const row = { ...dimensionsAt(url), ...defined(fields), metric, value, timestamp, ...ids };
+    if (row.event_id == null) return enqueue("events", { ...row, event_id: randomId(6) });
     const identity = `${metric} ${row.event_id}`;
-    if (!firstIds.has(identity)) firstIds.set(identity, { ...ids });
-    enqueue("events", { ...row, ...firstIds.get(identity) });
+    if (!firstUsers.has(identity)) firstUsers.set(identity, ids.user_id);
+    enqueue("events", { ...row, user_id: firstUsers.get(identity) }, identity);
   }
 
-  function measurePage(metric, value, eventId, page) {
-    const send = () => record(metric, value, { event_id: eventId, page });
-    pageMeasurements.set(`${metric} ${eventId}`, send);
-    send();
+  // The page's vitals and its page_load, each with the means to send it again.
+  const measurements = new Map();
+  let agreed = { at: 0 };
+
+  // `endedAt` is when the wait that it measures was over, on the page's clock.
+  function measure(metric, value, fields, url, endedAt) {
+    if (consent === false) return;
+    const measurement = {
+      url,
+      send() {
+        measurement.isNamed = Boolean(routeOf(url));
+        // No variant had a part in what ended before consent, so that is dated before any exposure.
+        record(metric, value, fields, url, endedAt < agreed.at ? agreed.stamp : stamp());
+      },
+    };
+    measurements.set(`${metric} ${fields.event_id}`, measurement);
+    measurement.send();
   }
 
-  function vitals({ name, value, id, navigationType }) {
-    const sameDocument = navigationType === "soft-navigation" || navigationType === "back-forward-cache";
-    measurePage(name.toLowerCase(), value, id, sameDocument ? currentPage() : landingPage);
+  function vitals({ name, value, id, navigationType, navigationURL, navigationStartTime = 0 }, dimensions) {
+    // A route's vitals are reported once the next route has begun, so the present address is not theirs.
+    const urls = { "soft-navigation": navigationURL ?? location.href, "back-forward-cache": restoredUrl };
+    // The visitor waited for no first byte, and the 0 that is reported would pull every percentile down.
+    if (name === "TTFB" && (navigationType in urls || navigationType === "prerender")) return;
+    const url = navigationType in urls ? (urls[navigationType] ?? location.href) : landingUrl;
+    const endedAt = name === "INP" || name === "CLS" ? performance.now() : navigationStartTime + value;
+    measure(name.toLowerCase(), value, { ...dimensions, event_id: id }, url, endedAt);
   }
 
   let loadedAt = Infinity;
 
   function measureLoad() {
     loadedAt = performance.now();
-    const [entry] = performance.getEntriesByType("navigation");
+    const entry = navigationEntry();
     if (!entry) return;
     // A prerendered page has kept the user waiting only since it was shown.
     const waited = Math.max(entry.loadEventStart - (entry.activationStart || 0), 0);
-    measurePage("page_load", waited, randomId(), landingPage);
+    measure("page_load", waited, { event_id: randomId(6) }, landingUrl, entry.loadEventStart);
   }
 
   // A prerendered page may never be seen, so it logs nothing until then.
-  const shown = new Promise((resolve) =>
-    document.prerendering ? document.addEventListener("prerenderingchange", resolve) : resolve(),
-  );
-  const afterLoad = () => shown.then(() => setTimeout(measureLoad));
+  const whenShown = (log) => (document.prerendering ? document.addEventListener("prerenderingchange", log) : log());
+  const afterLoad = () => whenShown(() => setTimeout(measureLoad));
   if (document.readyState === "complete") afterLoad();
   else addEventListener("load", afterLoad);
+
+  // The config
+
+  // The last config, and the times of the last answer, of the last request's end, and of the last `assign`.
+  const NOTHING_KNOWN = { answeredAt: 0, askedAt: 0, usedAt: 0 };
+  let known = NOTHING_KNOWN;
+  let asking;
+  const isConfig = (answer) => Array.isArray(answer?.experiments) && answer.controls;
+
+  // An earlier page, or another tab, may have had a later answer.
+  function latest() {
+    const saved = load(slot("config"));
+    if (isConfig(saved?.config) && age(saved.answeredAt) < Math.min(age(known.answeredAt), CONFIG_KEPT_MS))
+      known = { ...NOTHING_KNOWN, ...saved };
+    return known;
+  }
+
+  async function fetchConfig() {
+    let news;
+    try {
+      const signal = AbortSignal.timeout?.(CONFIG_TIMEOUT_MS);
+      const response = await fetch(endpoint("config"), { ...asPage, signal, cache: "no-store" });
+      // No stop could reach a page whose key is refused, so it forgets the config.
+      if (response.status === 401 || response.status === 403) news = { config: undefined, answeredAt: Date.now() };
+      const answer = await response.json();
+      if (!isConfig(answer)) throw new Error(answer.message);
+      news = { config: answer, answeredAt: Date.now() };
+    } catch (error) {
+      warn(`cannot read the experiments: ${error.message}`);
+    }
+    known = { ...latest(), ...news, askedAt: Date.now() };
+    save(slot("config"), known.config && known);
+    asking = undefined;
+  }
+
+  const refresh = (oldest) => consent && age(latest().askedAt) > oldest && (asking ??= fetchConfig());
+  // Keeps the config young enough for the visit's next page, or route, to use without waiting.
+  const keepFresh = () => !isHidden() && age(latest().usedAt) < VISIT_MS && refresh(CONFIG_POLL_MS);
+
+  async function currentConfig() {
+    known = { ...latest(), usedAt: Date.now() };
+    const request = refresh(CONFIG_FRESH_MS);
+    if (!known.config || age(known.askedAt) > CONFIG_TRUSTED_MS) await request;
+    return (consent && known.config) || { experiments: [], controls: {} };
+  }
 
   // Assignment: GrowthBook's hash version 2
 
@@ -180,48 +352,33 @@
     }
   }
 
-  let lastConfig = { experiments: [], controls: {} };
-  let config;
-  let configAt = -Infinity;
-
-  async function fetchConfig() {
-    try {
-      const signal = AbortSignal.timeout?.(CONFIG_TIMEOUT_MS);
-      const response = await fetch(endpoint("config"), { ...asPage, signal });
-      const answer = await response.json();
-      if (!response.ok) throw new Error(answer.message);
-      lastConfig = answer;
-    } catch (error) {
-      warn(`cannot read the experiments: ${error.message}`);
-    }
-    return lastConfig;
-  }
-
-  function freshConfig() {
-    if (Math.abs(Date.now() - configAt) > CONFIG_FRESH_MS) [config, configAt] = [fetchConfig(), Date.now()];
-    return config;
-  }
-
   const exposed = new Set();
 
   function logExposure(row, timestamp, phase) {
     const mark = JSON.stringify([row, phase]);
-    if (exposed.has(mark)) return;
+    if (isTrying || exposed.has(mark)) return;
     exposed.add(mark);
-    shown.then(() => {
+    whenShown(() => {
       enqueue("exposures", { ...row, timestamp });
-      // Events count from the exposure on. What this page has already reported goes again with a later
-      // time, unless the page was loaded so long ago that the variant played no part in it.
-      if (performance.now() < loadedAt + LANDING_MS) pageMeasurements.forEach((send) => send());
+      // Events count from the exposure on. What the landing page has already reported goes again with a later
+      // time, unless it was loaded so long ago that the variant played no part in it.
+      if (performance.now() > loadedAt + LANDING_MS) return;
+      for (const { url, send } of measurements.values()) if (url === landingUrl) send();
     });
   }
 
   async function assign(experiment, fallback = "control") {
     // Taken before the wait, so that what the page tracks in the meantime counts.
-    const timestamp = stamp();
-    const { experiments, controls } = await freshConfig();
-    const split = experiments.find((entry) => entry.key === String(experiment));
-    if (!split) return new Map(Object.entries(controls)).get(String(experiment)) ?? fallback;
+    const [key, timestamp] = [String(experiment), stamp()];
+    const { experiments, controls } = await currentConfig();
+    const split = experiments.find((entry) => entry.key === key);
+    if (forced.has(key)) {
+      // Anyone can write a link, so it gives the page no text but a variant's name or a plain word.
+      const variant = forced.get(key);
+      if (split ? split.variants.includes(variant) : /^[\p{L}\p{N}_][\p{L}\p{N}_.-]*$/u.test(variant)) return variant;
+      warnOnce(`${variant} is not a variant of ${key}, so it was not forced`);
+    }
+    if (!split) return new Map(Object.entries(controls)).get(key) ?? fallback;
     if (!ids[split.id]) {
       warn(`${experiment} randomizes user_id: call quantab.identify first, or create it with --id anonymous_id`);
       return split.variants[0];
@@ -232,13 +389,70 @@
     return variant;
   }
 
+  // Trying a variant: ?quantab_force=KEY:VARIANT holds for the tab, until an empty ?quantab_force=
+
+  const linked = [landingUrl, location.href].flatMap((url) => new URL(url).searchParams.getAll("quantab_force"));
+  let forced;
+  // Events are held back too: an earlier exposure would count them for the visitor's own variant.
+  let isTrying;
+
+  function readForced() {
+    const earlier = linked.includes("") ? [] : load(slot("forced"), "sessionStorage");
+    const pairs = linked.filter(Boolean).map((pair) => /^(.*?):?([^:]*)$/s.exec(pair).slice(1));
+    forced = attempt(() => new Map([...earlier, ...pairs])) ?? new Map(pairs);
+    isTrying = forced.size > 0;
+    save(slot("forced"), isTrying && [...forced], "sessionStorage");
+    if (isTrying) warnOnce("a variant is forced, so this tab is not counted: to end that, open ?quantab_force=");
+  }
+
+  // Consent
+
+  function begin() {
+    consent = true;
+    ids.anonymous_id = idOf(options.visitor) || storedVisitor();
+    readForced();
+    if (isTrying) queue.clear();
+    for (const { row } of queue.values()) row.anonymous_id = ids.anonymous_id;
+    takeOverQueues();
+    flushSoon();
+    keepFresh();
+  }
+
+  function forget() {
+    consent = false;
+    ids.anonymous_id = undefined;
+    known = NOTHING_KNOWN;
+    for (const held of [queue, measurements, firstUsers, exposed]) held.clear();
+    for (const area of ["localStorage", "sessionStorage"])
+      for (const name of savedNames("quantab_", area)) delete window[area][name];
+  }
+
+  function setConsent(isGiven) {
+    if (typeof isGiven !== "boolean") return warn("consent takes true or false");
+    if (!isGiven) return forget();
+    if (consent) return;
+    exposed.clear();
+    agreed = { at: performance.now(), stamp: stamp() };
+    begin();
+  }
+
+  if (options.consent === undefined || options.consent === "granted") begin();
+  else readForced();
+  document.addEventListener("visibilitychange", () => (isHidden() ? flush() : keepFresh()));
+  addEventListener("pagehide", flush);
+  setInterval(keepFresh, (CONFIG_TRUSTED_MS - CONFIG_POLL_MS) / 2);
+
   window.quantab = {
-    visitorId: ids.anonymous_id,
+    get visitorId() {
+      return ids.anonymous_id;
+    },
     identify: (user) => void (ids.user_id = idOf(user)),
     assign,
     expose: (experiment, variant) => logExposure({ experiment, variant, ...ids }, stamp()),
-    track: record,
+    track: (metric, value, dimensions) => record(metric, value, dimensions),
     vitals,
+    route,
+    consent: setConsent,
     flush,
   };
 })();
