@@ -214,11 +214,17 @@ class Platform:
         coverage: str | float = 1.0,
         history: str | timedelta = "4w",
         id_column: "IdColumn | None" = None,
+        *,
+        users_from: str | None = None,
+        variance_reduction: bool = True,
     ) -> "PlanReport":
         """The days that an effect needs, or the effect that some days can show, from recent history."""
         from quantab_platform.analysis.planning import plan
 
-        return plan(self.store, measure, effect, days, power, alpha, split, coverage, history, id_column)
+        design = power, alpha, split, coverage
+        return plan(
+            self.store, measure, effect, days, *design, history, id_column, users_from, variance_reduction
+        )
 
     def report(
         self, key: str, by: str | None = None, phase: int | None = None, *, keep: bool = True

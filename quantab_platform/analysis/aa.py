@@ -22,7 +22,6 @@ from quantab_platform.stats.aa import check as aa
 from quantab_platform.stats.aa.result import AACheck
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.arrays import ArmData
 from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events import streams
@@ -151,7 +150,9 @@ def _checkers(
     if experiment is None:
         for metric in metrics:
             everyone = read_population(connection, metric)
-            yield metric, partial(aa.check, ArmData(everyone.users, everyone.values, everyone.size))
+            if everyone.refusal:
+                raise InputError(f"{metric.name} cannot be checked without an experiment. {everyone.refusal}")
+            yield metric, partial(aa.check, everyone.past.whole)
         return
     with open_evidence(connection, experiment, experiment.window(), now) as evidence:
         for metric in metrics:

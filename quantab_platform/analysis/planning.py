@@ -1,23 +1,29 @@
 """Planning an experiment from the store's own recent events."""
 
+import itertools
+import math
+import re
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, get_args
 
-from quantab_platform.domain.experiment import IdColumn
+import sqlalchemy as sa
+
+from quantab_platform.domain.experiment import MAX_PLANNED_EVENTS, IdColumn
 from quantab_platform.domain.guardrail import OWN_UNITS, Tolerance
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.domain.text import check_choice
+from quantab_platform.domain.text import check_choice, shell_word
 from quantab_platform.domain.times import parse_duration
-from quantab_platform.domain.units import parse_share, split_amount
+from quantab_platform.domain.units import format_share, parse_share, plain_number, split_amount
 from quantab_platform.errors import InputError
 from quantab_platform.evidence.stored.population import read_population
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning import plan as planning
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
+from quantab_platform.store.events import streams
 
 # Whole weeks, so that every weekday counts alike.
 HISTORY = timedelta(weeks=4)
@@ -25,11 +31,19 @@ HISTORY = timedelta(weeks=4)
 
 @dataclass(frozen=True)
 class PlanReport(Shown):
+    """A plan, and the `command` that creates its experiment, if the plan can be carried out.
+
+    `users_from` names the streams whose users a per-user metric was taken over.
+    """
+
     metric: Metric
     plan: planning.Plan
+    users_from: tuple[str, ...] = ()
+    command: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"metric": self.metric.name, "unit": self.metric.unit, **self.plan.to_dict()}
+        metric, extras = self.metric, {"users_from": list(self.users_from), "command": self.command}
+        return {"metric": metric.name, "unit": metric.unit, **self.plan.to_dict(), **extras}
 
 
 def plan(
@@ -43,6 +57,8 @@ def plan(
     coverage: str | float = 1.0,
     history: str | timedelta = HISTORY,
     id_column: IdColumn | None = None,
+    users_from: str | None = None,
+    variance_reduction: bool = True,
 ) -> PlanReport:
     """How long a test must run to see `effect`, the smallest effect that `days` show, or the power of both.
 
@@ -54,6 +70,8 @@ def plan(
         coverage: The share of all users who enter.
         history: How much of the metric's past to learn from, up to its newest event.
         id_column: The id to be randomized. By default user_id, or anonymous_id for events without one.
+        users_from: For a per-user metric, a metric that every user has. By default anyone seen counts.
+        variance_reduction: Whether the experiment will use its users' earlier events.
     """
     parsed, recent = Measure.parse(measure), parse_duration(history)
     if recent <= timedelta(0):
@@ -64,12 +82,16 @@ def plan(
     with store.read() as connection:
         metric = definitions.metric(connection, parsed.metric)
         size, relative = (None, True) if effect is None else _effect(effect, metric, parsed.statistic)
-        options = Options(alpha=alpha, step=metric.step, cap=metric.cap)
-        events = read_population(connection, metric, id_column, recent)
+        if users_from is not None and metric.per_user is None:
+            raise InputError(
+                f"{metric.name!r} is not per user, so only users with an event count. Leave --users-from out."
+            )
+        options = Options(alpha=alpha, variance_reduction=variance_reduction).of(metric)
+        everyone = None if users_from is None else definitions.metric(connection, users_from)
+        population = read_population(connection, metric, id_column, recent, everyone)
+        key = _free_key(connection, metric)
     found = planning.plan(
-        events.users,
-        events.times_us,
-        events.values,
+        population.past,
         parsed.statistic,
         effect=size,
         relative=relative,
@@ -78,8 +100,52 @@ def plan(
         split=shares[1],
         coverage=shares[2],
         options=options,
+        refusal=population.refusal and f"{population.refusal} Or name one that is there, with --users-from.",
     )
-    return PlanReport(metric, found)
+    if (
+        str(effect).strip().endswith("pp")
+        and found.status == "ok"
+        and not (found.share or metric.unit == "%")
+    ):
+        raise InputError(
+            f"{parsed} is no share, so an effect of {effect} does not fit. Give one like 5%, or an amount."
+        )
+    command = _command(key, parsed, found, population.id_column, options)
+    return PlanReport(metric, found, population.seen_in, command)
+
+
+def _free_key(connection: sa.Connection, metric: Metric) -> str:
+    """A key that no experiment or exposure has, since an end declared after the data does not count."""
+    stem = "-".join([*re.findall(r"[a-z0-9]+", metric.name[:40].lower()), "test"])
+    keys = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(
+        key
+        for key in keys
+        if not (
+            definitions.version(connection, "experiment", key) or streams.find(connection, "exposures", key)
+        )
+    )
+
+
+def _command(
+    key: str, measure: Measure, found: planning.Plan, id_column: IdColumn, options: Options
+) -> str | None:
+    design = found.fixed
+    out_of_reach = any(note.code == "out-of-reach" for note in found.notes)
+    if design is None or not design.power or (out_of_reach and design.days is None):
+        return None
+    control, treatment = (plain_number(float(f"{100 * part:.6g}")) for part in (1 - found.split, found.split))
+    settings = {
+        "metric": measure,
+        "end": design.days and f"+{math.ceil(round(design.days, 6))}d",
+        "planned-events": min(design.events, MAX_PLANNED_EVENTS),
+        "coverage": found.coverage < 1 and format_share(found.coverage),
+        "alpha": options.alpha != Options.alpha and plain_number(options.alpha),
+        "id": id_column != "user_id" and id_column,
+    }
+    words = [f"quantab experiment create {key} --variant control={control} --variant treatment={treatment}"]
+    words += [f"--{name} {shell_word(value)}" for name, value in settings.items() if value]
+    return " ".join(words if options.variance_reduction else [*words, "--no-variance-reduction"])
 
 
 def _effect(text: str, metric: Metric, statistic: Statistic) -> tuple[float, bool]:

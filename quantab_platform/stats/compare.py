@@ -131,11 +131,7 @@ def compare_plainly(
     limited = activity.Limited(reducer) if spec.independent else activity.limited(reducer, statistic, options)
     tested = limited.reducer
     if options.within:
-        if statistic.kind == "over":
-            raise UnsupportedError(
-                f"{statistic} is a share of users, so it has no mix of events to hold still. "
-                "Compare a percentile or the mean like for like."
-            )
+        check_within(statistic, options)
         reducer = tested = mix.like_for_like(tested, options.within)
     control, treatment = (
         Arm(name, arm.users, arm.events, failures.measured(estimate, arm.events, statistic, options))
@@ -167,6 +163,15 @@ def compare_plainly(
         notes=(*(() if valid else (_dependence_note(spec.name, statistic),)), *found.notes, *limited.notes),
         **_findings(found, control),
     )
+
+
+def check_within(statistic: Statistic, options: Options) -> None:
+    """Refuse to compare a share of users like for like."""
+    if options.within and statistic.kind == "over":
+        raise UnsupportedError(
+            f"{statistic} is a share of users, so it has no mix of events to hold still. "
+            "Compare a percentile or the mean like for like."
+        )
 
 
 def _too_few_users(arm: Arm) -> Insufficient | None:

@@ -39,7 +39,7 @@ from quantab_platform.stats.reduce.protocol import (
 
 _ALPHA = 0.01
 # A cell stands alone if each arm has about this many users' worth of events in it.
-_USERS_IN_A_CELL = 10
+USERS_IN_A_CELL = 10
 # A cell that one arm all but lacks says little, so no event weighs more than this many.
 _HEAVIEST = 4.0
 # A segment that holds less than this part of a change beyond its own share is not worth a closer look.
@@ -54,7 +54,7 @@ def changed(reducer: Reducer, statistic: Statistic, options: Options) -> tuple[s
     if statistic.kind == "over" or not isinstance(reducer, WithDimensions) or not reducer.dimensions:
         return ()
     arms = reducer.activity()
-    if min(arm.users for arm in arms) < 2 * _USERS_IN_A_CELL:
+    if min(arm.users for arm in arms) < 2 * USERS_IN_A_CELL:
         return ()
     score = Score()
     if statistic.kind == "quantile":
@@ -95,7 +95,7 @@ def like_for_like(reducer: Reducer, dimensions: Sequence[str]) -> Reducer:
 
 def _groups(table: CellTable, arms: Pair[Activity]) -> Ints:
     """Number the cells that stand alone from 1, and give the rest 0. One group alone is all 0."""
-    least = _USERS_IN_A_CELL * sum(arm.squares for arm in arms) / sum(arm.events for arm in arms)
+    least = USERS_IN_A_CELL * sum(arm.squares for arm in arms) / sum(arm.events for arm in arms)
     alone = table.events.min(axis=0) >= least
     alone[-1] = False
     several = alone.sum() + table.events[:, ~alone].any() > 1

@@ -18,7 +18,7 @@ from quantab_platform.stats.planning.plan import plan
 from quantab_platform.stats.reduce.arrays import ArrayReducer, encode
 from quantab_platform.stats.scenario import Scenario
 from tests.calibration.study import RUNS, Cell, Limits, level_of, seeded
-from tests.support.traffic import Traffic
+from tests.support.traffic import Shop, Traffic
 
 SCORE, DELTA, BOOTSTRAP = VALID = ("cluster-score", "cluster-delta", "bootstrap")
 INDEPENDENT = ("naive", "order-statistic", "resampling-free")
@@ -344,7 +344,7 @@ def certainty_cells():
 
 
 def planned_power(traffic, statistic, horizon, asked, rng):
-    found = plan(*traffic.history(28, rng), statistic, **asked)
+    found = plan(traffic.history(28, rng), statistic, **asked)
     result = traffic.experiment(found, horizon, rng)
     yield statistic, "power", result.significant
     yield (
@@ -357,7 +357,8 @@ def planned_power(traffic, statistic, horizon, asked, rng):
 def planning_cells():
     limits = {"power": Limits(0.75, 0.85, np.mean), "users, of those planned": Limits(0.9, 1.1, np.mean)}
     loyal, passing = Traffic(users=2000), Traffic(users=600, stay_days=5)
-    for name, *settings in [
+    crowd, plain = Traffic(users=3000, stay_days=5), Options(variance_reduction=False)
+    for name, traffic, statistic, horizon, asked in [
         (
             "a fixed population, 7 days, steps of 200 ms",
             replace(loyal, step=200),
@@ -367,5 +368,24 @@ def planning_cells():
         ),
         ("a fixed population, 56 days, always valid", loyal, "p50", "anytime", {"days": 56}),
         ("users who stay 5 days, 56 days, 80/20", passing, "p75", "fixed", {"days": 56, "split": 0.2}),
+        ("three bots, 7 days", replace(loyal, bots=3), "p75", "fixed", {"days": 7}),
+        (
+            "conversion within 2 days, a rise of 20%",
+            Shop(crowd, "any", window_days=2),
+            "mean",
+            "fixed",
+            {"effect": 0.2},
+        ),
+        ("revenue per user, 42 days", Shop(loyal, "sum"), "mean", "fixed", {"days": 42}),
+        ("revenue per user, 10 days", Shop(crowd, "sum"), "p95", "fixed", {"days": 10}),
+        (
+            "like for like on three devices, 14 days",
+            replace(loyal, devices=(1, 2, 4)),
+            "p90",
+            "fixed",
+            {"days": 14, "options": Options(within=("device",))},
+        ),
+        ("history, a fixed population, 10 days", loyal, "p75", "fixed", {"days": 10, "options": Options()}),
     ]:
-        yield Cell("Power at the planned size", name, partial(planned_power, *settings), limits)
+        trial = partial(planned_power, traffic, statistic, horizon, {"options": plain, **asked})
+        yield Cell("Power at the planned size", name, trial, limits)

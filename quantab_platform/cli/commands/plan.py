@@ -23,12 +23,17 @@ def plan(
         Literal["user_id", "anonymous_id"] | None,
         typer.Option("--id", help="The id that the experiment will randomize."),
     ] = None,
+    users_from: Annotated[
+        str | None,
+        typer.Option(metavar="METRIC", help="For a per-user metric: a metric that every user has."),
+    ] = None,
+    variance_reduction: Annotated[bool, typer.Option(help="Count on users' earlier events.")] = True,
     as_json: JsonOption = False,
 ) -> None:
     """Plan an experiment from a metric's recent events.
 
     With --effect, it gives the users and days needed. With --days, the smallest effect that would show.
-    With both, the power.
+    With both, the power. It ends with the command that creates the experiment.
     """
     from quantab_platform.reporting.terminal.plans import render_plan
 
@@ -43,6 +48,8 @@ def plan(
             coverage=coverage,
             history=history,
             id_column=id_column,
+            users_from=users_from,
+            variance_reduction=variance_reduction,
         )
     if as_json:
         print_json(report)

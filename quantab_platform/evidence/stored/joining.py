@@ -90,7 +90,7 @@ class Join:
         opens = cohort.opens.take(places, mode="clip")
         counts = part.times >= opens
         values = with_failures(part.amounts, self.metric)
-        labels = {name: _numbered(column, joined.names[name]) for name, column in part.labels.items()}
+        labels = {name: numbered(column, joined.names[name]) for name, column in part.labels.items()}
 
         def collect(chosen: NDArray[np.bool_], into: list[list[Piece]]) -> None:
             for arm, pieces in enumerate(into):
@@ -150,7 +150,8 @@ def with_failures(values: Floats, metric: Metric) -> Floats:
     return values if failed is None else np.where(values == metric.failure_value, failed, values)
 
 
-def _numbered(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
+def numbered(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
+    """A block's labels as codes in `numbers`, which gains those that are new."""
     known = [numbers.setdefault(text or NOT_SET, len(numbers)) for text in column.names]
     return np.array(known, np.min_scalar_type(len(numbers))).take(column.codes)
 

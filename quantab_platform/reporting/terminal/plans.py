@@ -8,18 +8,22 @@ from quantab_platform.reporting.terminal.layout import INDENT, Text, columns, fi
 from quantab_platform.stats.planning.plan import Design, Plan
 from quantab_platform.words.numbers import Scale, counted, number, percent
 
+_MOST_NAMED = 4
+
 
 def render_plan(report: PlanReport) -> Text:
-    plan, scale = report.plan, Scale.for_statistic(report.plan.statistic, report.metric)
+    plan = report.plan
+    scale = Scale.share() if plan.share else Scale.for_statistic(plan.statistic, report.metric)
     name = f"{report.metric.name}:{plan.statistic}"
     history = f"{counted(plan.history_users, 'user')} and {counted(plan.history_events, 'event')}"
     facts = [
         ("history", f"{history} over {number(round(plan.history_days, 1))} days"),
+        *([("users", _everyone(report))] if report.users_from else []),
         (
             "design",
             f"alpha {plan.alpha:g}, {100 * plan.split:g}% in treatment, {100 * plan.coverage:g}% coverage",
         ),
-        ("method", f"{plan.method.name} by {plan.method.unit}, before any variance reduction"),
+        ("method", _method(plan)),
         *(("note", message) for message in _notes(plan)),
     ]
     if plan.fixed is None or plan.anytime is None:
@@ -34,11 +38,45 @@ def render_plan(report: PlanReport) -> Text:
         "The always-valid one lets you look and stop at any time. Users count both variants."
     )
     return paragraphs(
-        [wrap(f"{name} is now {scale.level(plan.baseline)}. {_sentence(plan.fixed, scale)}")],
+        [wrap(f"{name} {_baseline(plan, plan.fixed, scale)}. {_sentence(plan.fixed, scale)}")],
         columns(rows, right=range(1, 6), indent=INDENT),
         fields(facts),
         [wrap(advice)],
+        # One line however long, so that it can be pasted into any shell.
+        ["To run it, under a key of your choice:", INDENT + report.command] if report.command else [],
     )
+
+
+def _baseline(plan: Plan, design: Design, scale: Scale) -> str:
+    """What the statistic is. A user's own value grows with the time that they are watched."""
+    now, then = scale.level(plan.baseline), scale.level(design.baseline)
+    if now == then:
+        return f"is now {now}"
+    return f"is {now} over the whole history, and {then} in a test of this length"
+
+
+def _everyone(report: PlanReport) -> str:
+    named, more = report.users_from[:_MOST_NAMED], len(report.users_from) - _MOST_NAMED
+    return (
+        f"everyone seen in {', '.join(named)}{f' and {more} more' if more > 0 else ''}, from their first "
+        "visit, with 0 for those who have no event (see --users-from)"
+    )
+
+
+def _method(plan: Plan) -> str:
+    method, parameters = plan.method, plan.method.parameters
+    parts = [f"{method.name} by {method.unit}"]
+    if limit := parameters.get("events_per_user_cap"):
+        parts.append(f"{counted(parameters['users_capped'], 'very active user')} capped at {limit:,} events")
+    if plan.fixed:
+        within, gain = " and ".join(parameters.get("within", ())), plan.fixed.variance_reduction
+        cause = f"comparing within {within}" if within else "users' history"
+        parts.append(
+            f"{cause} removes {percent(gain, 0)} of the variance"
+            if gain >= 0.005
+            else f"no credit for {cause}"
+        )
+    return "; ".join(parts)
 
 
 def _notes(plan: Plan) -> Iterator[str]:

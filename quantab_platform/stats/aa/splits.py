@@ -101,7 +101,7 @@ class Splitter:
     def arms(self, split: int) -> Pair[ArmData]:
         """Divide the events themselves."""
         treated = self.treated(split)
-        return _subset(self.data, ~treated), _subset(self.data, treated)
+        return subset(self.data, ~treated), subset(self.data, treated)
 
     def around(self, threshold: float, step: float = 0.0) -> ValueWindow:
         """Give the window, provided that it holds a threshold ± half a step."""
@@ -198,7 +198,8 @@ def _unpack(coins: Words, count: int) -> NDArray[np.uint8]:
     return np.unpackbits(coins.view(np.uint8), axis=-1, count=count, bitorder="little")
 
 
-def _subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
+def subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
+    """Give the data of the users whose codes are marked, under new codes."""
     codes = chosen.cumsum(dtype=np.int32) - 1
 
     def events(source: ArmData | ArmHistory) -> tuple[Codes, Floats]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any, get_args
 
 import numpy as np
 
@@ -12,21 +11,16 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
 from quantab_platform.stats import registry, sequential
-from quantab_platform.stats.aa.splits import Undivided
+from quantab_platform.stats.compare import check_within
+from quantab_platform.stats.methods.cluster_score.method import FEWEST_USERS_TO_ADJUST
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.planning.accrual import Accrual, accrue
-from quantab_platform.stats.reduce.arrays import ArmData
-from quantab_platform.stats.reduce.estimates import numpy_quantiles
-from quantab_platform.stats.reduce.protocol import Floats, Ints, counted
-from quantab_platform.stats.reduce.user_codes import Codes
-from quantab_platform.stats.results import Horizon, Insufficient, Method, Note, Status
-from quantab_platform.stats.ties import FEWEST_USERS, find_ties, is_mass_point
+from quantab_platform.stats.planning.course import LONGEST_DAYS, SHORTEST_HISTORY_DAYS, Forecast, forecast
+from quantab_platform.stats.planning.replay import Past
+from quantab_platform.stats.reduce.protocol import Floats, Ints
+from quantab_platform.stats.results import Insufficient, Method, Note, Status
+from quantab_platform.stats.ties import FEWEST_USERS
 
-LONGEST_DAYS = 365
 DEFAULT_DAYS = 14
-_DAY_US = 86_400_000_000
-_SHORTEST_HISTORY_DAYS = 1 / 24
-_SLICES = (4, 92)
 _FEWEST_HISTORY_USERS = 100
 _GRID = 8000
 _DEFAULTS = Options()
@@ -47,6 +41,8 @@ class Design:
 
     `days` is None if the traffic cannot do that within a year, or if the history does not show its pace.
     `users` and `events` then say how many it would take of users as active as the history's were.
+    `baseline` is the statistic in a test of this length, and `variance_reduction` the share of variance that
+    the plan counts on users' history, or on like-for-like dimensions, to remove.
     """
 
     days: float | None
@@ -55,19 +51,23 @@ class Design:
     effect: float
     relative: float | None
     power: float
+    baseline: float
+    variance_reduction: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Document):
     """The size that an experiment needs, worked out from history.
 
-    `fixed` is a single look at the end, and `anytime` the always-valid test on the day given.
+    `fixed` is a single look at the end, and `anytime` the always-valid test on the day given, if the
+    experiment declares the fixed one's events as its planned events. A `share` lies from 0 to 1.
     """
 
     statistic: str
     status: Status = "ok"
     reason: str | None = None
     baseline: float | None = None
+    share: bool = False
     history_users: int
     history_events: int
     history_days: float
@@ -77,17 +77,6 @@ class Plan(Document):
     method: Method
     fixed: Design | None = None
     anytime: Design | None = None
-    notes: tuple[Note, ...] = ()
-
-
-@dataclass(frozen=True)
-class _Scores:
-    """A statistic as a mean over events: its error is `slope` times that of the mean of `values`."""
-
-    baseline: float
-    values: Floats
-    slope: float
-    parameters: dict[str, Any]
     notes: tuple[Note, ...] = ()
 
 
@@ -118,9 +107,7 @@ class _Goal:
 
 
 def plan(
-    users: Codes,
-    times_us: Ints,
-    values: Floats,
+    past: Past,
     statistic: str | Statistic,
     *,
     effect: float | None = None,
@@ -130,98 +117,107 @@ def plan(
     split: float = 0.5,
     coverage: float = 1.0,
     options: Options = _DEFAULTS,
+    refusal: str | None = None,
 ) -> Plan:
-    """Plan a test of control against one treatment, on traffic like that of a history of events.
+    """Plan a test of control against one treatment, on traffic like that of the past.
 
     Give `effect` to learn the days that it takes, `days` to learn the smallest visible increase, or both
-    to learn the power. The plan takes no credit for variance reduction.
+    to learn the power.
 
     Args:
-        users: Each event's user, as a small integer from 0.
         effect: A fraction of the baseline, or with `relative` false, an amount in the statistic's unit.
         split: Treatment's share of the users who enter.
         coverage: The share of all users who enter.
+        refusal: Why this past cannot be planned from, if the caller knows of a reason.
     """
     statistic = Statistic.parse(statistic)
     goal = _Goal(
         effect, relative, DEFAULT_DAYS if effect is None and days is None else days, power, split, coverage
     )
-    span = float(np.ptp(times_us)) / _DAY_US if len(times_us) else 0.0
+    check_within(statistic, options)
     name = registry.DEFAULTS[statistic.kind]
     base = Plan(
         statistic=str(statistic),
-        history_users=int(np.count_nonzero(np.bincount(users))),
-        history_events=len(values),
-        history_days=span,
+        history_users=int(np.count_nonzero(np.bincount(past.visits.users))),
+        history_events=len(past.values),
+        history_days=past.days,
         alpha=options.alpha,
         split=split,
         coverage=coverage,
         method=Method(name, registry.get(name).version),
     )
-    scores = _too_short(base, goal) or _score(users, values, statistic, options)
-    if isinstance(scores, Insufficient):
-        return replace(base, status="insufficient-data", reason=scores.reason)
+    unfit = Insufficient(refusal) if refusal else _too_short(base, goal) or _too_rare(past, base)
+    found = unfit or forecast(past, statistic, options)
+    if isinstance(found, Insufficient):
+        return replace(base, status="insufficient-data", reason=found.reason)
+    scores = found.scores
     if effect is not None and relative and scores.baseline <= 0:
         raise InputError(
             f"{statistic} is {scores.baseline:g} now, so give the effect as an amount, not in %."
         )
 
-    paced = span >= _SHORTEST_HISTORY_DAYS
-    count = int(np.clip(round(span), *_SLICES)) if paced else 1
-    slice_days = span / count if paced else math.inf
-    slices = ((times_us - times_us.min()) / (slice_days * _DAY_US)).astype(np.int32).clip(max=count - 1)
-    accrual = accrue(users, slices, scores.values, count, max(math.ceil(LONGEST_DAYS / slice_days), count))
-    model = _Model(statistic, scores, accrual, count, slice_days, goal)
-    fixed, anytime = (model.design(replace(options, horizon=horizon)) for horizon in get_args(Horizon))
+    model = _Model(found, goal)
+    fixed = model.design(options)
+    if options.within:
+        # A smaller test than the history has fewer cells that stand alone.
+        model = _Model(found, goal, fixed.users * min(split, 1 - split))
+        fixed = model.design(options)
+    if math.isnan(fixed.effect + fixed.power):
+        reason = (
+            f"In a test of that length, nearly all users have one value at {statistic}. Plan for more days."
+        )
+        return replace(base, status="insufficient-data", reason=reason)
+    if scores.share and not 0 <= fixed.baseline + fixed.effect <= 1:
+        raise InputError(
+            f"{statistic} is {fixed.baseline:.1%}, so that effect takes it outside 0% to 100%. "
+            "Give a smaller one, or a fall such as -5%."
+        )
+    anytime = model.design(replace(options, horizon="anytime", planned_events=fixed.events))
+    parameters = {**scores.parameters, "planned_events": fixed.events}
+    if options.within:
+        parameters["within"] = options.within
     return replace(
         base,
         baseline=scores.baseline,
-        method=replace(
-            base.method, parameters={**scores.parameters, "planned_events": options.planned_events}
-        ),
+        share=scores.share,
+        method=replace(base.method, parameters=parameters),
         fixed=fixed,
         anytime=anytime,
-        notes=(*scores.notes, *_notes(span, fixed, anytime)),
+        notes=(*scores.notes, *_notes(past.days, fixed, anytime)),
     )
 
 
-@dataclass(frozen=True)
 class _Model:
-    statistic: Statistic
-    scores: _Scores
-    accrual: Accrual
-    count: int
-    slice_days: float
-    goal: _Goal
+    """Tests of each length that might answer the goal, and last, one as long as the history."""
+
+    def __init__(self, found: Forecast, goal: _Goal, arm_users: float = math.inf) -> None:
+        self._found, self._goal = found, goal
+        lengths = np.geomspace(1e-3, LONGEST_DAYS, _GRID) if goal.days is None else np.array([goal.days])
+        self._days = np.append(lengths if found.paced else [], found.past.days)
+        self._course = found.course(self._days, arm_users)
 
     def design(self, options: Options) -> Design:
-        if self.goal.days is not None:
-            return self._first(np.array([self.goal.days]), np.ones(1), options)
-        if self.slice_days < math.inf:
-            found = self._first(np.geomspace(1e-3, LONGEST_DAYS, _GRID), np.ones(_GRID), options)
-            if found.power >= self.goal.power:
+        if rows := len(self._days) - 1:
+            found = self._first(np.arange(rows), np.ones(rows), options)
+            if self._goal.days is not None or found.power >= self._goal.power:
                 return found
-        return self._first(None, np.geomspace(1e-6, 1e9, _GRID), options)
+        return replace(self._first(np.full(_GRID, -1), np.geomspace(1e-6, 1e9, _GRID), options), days=None)
 
-    def _first(self, days: Floats | None, traffic: Floats, options: Options) -> Design:
+    def _first(self, rows: Ints, traffic: Floats, options: Options) -> Design:
         """Give the first of these tests that has the power wanted, or else the last.
 
-        Each runs for its `days`, or as long as the history did, on `traffic` times the history's users.
+        Each is one of the course's `rows`, on `traffic` times the history's users.
         """
-        goal, accrual = self.goal, self.accrual
-        slices = np.full(len(traffic), self.count) if days is None else days / self.slice_days
-        users, events, squares, scoring = (
-            np.interp(slices, np.arange(len(total)), total) * traffic * goal.coverage
-            for total in (accrual.users, accrual.events, accrual.squares, accrual.scoring_users)
-        )
-        baseline = np.full(len(users), self.scores.baseline)
-        scale, error = _PLAIN, self.scores.slope * np.sqrt(squares) / events
-        if self.statistic.kind == "over":
-            # The longer a test runs, the more of its users have passed the threshold at some time.
-            baseline, scale, error = np.minimum(scoring / users, 1), _ARCSINE, 1 / np.sqrt(users)
-        elif goal.relative and self.scores.baseline > 0:
+        goal, course, found = self._goal, self._course, self._found
+        part = traffic * goal.coverage
+        users, events, baseline = course.users[rows] * part, course.events[rows] * part, course.baseline[rows]
+        gain = np.where(users < FEWEST_USERS_TO_ADJUST, course.gain[rows].clip(max=0), course.gain[rows])
+        scale, error = _PLAIN, course.error[rows] / np.sqrt(part)
+        if found.statistic.kind == "over" or (found.scores.share and found.past.per_user):
+            scale, error = _ARCSINE, np.where(np.isnan(error), np.nan, 1 / np.sqrt(users))
+        elif goal.relative and (baseline > 0).all():
             scale, error = _LOG, error / baseline
-        error = error / math.sqrt(goal.split * (1 - goal.split))
+        error = error * np.sqrt((1 - gain) / (goal.split * (1 - goal.split)))
         critical = np.array([sequential.critical_value(options, count) for count in events.tolist()])
 
         forward, back = scale
@@ -231,16 +227,18 @@ class _Model:
         else:
             effect = goal.effect * (baseline if goal.relative else np.ones(len(users)))
         margin = np.abs(forward(baseline + effect) - forward(baseline)) / error - critical
-        margin[users * min(goal.split, 1 - goal.split) < _fewest_users(self.statistic)] = -np.inf
+        margin[users * min(goal.split, 1 - goal.split) < _fewest_users(found.statistic)] = -np.inf
         reached = np.flatnonzero(margin >= needed)
         index = int(reached[0]) if len(reached) else -1
         return Design(
-            None if days is None else float(days[index]),
+            float(self._days[rows[index]]),
             math.ceil(users[index]),
             math.ceil(events[index]),
             float(effect[index]),
             float(effect[index] / baseline[index]) if baseline[index] > 0 else None,
             NormalDist().cdf(float(margin[index])),
+            float(baseline[index]),
+            max(float(gain[index]), 0.0),
         )
 
 
@@ -256,7 +254,7 @@ def _too_short(base: Plan, goal: _Goal) -> Insufficient | None:
         return Insufficient(
             f"The history has {base.history_users:,} users, and planning {base.statistic} needs {needed:,}."
         )
-    if goal.days is not None and base.history_days < _SHORTEST_HISTORY_DAYS:
+    if goal.days is not None and base.history_days < SHORTEST_HISTORY_DAYS:
         return Insufficient(
             "The history covers under an hour, so it does not show how fast users arrive. Give an effect "
             "and no duration to learn the users needed."
@@ -264,47 +262,25 @@ def _too_short(base: Plan, goal: _Goal) -> Insufficient | None:
     return None
 
 
-def _score(users: Codes, values: Floats, statistic: Statistic, options: Options) -> _Scores | Insufficient:
-    if statistic.kind == "quantile":
-        return _score_quantile(users, values, statistic, options)
-    if statistic.kind == "mean":
-        if values.min() == values.max():
-            return Insufficient(f"Every event has the value {values[0]:g}, so its noise cannot be measured.")
-        return _Scores(float(values.mean()), values - values.mean(), 1.0, {})
-    over = values > statistic.parameter
-    affected, everyone = (np.count_nonzero(np.bincount(codes)) for codes in (users[over], users))
-    if min(affected, everyone - affected) < FEWEST_USERS:
+def _too_rare(past: Past, base: Plan) -> Insufficient | None:
+    """Refuse a per-user metric whose events too few users have, or a rate that all but everyone reaches."""
+    if past.per_user is None:
+        return None
+    values = past.whole.values
+    having = int(np.count_nonzero(values))
+    counted = f"{having:,} of the history's {base.history_users:,} users"
+    if having < FEWEST_USERS:
+        return Insufficient(f"Only {counted} have a value other than 0, and planning needs {FEWEST_USERS}.")
+    if past.per_user.how == "any" and len(values) - having < FEWEST_USERS:
         return Insufficient(
-            f"{affected:,} of the history's {everyone:,} users passed {statistic.parameter:g}, and planning "
-            f"needs {FEWEST_USERS} on each side. Choose another threshold."
+            f"{counted} have the event, and a rate of 100% cannot show a change. "
+            "Name a metric that the others have too, with --users-from."
         )
-    return _Scores(affected / everyone, over.astype(np.float64), 1.0, {})
-
-
-def _score_quantile(
-    users: Codes, values: Floats, statistic: Statistic, options: Options
-) -> _Scores | Insufficient:
-    level = statistic.parameter
-    reducer = Undivided(ArmData(users, values, int(users.max()) + 1))
-    ties, baseline = find_ties(reducer, level, options), float(numpy_quantiles(reducer, [level])[0][0])
-    # An error in the density is squared in the plan, so its band is wider than a test's own would be.
-    tail = min(level, 1 - level)
-    reach = tail * min(0.9, max(0.1, (len(values) * tail) ** -0.2))
-    low, centre, high = reducer.pooled_quantiles([level - reach, level, level + reach], ties.step).tolist()
-    notes: tuple[Note, ...] = ()
-    if is_mass_point(reducer, ties, baseline, level, options):
-        shared = f"{statistic} is {baseline:g}, a value that many events share (a timeout, a cap or zero)"
-        if np.mean(ties.same(values, baseline)) >= reach / 2:
-            return Insufficient(
-                f"{shared}, so it cannot show a change. Plan for another percentile, or for a share of users."
-            )
-        notes = (Note("mass-point", f"{shared}. The plan holds only if the variant moves that value too."),)
-    below = counted(values, centre, ties.step)
-    return _Scores(baseline, below - below.mean(), (high - low) / (2 * reach), ties.parameters, notes)
+    return None
 
 
 def _notes(span: float, *designs: Design) -> tuple[Note, ...]:
-    if span < _SHORTEST_HISTORY_DAYS:
+    if span < SHORTEST_HISTORY_DAYS:
         message = "The history covers under an hour, so it gives the users needed but not the days."
         return (Note("no-pace", message),)
     found = {

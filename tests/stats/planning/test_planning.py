@@ -1,16 +1,21 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
-from quantab_platform.errors import InputError
+from quantab_platform.errors import InputError, UnsupportedError
+from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning.accrual import accrue
 from quantab_platform.stats.planning.plan import plan
-from tests.support.traffic import Traffic
+from quantab_platform.stats.planning.replay import Past
+from tests.support.traffic import DAY_US, Shop, Traffic
 
 LOYAL, PASSING = Traffic(), Traffic(users=600, stay_days=5)
+PLAIN = Options(variance_reduction=False)
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +30,8 @@ def history():
         (LOYAL, "p50", "anytime", {"effect": 0.2, "coverage": 0.6}),
         (PASSING, "p75", "fixed", {"days": 40, "power": 0.9}),
         (LOYAL, "mean", "fixed", {"effect": -0.11}),
+        (Shop(LOYAL, "any", window_days=3), "mean", "fixed", {"days": 10}),
+        (Shop(PASSING, "sum"), "mean", "fixed", {"days": 40}),
     ],
 )
 def test_simulated_power_is_within_five_points_of_the_promise(traffic, statistic, horizon, asked):
@@ -32,7 +39,7 @@ def test_simulated_power_is_within_five_points_of_the_promise(traffic, statistic
     rng, promised, plans, runs = np.random.default_rng(1), asked.get("power", 0.8), 40, 12
     outcomes = []
     for _ in range(plans):
-        found = plan(*traffic.history(28, rng), statistic, **asked)
+        found = plan(traffic.history(28, rng), statistic, **asked, options=PLAIN)
         design = getattr(found, horizon)
         assert design.power == pytest.approx(promised, abs=0.002)
         results = [traffic.experiment(found, horizon, rng) for _ in range(runs)]
@@ -57,13 +64,13 @@ def test_accrual_averages_every_window_of_the_history():
 
 
 def test_effect_days_and_power_each_follow_from_the_other_two(history):
-    by_effect = plan(*history, "p90", effect=0.15)
+    by_effect = plan(history, "p90", effect=0.15)
     days = by_effect.fixed.days
 
-    assert plan(*history, "p90", days=days).fixed.relative == pytest.approx(0.15, rel=0.002)
-    assert plan(*history, "p90", effect=0.15, days=days / 3).fixed.power < 0.7
-    assert plan(*history, "p90", days=days).anytime.relative > 0.15
-    assert by_effect.baseline == np.quantile(history[2], 0.9)
+    assert plan(history, "p90", days=days).fixed.relative == pytest.approx(0.15, rel=0.002)
+    assert plan(history, "p90", effect=0.15, days=days / 3).fixed.power < 0.7
+    assert plan(history, "p90", days=days).anytime.relative > 0.15
+    assert by_effect.baseline == np.quantile(history.values, 0.9)
     json.dumps(by_effect.to_dict(), allow_nan=False)
 
 
@@ -73,7 +80,7 @@ def test_one_event_a_user_gives_the_textbook_sizes():
     values = rng.permutation(stats.norm.ppf((users + 0.5) / 200_000, 100, 10))
     factor = (stats.norm.isf(0.025) + stats.norm.isf(0.2)) ** 2
     mean, median, over = (
-        plan(users, times, values, statistic, effect=effect, relative=False)
+        plan(Past(users, times, values), statistic, effect=effect, relative=False)
         for statistic, effect in (("mean", 1), ("p50", 1), ("over100", 0.02))
     )
 
@@ -84,16 +91,16 @@ def test_one_event_a_user_gives_the_textbook_sizes():
 
 
 def test_the_share_over_a_threshold_grows_with_the_tests_length(history):
-    users, times, values = history
+    users, times, values = history.users, history.times_us, history.values
     week = times < times.max() / 4
-    design = plan(*history, "over3000", days=7).fixed
+    design = plan(history, "over3000", days=7).fixed
 
     share = len(set(users[week & (values > 3000)])) / len(set(users[week]))
     assert design.effect / design.relative == pytest.approx(share, abs=0.02)
 
 
 def test_a_population_that_never_grows_cannot_show_a_small_effect_in_any_time(history):
-    found = plan(*history, "p90", effect=0.01)
+    found = plan(history, "p90", effect=0.01, options=PLAIN)
 
     assert found.fixed.days is None
     assert found.fixed.users > 100 * found.history_users
@@ -101,7 +108,7 @@ def test_a_population_that_never_grows_cannot_show_a_small_effect_in_any_time(hi
 
 
 def test_a_huge_effect_still_needs_users_beyond_the_quantile(history):
-    assert plan(*history, "p99", effect=10).fixed.users >= 2000
+    assert plan(history, "p99", effect=10).fixed.users >= 2000
 
 
 @pytest.mark.parametrize(
@@ -116,7 +123,7 @@ def test_a_huge_effect_still_needs_users_beyond_the_quantile(history):
     ],
 )
 def test_a_history_that_cannot_support_a_plan_says_why(history, change, statistic, words):
-    found = plan(*change(*history), statistic)
+    found = plan(Past(*change(history.users, history.times_us, history.values)), statistic)
 
     assert (found.status, found.fixed) == ("insufficient-data", None)
     assert words in found.reason
@@ -136,13 +143,82 @@ def test_a_history_that_cannot_support_a_plan_says_why(history, change, statisti
 )
 def test_an_impossible_question_is_refused(history, asked):
     with pytest.raises(InputError, match=f"{next(iter(asked))} must be"):
-        plan(*history, "p50", **asked)
+        plan(history, "p50", **asked)
 
 
 def test_a_small_mass_point_at_the_quantile_is_noted_and_still_planned_for(history):
-    users, times, values = history
+    users, times, values = history.users, history.times_us, history.values
     low, median, high = np.quantile(values, [0.492, 0.5, 0.508])
-    found = plan(users, times, np.where((values > low) & (values < high), median, values), "p50", days=14)
+    found = plan(
+        Past(users, times, np.where((values > low) & (values < high), median, values)), "p50", days=14
+    )
 
-    assert found.fixed.relative == pytest.approx(plan(*history, "p50", days=14).fixed.relative, rel=0.05)
+    assert found.fixed.relative == pytest.approx(plan(history, "p50", days=14).fixed.relative, rel=0.05)
     assert [note.code for note in found.notes] == ["mass-point"]
+
+
+def test_a_per_user_replay_agrees_with_pandas():
+    past = Shop(PASSING, "sum", window_days=2).history(28, np.random.default_rng(5))
+    past = replace(past, per_user=replace(past.per_user, cap=60))
+    first, last = 10 * DAY_US, 17 * DAY_US
+    visits = pd.DataFrame({"user": past.visits.users, "entry": past.visits.times_us})
+    entries = visits[visits.entry.between(first, last)].groupby("user").entry.min()
+    orders = pd.DataFrame({"user": past.users, "time": past.times_us, "spent": past.values})
+    orders = orders.join(entries, on="user").query("entry <= time < entry + 2 * @DAY_US and time <= @last")
+    expected = orders.groupby("user").spent.sum().reindex(entries.index, fill_value=0).clip(upper=60)
+
+    assert past.replay(first, last).values == pytest.approx(expected.to_numpy())
+
+
+def test_a_conversion_grows_with_the_tests_length_unless_it_has_a_window():
+    def baselines(window):
+        past = Shop(LOYAL, "any", window_days=window).history(28, np.random.default_rng(6))
+        return [plan(past, "mean", days=days).fixed.baseline for days in (7, 28, 56)]
+
+    # With exponential rates, x / (1 + x) of users have an event whose mean count is x: orders over visits.
+    exact = [0.1 * (1 + 0.3 * days) / (1 + 0.03 * days) for days in (7, 28, 56)]
+    assert baselines(None) == pytest.approx(exact, rel=0.12)
+    assert max(baselines(1)) < 0.17
+
+
+def test_history_is_credited_as_far_as_the_past_shows_it(history):
+    def gain(past, days, **options):
+        return plan(past, "p75", days=days, options=Options(**options)).fixed.variance_reduction
+
+    rng = np.random.default_rng(7)
+    leaving = replace(PASSING, users=3000).history(28, rng)
+    plain, narrowed = (plan(history, "p75", effect=0.12, options=each).fixed for each in (PLAIN, Options()))
+
+    assert narrowed.days < plain.days
+    assert gain(history, 14) > 0.25
+    assert gain(history, 100) <= gain(history, 14) + 0.01
+    assert gain(leaving, 100) <= gain(leaving, 14) / 2
+    assert gain(history, 14, variance_reduction=False) == 0
+    assert gain(replace(history, values=rng.permutation(history.values)), 14) < 0.03
+    assert plan(history, "p50", days=14, coverage=0.05).fixed.variance_reduction == 0
+
+
+def test_like_for_like_is_credited_only_for_cells_that_the_test_would_fill():
+    within = Options(within=("device",))
+    few, many = (
+        replace(LOYAL, devices=devices).history(28, np.random.default_rng(8))
+        for devices in [(1, 4), tuple(np.geomspace(1, 8, 20))]
+    )
+    whole, small = (plan(many, "p50", days=28, coverage=part, options=within) for part in (1, 0.1))
+
+    assert (
+        plan(few, "p50", options=within).fixed.relative < 0.8 * plan(few, "p50", options=PLAIN).fixed.relative
+    )
+    assert (whole.fixed.variance_reduction > 0.3, small.fixed.variance_reduction) == (True, 0)
+    with pytest.raises(UnsupportedError, match="share of users"):
+        plan(few, "over3000", options=within)
+
+
+def test_very_active_users_are_capped_as_an_analysis_caps_them():
+    past = replace(LOYAL, bots=3).history(28, np.random.default_rng(9))
+    capped, whole = (
+        plan(past, "p50", options=replace(PLAIN, max_events_per_user=cap)) for cap in (None, "off")
+    )
+
+    assert capped.method.parameters["users_capped"] == 3
+    assert capped.fixed.relative < whole.fixed.relative / 2
