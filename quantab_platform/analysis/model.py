@@ -171,6 +171,37 @@ class SegmentTest(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Need(Document):
+    """What a deciding measure that shows no change yet could show, for one treatment.
+
+    The days are those until the change seen so far, or one `worth_finding`, would probably show. None is over
+    a year. `detectable` would show by the declared end. Changes are in the statistic's own unit.
+    """
+
+    measure: str
+    variant: str
+    seen_days: int | None
+    worth_finding: float | None
+    worth_finding_days: int | None
+    detectable: float | None
+
+    @property
+    def days(self) -> int | None:
+        return min(
+            (each for each in (self.seen_days, self.worth_finding_days) if each is not None), default=None
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook(Document):
+    """About how many more `days` a running experiment needs, and `until` what."""
+
+    until: Literal["end", "visible", "decided", "out-of-reach", "unknown"]
+    days: float | None
+    needs: tuple[Need, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request(Document):
     """What was asked for. Empty `measures` are the experiment's own, and no `phase` is the latest.
 
@@ -244,6 +275,7 @@ class Analysis(Document, Shown):
     harmed: tuple[Segment, ...] = ()
     curves: tuple[Mapping[str, Any], ...] = ()
     notes: tuple[Note, ...] = ()
+    outlook: Outlook | None = None
 
     json_extras = ("trustworthy", "newest_event")
 

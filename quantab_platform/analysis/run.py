@@ -8,6 +8,7 @@ from quantab_platform.analysis.comparing import Comparer, methods_for
 from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.family import analysis_family, own_measures
 from quantab_platform.analysis.model import Analysis, Request, Segment, SegmentTest
+from quantab_platform.analysis.outlook import outlook
 from quantab_platform.analysis.segments import Cells, cells_of, compare_segments, harmed
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import check_dimension
@@ -74,7 +75,7 @@ def compute(
             )
 
         latest = context.window.phase == context.experiment.phase_count
-        return context.analysis(
+        analysis = context.analysis(
             "analysis" if as_declared and latest else "exploratory",
             health,
             results=marked(found.results),
@@ -83,6 +84,8 @@ def compute(
             harmed=tuple(found.harmed) if health.trustworthy else (),
             curves=tuple(found.curves),
         )
+        exposed, late = context.evidence.exposed(), context.choices.end_is_late
+        return replace(analysis, outlook=outlook(analysis, context.experiment, exposed, end_is_late=late))
 
 
 def own_results(context: Context) -> list[Result]:

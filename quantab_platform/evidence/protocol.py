@@ -34,6 +34,7 @@ class Exposed:
     Attributes:
         users: Those who count, for every declared variant.
         entries: The same users by time of entry: a row for each bucket with any, a column a variant.
+        entry_starts_us: When each of those buckets begins.
         multiple: Users exposed to more than one variant, declared or not.
         unknown: Users exposed to each undeclared variant, for the commonest of those.
         missing_id: Exposures in the window that lack the id which the experiment randomizes.
@@ -45,6 +46,7 @@ class Exposed:
 
     users: Mapping[str, int]
     entries: Sequence[Sequence[int]] = ()
+    entry_starts_us: Sequence[int] = ()
     multiple: int = 0
     unknown: Mapping[str, int] = field(default_factory=dict)
     missing_id: int = 0
@@ -157,8 +159,8 @@ def tenure_end_us(presence: Iterable[Presence]) -> int | None:
 
 def bucketed(
     tally: Callable[[int], tuple[Ints, Ints]], first_us: int, last_us: int
-) -> tuple[Ints, int | None]:
-    """Entries by time and arm, in buckets that suit the bulk of them, and when that bulk began.
+) -> tuple[Ints, Ints, int | None]:
+    """Buckets that suit the bulk of the entries: their starts, their entries by arm, and when it began.
 
     `tally` takes a width, and gives the start of each bucket that has users, with a row of them by arm.
     """
@@ -166,12 +168,12 @@ def bucketed(
     while True:
         starts, table = tally(width)
         if not len(starts):
-            return table, None
+            return starts, table, None
         entered = table.sum(axis=1).cumsum()
         strays = min(max(_STRAYS * entered[-1], 2), entered[-1] // 4)
         first, last = starts[entered.searchsorted([strays + 0.5, entered[-1] - strays])].tolist()
         if (finer := _bucket_us(first, last + width - 1)) * _FINER > width:
-            return table, max(first, first_us)
+            return starts, table, max(first, first_us)
         width = finer
 
 

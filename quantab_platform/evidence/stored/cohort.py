@@ -88,11 +88,12 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
         members = np.flatnonzero(arms == arm)
         codes[members] = np.arange(len(members), dtype=np.int32)
         entered.append(entry.take(members))
-    entries, opened_us = bucketed(partial(_tally, entered), first_us, newest_us)
+    starts, entries, opened_us = bucketed(partial(_tally, entered), first_us, newest_us)
     exposed = replace(
         exposed,
         users=dict(zip(names, entries.sum(axis=0).tolist(), strict=True)),
         entries=entries.tolist(),
+        entry_starts_us=starts.tolist(),
         opened_us=opened_us,
         multiple=multiple,
         unknown=_unknown(places, variant.codes, variant.names, names),

@@ -37,11 +37,12 @@ def read_exposed(warehouse: Warehouse, rules: Rules) -> tuple[Exposed, int]:
         table = [[sizes[start, arm] for arm in range(len(names))] for start in starts]
         return np.array(starts, np.int64), np.array(table, np.int64).reshape(-1, len(names))
 
-    entries, opened_us = bucketed(tally, exposed.first_us, exposed.newest_us)
+    starts, entries, opened_us = bucketed(tally, exposed.first_us, exposed.newest_us)
     exposed = replace(
         exposed,
         users=dict(zip(names, entries.sum(axis=0).tolist(), strict=True)),
         entries=entries.tolist(),
+        entry_starts_us=starts.tolist(),
         opened_us=opened_us,
         multiple=sum(group.users for group in groups if group.several),
         unknown=_unknown(warehouse, rules, exposed.newest_us) if any_unknown else {},

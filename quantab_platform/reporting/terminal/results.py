@@ -12,6 +12,7 @@ from quantab_platform.words import sentences
 from quantab_platform.words import views as view_words
 from quantab_platform.words.curves import CurveView, views
 from quantab_platform.words.numbers import PROPORTION, Scale, changes, confidence, counted, p_value
+from quantab_platform.words.outlook import describe_outlook
 from quantab_platform.words.segments import SHARED_NOTES, Breakdown, breakdowns
 
 
@@ -39,12 +40,18 @@ def render_analysis(analysis: Analysis) -> Text:
     return paragraphs(
         [wrap(f"{analysis.experiment}: {sentences.verdict(analysis).sentence}")],
         *findings,
+        _outlook(analysis),
         *(_curve(view, withheld) for view in views(analysis)),
         *(_breakdown(breakdown, analysis) for breakdown in breakdowns(analysis)),
         fields((("Note", note.message) for note in analysis.notes), ""),
         _health(analysis),
         fields(health_words.provenance(analysis).items(), ""),
     )
+
+
+def _outlook(analysis: Analysis) -> list[str]:
+    said = describe_outlook(analysis)
+    return ["Time left", *(wrap(sentence, INDENT) for sentence in said)] if said else []
 
 
 def _result(result: Result, metric: Metric | None, withheld: bool, more: str = "") -> list[str]:

@@ -1,0 +1,95 @@
+import json
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from quantab_platform.analysis.model import Analysis
+from quantab_platform.domain.times import to_us
+from quantab_platform.reporting.terminal.results import render_analysis
+from quantab_platform.stats import sequential
+from quantab_platform.stats.options import Options
+from tests.support.data import START, add_events, add_exposures
+from tests.support.traffic import microseconds
+
+USERS, DAYS, SPREAD = 2000, 10, 400
+
+
+@pytest.fixture
+def run(platform, clock):
+    """Ten days of one load a user, whose means differ by exactly `effect` ms. Gives the analysis."""
+
+    def start(effect, entry_days=DAYS, **options):
+        platform.metrics.add("load", unit="ms")
+        platform.experiments.create("exp", ["control=50", "treatment=50"], metrics=["load:mean"], **options)
+        users = np.arange(USERS)
+        entries, loads = (to_us(START) + microseconds(days * users / USERS) for days in (entry_days, DAYS))
+        values = stats.norm.ppf((users // 2 + 0.5) / (USERS / 2), 2000, SPREAD) + effect * (users % 2)
+        add_exposures(platform.store, "exp", users, np.array(["control", "treatment"])[users % 2], entries)
+        add_events(platform.store, "load", users, values, loads)
+        clock.now = START + timedelta(days=DAYS)
+        return platform.analyze("exp")
+
+    return start
+
+
+def text_of(analysis):
+    return " ".join(render_analysis(analysis).split())
+
+
+def power(effect, more_days):
+    users = USERS * (1 + more_days / DAYS)
+    critical = sequential.critical_value(Options(horizon="anytime"), users)
+    return stats.norm.sf(critical - effect / (2 * SPREAD / np.sqrt(users)))
+
+
+def test_the_days_left_give_the_change_seen_its_power(platform, run):
+    analysis = run(40)
+    [need] = analysis.outlook.needs
+
+    assert power(40, need.seen_days) == pytest.approx(0.8, abs=0.03)
+    assert (need.worth_finding, need.worth_finding_days) == (pytest.approx(100), 0)
+    assert "already data enough" in text_of(analysis)
+    assert Analysis.from_dict(json.loads(json.dumps(analysis.to_dict()))).outlook == analysis.outlook
+    assert platform.analyze("exp", measures=["load:p50"]).outlook is None
+    platform.experiments.stop("exp", "done")
+    assert platform.analyze("exp").outlook is None
+
+
+def test_a_guardrails_tolerance_is_the_change_worth_finding(platform, run):
+    run(1)
+    platform.guardrails.add("exp", "load:mean", "30ms")
+    analysis = platform.analyze("exp")
+    outlook = analysis.outlook
+
+    assert (outlook.until, outlook.needs[0].seen_days) == ("visible", None)
+    assert power(30, outlook.days) == pytest.approx(0.8, abs=0.03)
+    assert f"About {outlook.days} more days" in text_of(analysis)
+
+
+def test_a_population_that_has_all_entered_is_out_of_reach(platform, run):
+    run(40, entry_days=1)
+    platform.guardrails.add("exp", "load:mean", "30ms")
+    analysis = platform.analyze("exp")
+
+    assert (analysis.outlook.until, analysis.outlook.days) == ("out-of-reach", None)
+    assert "Out of reach" in text_of(analysis)
+
+
+def test_a_declared_end_sets_the_days_and_the_change_that_will_show(run):
+    analysis = run(10, end=START + timedelta(days=4 * DAYS))
+    textbook = (stats.norm.isf(0.025) + stats.norm.isf(0.2)) * 2 * SPREAD / np.sqrt(4 * USERS)
+
+    assert (analysis.outlook.until, analysis.outlook.days) == ("end", 3 * DAYS)
+    assert analysis.outlook.needs[0].detectable == pytest.approx(textbook, rel=0.04)
+    assert "seen so far is too small" in text_of(analysis)
+
+
+def test_a_clear_change_needs_no_more_days(run):
+    assert run(200).outlook.to_dict() == {"until": "decided", "days": 0, "needs": []}
+
+
+def test_an_experiment_without_data_has_no_estimate(platform):
+    platform.experiments.create("exp", ["control=50", "treatment=50"], metrics=["load:mean"])
+    assert platform.analyze("exp").outlook.to_dict() == {"until": "unknown", "days": None, "needs": []}
