@@ -358,34 +358,20 @@ def planning_cells():
     limits = {"power": Limits(0.75, 0.85, np.mean), "users, of those planned": Limits(0.9, 1.1, np.mean)}
     loyal, passing = Traffic(users=2000), Traffic(users=600, stay_days=5)
     crowd, plain = Traffic(users=3000, stay_days=5), Options(variance_reduction=False)
+    alike, history = {"options": Options(within=("device",))}, {"options": Options(), "days": 10}
+    devices, conversion = replace(loyal, devices=(1, 2, 4)), Shop(crowd, "any", window_days=2)
+    regulars, rounded = Shop(replace(loyal, visits_a_day=0.6), "sum", 0.4), replace(loyal, step=200)
     for name, traffic, statistic, horizon, asked in [
-        (
-            "a fixed population, 7 days, steps of 200 ms",
-            replace(loyal, step=200),
-            "p90",
-            "fixed",
-            {"days": 7},
-        ),
+        ("a fixed population, 7 days, steps of 200 ms", rounded, "p90", "fixed", {"days": 7}),
         ("a fixed population, 56 days, always valid", loyal, "p50", "anytime", {"days": 56}),
         ("users who stay 5 days, 56 days, 80/20", passing, "p75", "fixed", {"days": 56, "split": 0.2}),
         ("three bots, 7 days", replace(loyal, bots=3), "p75", "fixed", {"days": 7}),
-        (
-            "conversion within 2 days, a rise of 20%",
-            Shop(crowd, "any", window_days=2),
-            "mean",
-            "fixed",
-            {"effect": 0.2},
-        ),
+        ("conversion within 2 days, a rise of 20%", conversion, "mean", "fixed", {"effect": 0.2}),
         ("revenue per user, 42 days", Shop(loyal, "sum"), "mean", "fixed", {"days": 42}),
         ("revenue per user, 10 days", Shop(crowd, "sum"), "p95", "fixed", {"days": 10}),
-        (
-            "like for like on three devices, 14 days",
-            replace(loyal, devices=(1, 2, 4)),
-            "p90",
-            "fixed",
-            {"days": 14, "options": Options(within=("device",))},
-        ),
-        ("history, a fixed population, 10 days", loyal, "p75", "fixed", {"days": 10, "options": Options()}),
+        ("like for like on three devices, 14 days", devices, "p90", "fixed", alike),
+        ("history, a fixed population, 10 days", loyal, "p75", "fixed", history),
+        ("history, revenue of regular buyers, 10 days", regulars, "mean", "fixed", history),
     ]:
         trial = partial(planned_power, traffic, statistic, horizon, {"options": plain, **asked})
-        yield Cell("Power at the planned size", name, trial, limits)
+        yield Cell("Power at the planned size", name, trial, limits, runs=1000)

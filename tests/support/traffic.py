@@ -1,10 +1,12 @@
 """Page loads and orders over time, from users who return."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 
 from quantab_platform import History, Sample, compare
+from quantab_platform.domain.metric import Metric
 from quantab_platform.stats.planning.replay import Past, Reduction, Visits
 from quantab_platform.stats.reduce.cells import Dimension
 
@@ -85,23 +87,33 @@ class Shop:
     def history(self, days, rng):
         users, times, spent = self.draw(days, rng)
         times, rows = microseconds(times), spent > 0
-        window_us = self.window_days and int(self.window_days * DAY_US)
-        reduction = Reduction(self.per_user, Visits(users, times), window_us)
+        window = self.window_days and timedelta(days=self.window_days)
+        metric = Metric(name="orders", base="order", per_user=self.per_user, window=window)
+        reduction = Reduction(metric, Visits(users, times))
         return Past(users[rows], times[rows], spent[rows], per_user=reduction)
 
     def experiment(self, plan, horizon, rng):
         """Run a test as planned. The variant makes orders larger, or converts users who would not have."""
         design = getattr(plan, horizon)
-        users, times, spent = self.draw(design.days, rng)
-        entry = first_times(users, times, 0)
+        lead = 14 if design.variance_reduction else 0
+        users, times, spent = self.draw(lead + design.days, rng)
+        entry = first_times(users, times, lead)
         entered, treated = assign(plan, len(entry), rng)
-        spent *= times - entry[users] < (self.window_days or np.inf)
-        values = np.bincount(users, spent) * (1 + design.relative * treated)
+        since = times - entry[users]
+        values, earlier = (
+            np.bincount(users, spent * (since >= start) * (since < end))
+            for start, end in [(0, self.window_days or np.inf), (-14, -1 / 48)]
+        )
+        values *= 1 + design.relative * treated
         if self.per_user == "any":
             swayed = treated & (rng.random(len(values)) < design.effect / (1 - design.baseline))
-            values = 1.0 * ((values > 0) | swayed)
-        arms = (np.flatnonzero(entered & (treated == arm) & np.isfinite(entry)) for arm in (False, True))
-        return run(plan, horizon, *(Sample(members, values[members]) for members in arms))
+            values, earlier = 1.0 * ((values > 0) | swayed), 1.0 * (earlier > 0)
+
+        def sample(arm):
+            ids = np.flatnonzero(entered & (treated == arm) & np.isfinite(entry))
+            return Sample(ids, values[ids], history=History(ids, earlier[ids]) if lead else None)
+
+        return run(plan, horizon, sample(False), sample(True))
 
 
 def microseconds(days):

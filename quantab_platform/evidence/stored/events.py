@@ -18,12 +18,10 @@ from quantab_platform.evidence.protocol import (
 )
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort
 from quantab_platform.evidence.stored.joining import Joined, Piece
-from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.reduce import user_codes
-from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
+from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
-from quantab_platform.stats.reduce.user_codes import Codes
 from quantab_platform.store.blocks.encoding import DAY_US
 
 T = TypeVar("T")
@@ -152,15 +150,6 @@ class StoredEvents:
         if past is not None and past.tenure is not None:
             past = ArmHistory(codes, values(past), past.tenure[members])
         return ArmData(codes, values(events), len(members), past)
-
-
-def per_user(metric: Metric, users: Codes, values: Floats, size: int) -> Floats:
-    """Each user's value of a per-user metric, before its own cap."""
-    if metric.per_user != "sum":
-        counts = np.bincount(users, minlength=size)
-        return (counts > 0 if metric.per_user == "any" else counts).astype(np.float64)
-    capped = values if metric.event_cap is None else np.minimum(values, metric.event_cap)
-    return np.asarray(np.bincount(users, capped, size), np.float64).clip(-FAILED, FAILED)
 
 
 def _presence(arm: Piece, size: int, until_us: int) -> Presence:

@@ -78,8 +78,7 @@ def read_population(
     visits = (
         Visits(codes[: len(keys)], times) if users_from else Visits(codes, np.append(times, events.times_us))
     )
-    window_us = duration_us(metric.window) if metric.window else None
-    past = replace(events, users=own, per_user=Reduction(metric.per_user, visits, window_us, metric.cap))
+    past = replace(events, users=own, per_user=Reduction(metric, visits))
     names = tuple(name for name, found in seen.items() if len(found.users) or name == stream.name)
     if users_from:
         return Population(past, commonest, (users_from.name,))

@@ -8,7 +8,7 @@ from quantab_platform.stats.reduce.protocol import Activity, CovariateSums, Pair
 from quantab_platform.stats.results import Note
 
 _BALANCE_ALPHA = 0.005
-_FEWEST_USERS = 200
+FEWEST_USERS = 200
 _LEAST_GAIN = 0.01
 _CONVINCING_GAIN = 0.5
 UNBALANCED = Note(
@@ -19,7 +19,7 @@ UNBALANCED = Note(
 
 
 def is_wanted(activity: Pair[Activity], options: Options) -> bool:
-    return options.variance_reduction and sum(arm.users for arm in activity) >= _FEWEST_USERS
+    return options.variance_reduction and sum(arm.users for arm in activity) >= FEWEST_USERS
 
 
 def gain(activity: Pair[Activity], errors: tuple[float, float, float]) -> tuple[float, float] | None:

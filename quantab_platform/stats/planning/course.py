@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.domain.history import HISTORY_DAYS
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats import activity, mix
 from quantab_platform.stats.aa.splits import Undivided
 from quantab_platform.stats.options import FAILED, Options
 from quantab_platform.stats.planning.accrual import Accrual, accrue
-from quantab_platform.stats.planning.replay import DAY_US, Past, Reduction
+from quantab_platform.stats.planning.replay import DAY_US, Past
 from quantab_platform.stats.reduce import cells
 from quantab_platform.stats.reduce.arrays import ArmData
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
@@ -73,7 +74,7 @@ def forecast(past: Past, statistic: Statistic, options: Options) -> "Forecast | 
         return scores
     scores = replace(scores, parameters={**limited, **scores.parameters})
     if past.per_user:
-        return _PerUser(past, statistic, options, scores, past.per_user)
+        return _PerUser(past, statistic, options, scores, past.per_user.metric)
     return _PerEvent(past, statistic, options, scores, kept)
 
 
@@ -222,14 +223,16 @@ class _PerEvent(Forecast):
 class _PerUser(Forecast):
     """A statistic of one value for each user who enters. Those values change with the test's length."""
 
-    reduction: Reduction
+    metric: Metric
 
     def course(self, days: Floats, arm_users: float = math.inf) -> Course:
         span, users = self.past.days, self._at(self._entries, days)
-        lengths = np.unique(days.clip(max=span)) if len(days) <= len(_LENGTHS) else span * _LENGTHS
+        # The shortest replay is at most a day, however long the history.
+        usual = np.append(min(span * _LENGTHS[0], 1), span * _LENGTHS[1:])
+        lengths = np.unique(days.clip(max=span)) if len(days) <= len(usual) else usual
         replayed = np.array([self._measure(length) for length in lengths]).T
         found = np.stack([np.interp(days, lengths, each) for each in replayed])
-        if self.statistic.kind == "mean" and not (self.reduction.window_us or self.reduction.cap):
+        if self.statistic.kind == "mean" and not (self.metric.window or self.metric.cap):
             # Beyond the replays, users go on adding to their values for as long as they return.
             start, later = self._growth(np.array([span])), self._growth(days.clip(min=span))
             found *= later / start if start.all() else 1
@@ -244,16 +247,16 @@ class _PerUser(Forecast):
     @cached_property
     def _totals(self) -> Accrual:
         past = self.past
-        sizes = past.values if self.reduction.how == "sum" else np.ones(len(past.values))
+        sizes = past.values if self.metric.per_user == "sum" else np.ones(len(past.values))
         return self._accrue(past.users, past.times_us, sizes)
 
     def _growth(self, days: Floats) -> Floats:
         """Give numbers that grow with a test's length as the mean of users' values and their spread do."""
         users, totals = self._at(self._entries, days), self._totals
-        if self.reduction.how == "any":
+        if self.metric.per_user == "any":
             mean = (self._at(totals.users, days) / users).clip(max=_ALL_BUT_EVERYONE)
             return np.stack([mean, np.sqrt(mean * (1 - mean))])
-        size = self.past.values.mean() if self.reduction.how == "sum" else 1
+        size = self.past.values.mean() if self.metric.per_user == "sum" else 1
         mean, square = size * self._at(totals.events, days) / users, self._at(totals.squares, days) / users
         return np.stack([mean, np.sqrt(np.maximum(square - mean**2, (1 - _ALL_BUT_EVERYONE) * square))])
 

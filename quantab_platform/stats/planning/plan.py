@@ -12,7 +12,7 @@ from quantab_platform.domain.statistic import Statistic
 from quantab_platform.errors import InputError
 from quantab_platform.stats import registry, sequential
 from quantab_platform.stats.compare import check_within
-from quantab_platform.stats.methods.cluster_score.method import FEWEST_USERS_TO_ADJUST
+from quantab_platform.stats.methods import history
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning.course import LONGEST_DAYS, SHORTEST_HISTORY_DAYS, Forecast, forecast
 from quantab_platform.stats.planning.replay import Past
@@ -211,7 +211,7 @@ class _Model:
         goal, course, found = self._goal, self._course, self._found
         part = traffic * goal.coverage
         users, events, baseline = course.users[rows] * part, course.events[rows] * part, course.baseline[rows]
-        gain = np.where(users < FEWEST_USERS_TO_ADJUST, course.gain[rows].clip(max=0), course.gain[rows])
+        gain = np.where(users < history.FEWEST_USERS, course.gain[rows].clip(max=0), course.gain[rows])
         scale, error = _PLAIN, course.error[rows] / np.sqrt(part)
         if found.statistic.kind == "over" or (found.scores.share and found.past.per_user):
             scale, error = _ARCSINE, np.where(np.isnan(error), np.nan, 1 / np.sqrt(users))
@@ -271,7 +271,7 @@ def _too_rare(past: Past, base: Plan) -> Insufficient | None:
     counted = f"{having:,} of the history's {base.history_users:,} users"
     if having < FEWEST_USERS:
         return Insufficient(f"Only {counted} have a value other than 0, and planning needs {FEWEST_USERS}.")
-    if past.per_user.how == "any" and len(values) - having < FEWEST_USERS:
+    if past.per_user.metric.per_user == "any" and len(values) - having < FEWEST_USERS:
         return Insufficient(
             f"{counted} have the event, and a rate of 100% cannot show a change. "
             "Name a metric that the others have too, with --users-from."

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.domain.history import GAP_US, HISTORY_DAYS, HISTORY_US
-from quantab_platform.domain.metric import PerUser
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.times import duration_us
 from quantab_platform.stats.aa.splits import subset
 from quantab_platform.stats.compare import compare_plainly
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce import cells
-from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
+from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimensions
 from quantab_platform.stats.reduce.protocol import Floats, Ints
 from quantab_platform.stats.reduce.user_codes import Codes, mix
@@ -38,19 +39,11 @@ class Visits(NamedTuple):
     times_us: Ints
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """How a per-user metric makes one value of a user's events, for everyone among the `visits`."""
+class Reduction(NamedTuple):
+    """A per-user metric, which has one value for everyone among the `visits`."""
 
-    how: PerUser
+    metric: Metric
     visits: Visits
-    window_us: int | None = None
-    cap: float | None = None
-
-    def values(self, users: Codes, values: Floats, size: int) -> Floats:
-        totals = np.bincount(users, values if self.how == "sum" else None, size).astype(np.float64)
-        totals = totals.clip(max=1) if self.how == "any" else totals
-        return totals if self.cap is None else totals.clip(max=self.cap)
 
 
 @dataclass(frozen=True)
@@ -107,18 +100,19 @@ class Past:
         np.minimum.at(entry, visits.users[inside], visits.times_us[inside])
         entered = entry < _NEVER
         codes, size = entered.cumsum(dtype=np.int32) - np.int32(1), int(entered.sum())
-        since = self.times_us - entry[self.users]
+        since, metric = self.times_us - entry[self.users], self.per_user.metric if self.per_user else None
 
         def events(chosen: NDArray[np.bool_]) -> tuple[Codes, Floats]:
             rows = np.flatnonzero(chosen)
             users, values = codes[self.users[rows]], self.values[rows]
-            if self.per_user is None:
+            if metric is None:
                 return users, values
-            return np.arange(size, dtype=np.int32), self.per_user.values(users, values, size)
+            cap = math.inf if metric.cap is None else metric.cap
+            return np.arange(size, dtype=np.int32), per_user(metric, users, values, size).clip(max=cap)
 
         counts = (since >= 0) & (self.times_us <= last_us)
-        if self.per_user and self.per_user.window_us:
-            counts &= since < self.per_user.window_us
+        if metric and metric.window:
+            counts &= since < duration_us(metric.window)
         data = ArmData(*events(counts), size)
         if not with_history:
             return data

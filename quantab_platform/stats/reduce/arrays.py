@@ -9,7 +9,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import InputError
+from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.reduce import cells, user_codes
 from quantab_platform.stats.reduce.arm_columns import ArmColumns, for_both
 from quantab_platform.stats.reduce.cells import Dimension, Dimensions, Places
@@ -257,6 +259,15 @@ def _first_in(ordered: Floats, cells: Floats, cell: Callable[[Any], Any], edges:
     for index in np.flatnonzero(early | late):
         first[index] = bisect_left(ordered, cells[index], key=cell)
     return first
+
+
+def per_user(metric: Metric, users: Codes, values: Floats, size: int) -> Floats:
+    """Each user's value of a per-user metric, before its own cap."""
+    if metric.per_user != "sum":
+        counts = np.bincount(users, minlength=size)
+        return (counts > 0 if metric.per_user == "any" else counts).astype(np.float64)
+    capped = values if metric.event_cap is None else np.minimum(values, metric.event_cap)
+    return np.asarray(np.bincount(users, capped, size), np.float64).clip(-FAILED, FAILED)
 
 
 def encode(sample: Sample) -> tuple[ArmData, Labels]:

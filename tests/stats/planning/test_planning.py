@@ -159,7 +159,7 @@ def test_a_small_mass_point_at_the_quantile_is_noted_and_still_planned_for(histo
 
 def test_a_per_user_replay_agrees_with_pandas():
     past = Shop(PASSING, "sum", window_days=2).history(28, np.random.default_rng(5))
-    past = replace(past, per_user=replace(past.per_user, cap=60))
+    past = replace(past, per_user=past.per_user._replace(metric=replace(past.per_user.metric, cap=60)))
     first, last = 10 * DAY_US, 17 * DAY_US
     visits = pd.DataFrame({"user": past.visits.users, "entry": past.visits.times_us})
     entries = visits[visits.entry.between(first, last)].groupby("user").entry.min()
