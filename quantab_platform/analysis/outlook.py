@@ -117,6 +117,7 @@ class _Reach:
 
     seen: float
     error: float
+    users: int
     events: int
     options: Options
     pace: _Pace
@@ -130,12 +131,15 @@ class _Reach:
             alpha=result.alpha, horizon=result.method.horizon, planned_events=experiment.planned_events
         )
         error = (interval.high - interval.low) / 2 / sequential.critical_value(options, events)
-        return cls(abs(interval.estimate), error, events, options, pace)
+        users = result.control.users + result.treatment.users
+        return cls(abs(interval.estimate), error, users, events, options, pace)
 
     def after(self, more_days: float, horizon: Horizon = "anytime") -> float:
         users, events = self.pace.growth(more_days)
-        # Returning users repeat themselves in part. Which part only their events could say, so it is half.
-        error = self.error * math.sqrt((1 / users + 1 / events) / 2)
+        # Only new users shrink the part of the variance that lies between users. Without the events that
+        # part is a guess: half with one event a user, and more as the rest is averaged over more events.
+        within = self.users / self.events / 2
+        error = self.error * math.sqrt((1 - within) / users + within / events)
         critical = sequential.critical_value(replace(self.options, horizon=horizon), self.events * events)
         return (critical + NormalDist().inv_cdf(POWER)) * error
 
