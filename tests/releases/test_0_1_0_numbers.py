@@ -21,6 +21,8 @@ CHANGED = (
     r"^check .*(\.(low|high|alpha|p_value|detectable) was|correction|reasons)",
     # History now narrows the mean.
     r"^analyze lazy-images: .output.results.1..(difference|relative|unadjusted)",
+    # Plans credit history, and their always-valid test takes the planned events that they print.
+    r"^plan .*: .output.(fixed|anytime|method.parameters.planned_events)",
     # The cap was lowered after same-twice had ended.
     "same-twice: .output.notes was .*metric-changed",
     "same-twice: .output.metrics.page_load.cap was 5000.0, and is 6000.0",
@@ -48,3 +50,13 @@ def test_commands_compute_the_same_from_the_upgraded_store(quantab):
 
     unexplained = [loss for loss in lost if not any(re.search(change, loss) for change in CHANGED)]
     assert not unexplained, "\n".join(unexplained)
+
+
+def test_a_plan_without_history_gives_the_same_fixed_test(quantab):
+    plans = [
+        each for each in pinned.read_lines(FOLDER / "computed.jsonl") if each["command"].startswith("plan")
+    ]
+    assert plans
+    for expected in plans:
+        found = quantab(f"{expected['command']} --no-variance-reduction")
+        assert list(pinned.losses(expected["output"]["fixed"], found["output"]["fixed"])) == []
