@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from types import EllipsisType
 from typing import Self, SupportsFloat
 
 from quantab_platform.client.assignment import DEFAULT_CONTROL, Config, Split
@@ -101,21 +102,24 @@ class Client:
         self,
         metric: str,
         user: object,
-        value: SupportsFloat,
+        value: SupportsFloat | EllipsisType = ...,
         *,
         anonymous_id: object = None,
         event_id: object = None,
         timestamp: datetime | None = None,
         **dimensions: object,
     ) -> None:
-        """Queue one value of a metric. Pass an earlier call's `event_id` to revise its value."""
+        """Queue one value of a metric. Pass an earlier call's `event_id` to revise its value.
+
+        Leave the value out of an event that has none, such as a sign-up. None is a lost one, and is dropped.
+        """
         try:
             row = {
                 **{name: _text(label) for name, label in dimensions.items()},
                 "metric": metric,
                 "user_id": self._id(user),
                 "anonymous_id": self._id(anonymous_id),
-                "value": float(value),
+                **({} if isinstance(value, EllipsisType) else {"value": float(value)}),
                 "event_id": self._id(event_id, NULL_WORDS) or uuid.uuid4().hex,
                 "timestamp": (timestamp or datetime.now(UTC)).isoformat(),
             }

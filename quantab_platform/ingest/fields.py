@@ -156,12 +156,12 @@ def _read_page(cell: object) -> str | None:
     return _read_label(without_query(cell) if isinstance(cell, str) else cell)
 
 
-def _is_blank(cell: object) -> bool:
+def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip(SPACES))
 
 
 def _read_value(cell: Any) -> float:
-    if _is_blank(cell):
+    if is_blank(cell):
         raise UnreadableError("is missing")
     try:
         value = float(_BOOLEANS.get(cell.strip(SPACES).lower(), cell) if isinstance(cell, str) else cell)
@@ -210,7 +210,7 @@ def _read_time(earliest_us: int, latest_us: int, cell: object) -> int:
     time_us = standard_time_us(cell)
     if time_us is None:
         raise UnreadableError(
-            "is missing" if _is_blank(cell) else f"{quoted(cell)} is not a time like 2026-03-04T09:30:00Z"
+            "is missing" if is_blank(cell) else f"{quoted(cell)} is not a time like 2026-03-04T09:30:00Z"
         )
     if time_us < earliest_us:
         raise UnreadableError(f"{quoted(cell)} is before 1980")

@@ -6,6 +6,7 @@ from typing import Any
 
 from quantab_platform.domain.batch import Kind
 from quantab_platform.ingest.fields import EARLIEST_US, EVENT_ID, UnreadableError, standard_time_us
+from quantab_platform.ingest.numberless import StreamUses, may_hold_value
 from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
 
 # Below this, a difference between the clocks is mostly time in transit, and correcting it reorders events.
@@ -28,6 +29,7 @@ def parse_rows(
     received_us: int,
     skew_us: int = 0,
     dimensions: Collection[str],
+    uses: StreamUses | None = None,
 ) -> tuple[Checked, list[str]]:
     """Check any JSON values as rows, and name the keys that were ignored. A reject's line is its index."""
     if not rows:
@@ -57,8 +59,13 @@ def parse_rows(
                 secrets.token_hex(12) if time is None and _is_no_id(event_id) else event_id
                 for time, event_id in zip(times, ids, strict=True)
             ]
-    validator = Validator(kind, now_us=received_us, skew_us=skew_us, dimensions=dimensions)
-    return validator.check(Rows(source, range(len(objects)), columns, broken)), ignored
+    bare = {
+        line
+        for line, row in enumerate(objects if kind == "events" else ())
+        if "value" not in row and not any(may_hold_value([row[key]]) for key in row if key not in columns)
+    }
+    validator = Validator(kind, now_us=received_us, skew_us=skew_us, dimensions=dimensions, uses=uses)
+    return validator.check(Rows(source, range(len(objects)), columns, broken, bare)), ignored
 
 
 def _is_no_id(cell: object) -> bool:

@@ -1,7 +1,7 @@
 """The one validator: columns of cells in, batches for the store and rejected rows out."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, repeat
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from quantab_platform.domain.batch import DERIVED_MARK, Batch, Kind, Reject
 from quantab_platform.domain.ids import R_NULL
 from quantab_platform.domain.times import from_us, iso
-from quantab_platform.ingest import fields
+from quantab_platform.ingest import fields, numberless
+from quantab_platform.ingest.numberless import StreamUses
 
 FIELDS: dict[Kind, tuple[str, ...]] = {
     "events": (
@@ -35,23 +36,29 @@ Column = list[Any]
 class Rows:
     """Unchecked rows, as a column for each field and listed dimension that they have.
 
-    `broken` gives, by position, why a row could not even be split into cells.
+    `broken` gives, by position, why a row could not even be split into cells. `bare` rows came with no
+    place for a value, and with nothing else that could be one.
     """
 
     source: str
     lines: Sequence[int]
     columns: Mapping[str, Column]
     broken: Mapping[int, str]
+    bare: Container[int] = ()
 
 
 @dataclass(frozen=True)
 class Checked:
-    """What is ready to store. When the rows were events, `exposures` are those that they carried."""
+    """What is ready to store. When the rows were events, `exposures` are those that they carried.
+
+    The events of `presumed` metrics were taken to have no number, though no definition says so.
+    """
 
     kind: Kind
     events: Batch | None
     exposures: Batch | None
     rejects: Sequence[Reject]
+    presumed: Collection[str] = ()
 
 
 class RowChecker:
@@ -60,11 +67,39 @@ class RowChecker:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.faults = dict(rows.broken)
+        self.presumed: set[str] = set()
 
     def column(self, field: str, rule: fields.Rule) -> Column:
-        cells = self.rows.columns.get(field) or [None] * len(self.rows.lines)
-        if rule.is_clean(cells):
+        cells = self._cells(field)
+        return cells if rule.is_clean(cells) else self._read(field, rule, cells)
+
+    def values(self, metrics: Column, uses: StreamUses | None) -> Column:
+        """The column of values. With `uses`, an event that has no number gets the one that stands for it."""
+        cells = self._cells("value")
+        if fields.VALUE.is_clean(cells):
             return cells
+        blanks = (
+            [at for at, cell in enumerate(cells) if fields.is_blank(cell) and metrics[at]] if uses else []
+        )
+        if uses and blanks:
+            cells = list(cells)
+            valued = {metric for at, metric in enumerate(metrics) if at not in self.rows.bare}
+            for at in blanks:
+                metric = metrics[at]
+                if uses.is_counted(metric):
+                    cells[at] = numberless.VALUE
+                elif not uses.is_measured(metric):
+                    if metric in valued:
+                        self.faults.setdefault(at, numberless.undeclared(metric))
+                    else:
+                        cells[at] = numberless.VALUE
+                        self.presumed.add(metric)
+        return self._read("value", fields.VALUE, cells)
+
+    def _cells(self, field: str) -> Column:
+        return self.rows.columns.get(field) or [None] * len(self.rows.lines)
+
+    def _read(self, field: str, rule: fields.Rule, cells: Column) -> Column:
         read, values = rule.read, []
         for position, cell in enumerate(cells):
             try:
@@ -131,15 +166,24 @@ class Validator:
     Equal rows that lie in different parts must be adjacent, as they are in a sorted file. `salt` sets the
     derived identities apart from those of every other source. `skew_us` is added to each time, after
     the identity has been derived from it: a retry is then a duplicate whatever its own skew.
+    Without `uses`, every event needs a value.
     """
 
     def __init__(
-        self, kind: Kind, *, now_us: int, dimensions: Collection[str], salt: str = "", skew_us: int = 0
+        self,
+        kind: Kind,
+        *,
+        now_us: int,
+        dimensions: Collection[str],
+        uses: StreamUses | None = None,
+        salt: str = "",
+        skew_us: int = 0,
     ) -> None:
         self._kind: Kind = kind
         self._time_rule = fields.time_rule(now_us, skew_us)
         self._skew_us = skew_us
         self._dimensions = dimensions
+        self._uses = uses
         self._salt = salt
         self._seen: dict[tuple[str, str, int, float], int] = {}
 
@@ -155,7 +199,7 @@ class Validator:
         exposures = self._exposures(checker, shared)
         events = self._events(checker, shared, users) if self._kind == "events" else None
         rejects = checker.rejects(user_ids, anonymous_ids) if checker.faults else []
-        return Checked(self._kind, events, exposures, rejects)
+        return Checked(self._kind, events, exposures, rejects, checker.presumed)
 
     def _exposures(self, checker: RowChecker, shared: dict[str, Any]) -> Batch | None:
         columns = checker.rows.columns
@@ -176,10 +220,11 @@ class Validator:
 
     def _events(self, checker: RowChecker, shared: dict[str, Any], users: Column) -> Batch | None:
         dimensions = [name for name in checker.rows.columns if name in self._dimensions]
+        metrics = checker.require("metric", checker.column("metric", fields.NAME))
         batch = Batch(
             kind="events",
-            names=checker.require("metric", checker.column("metric", fields.NAME)),
-            values=checker.column("value", fields.VALUE),
+            names=metrics,
+            values=checker.values(metrics, self._uses),
             identities=checker.optional("event_id", fields.EVENT_ID) or (),
             labels={name: checker.column(name, fields.dimension_rule(name)) for name in dimensions},
             **shared,

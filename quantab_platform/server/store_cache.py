@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import StoreError
+from quantab_platform.ingest.numberless import StreamUses
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits, RefusedError, unavailable
 from quantab_platform.store import definitions, keys
@@ -42,6 +43,7 @@ class CachedState:
     keys: Mapping[str, StoredKey] = field(default_factory=dict)
     experiments: Sequence[Experiment] = ()
     metrics: Mapping[str, Metric] = field(default_factory=dict)
+    uses: StreamUses = field(default_factory=StreamUses)
     dimensions: frozenset[str] = frozenset()
     registered: Mapping[str, set[str]] = field(default_factory=dict)
 
@@ -140,6 +142,7 @@ def _load(connection: Connection, edition: int) -> CachedState:
         keys={stored.digest: stored for stored in keys.load(connection)},
         experiments=experiments,
         metrics=metrics,
+        uses=StreamUses.read(connection),
         dimensions=frozenset(definitions.dimensions(connection)),
         registered=dict(registered),
     )

@@ -15,11 +15,13 @@ from quantab_platform.domain.settings import DEFAULT_DIMENSIONS, MAX_DIMENSIONS
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import InputError
+from quantab_platform.ingest import numberless
 from quantab_platform.ingest.files.layout import Layout, Wanted, listed, stand_ins
 from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.staging import OpenFile, Staged
 from quantab_platform.ingest.files.units import scale_sql
 from quantab_platform.ingest.files.workspace import Workspace, literal
+from quantab_platform.ingest.numberless import NO_VALUE, StreamUses
 from quantab_platform.ingest.validator import FIELDS, Checked, Validator
 from quantab_platform.ingest.writing import RowCounts, save
 from quantab_platform.store import definitions
@@ -34,7 +36,6 @@ _REQUIRED = {
     "events": ("user_id", "metric", "value", "timestamp"),
     "exposures": ("user_id", "experiment", "variant", "timestamp"),
 }
-_NO_VALUE = "value is missing"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,9 @@ class FileImport:
     ) -> None:
         self._store, self._options = store, options
         self._kind: Kind = kind
-        self._dimensions, self._units = _known(store, options) if kind == "events" else ((), {})
+        self._dimensions, self._units, self._uses = (
+            _known(store, options) if kind == "events" else ((), {}, StreamUses())
+        )
         self._file = OpenFile.open(space, path, Wanted(options, FIELDS[kind], self._dimensions, self._units))
         self._layout = self._find_layout()
         self._valueless = 0
@@ -81,7 +84,9 @@ class FileImport:
         layout = header.layout()
         if self._file.is_empty_list():
             return layout
-        header.require(layout, _REQUIRED[self._kind])
+        # Whether the events need a value is known only once their metrics are.
+        if set(layout.missing(_REQUIRED[self._kind])) - {"value"}:
+            header.require(layout, _REQUIRED[self._kind])
         if ("variant" in layout) == ("experiment" in layout):
             return layout
         if "experiment" in layout.constants:
@@ -99,6 +104,8 @@ class FileImport:
         self._file.load(layout)
         for field in layout.constants.keys() & layout.fields.keys():
             self._rename_all(field)
+        if self._kind == "events" and "value" not in layout:
+            self._admit_numberless()
         self._scale = scale_sql(
             self._file.source.name, self._file.units(layout), lambda metric: self._units.get(metric, "")
         )
@@ -107,13 +114,28 @@ class FileImport:
         if self._kind == "exposures":
             return self._file.stage(fields, "experiment", user, "time_us")
         # Under a user id that stands for nobody, it is the anonymous id that makes rows equal.
-        by_value = ["number", *(["anonymous_id"] if "user_id" in layout and "anonymous_id" in layout else [])]
+        by_value = ["number"] if "value" in layout else []
+        by_value += ["anonymous_id"] if "user_id" in layout and "anonymous_id" in layout else []
         if "event_id" not in layout:
             return self._file.stage(fields, "metric", user, "time_us", *by_value, scale=self._scale)
         unnamed = self._file.space.rows("SELECT 1 FROM cells WHERE event_id IS NULL LIMIT 1")
         # Rows that share an id and a time must stay in the file's order, whatever their values.
         by_value = [f"CASE WHEN event_id IS NULL THEN {key} END" for key in by_value if unnamed]
         return self._file.stage(fields, "metric", user, "event_id", "time_us", *by_value, scale=self._scale)
+
+    def _admit_numberless(self) -> None:
+        """Find the metrics that can do without a column of values, and refuse the file if there is none."""
+        header, uses, names = self._file.table.header, self._uses, self._file.names("metric")
+        undeclared = [name for name in names if not (uses.is_measured(name) or uses.is_counted(name))]
+        presumed = set() if header.may_hide_value(self._layout) else set(undeclared)
+        if presumed and self._store.revision() is not None:
+            with self._store.read() as connection:
+                presumed = {name for name in presumed if not numberless.has_numbers(connection, name)}
+        self._uses = replace(uses, counted=uses.counted | presumed)
+        if names and not any(map(self._uses.is_counted, names)):
+            otherwise = "".join(f"; or, {numberless.advice(name)}" for name in undeclared[:1])
+            cure = f"value: name its column with --column value=NAME{otherwise}"
+            header.require(self._layout, ["value"], {"value": cure})
 
     def _rename_all(self, field: str) -> None:
         """Give every row the option's metric or experiment, unless a column shows that there are several."""
@@ -170,7 +192,9 @@ class FileImport:
 
     def _checked(self, now_us: int) -> Iterator[tuple[int, Checked]]:
         salt = f":{self._file.source.digest[:16]}" if "timestamp" in self._layout.constants else ""
-        validator = Validator(self._kind, now_us=now_us, dimensions=self._dimensions, salt=salt)
+        # In a wide file, an empty cell says that there was no event.
+        uses = None if self._layout.metrics else self._uses
+        validator = Validator(self._kind, now_us=now_us, dimensions=self._dimensions, uses=uses, salt=salt)
         position = 0
         for rows in self._staged or ():
             checked = validator.check(rows)
@@ -179,7 +203,7 @@ class FileImport:
 
     def _without_gaps(self, checked: Checked) -> Checked:
         """Thin out a wide file's rejects: an empty cell is no fault, and a faulty row is rejected once."""
-        faults = [reject for reject in checked.rejects if reject.reason != _NO_VALUE]
+        faults = [reject for reject in checked.rejects if reject.reason != NO_VALUE]
         self._valueless += len(checked.rejects) - len(faults)
         return replace(
             checked, rejects=list({(reject.line, reject.reason): reject for reject in faults}.values())
@@ -207,6 +231,8 @@ class FileImport:
                 f"Read these columns as metrics: {', '.join(self._layout.metrics)}. "
                 "To choose others, give --metric once for each."
             )
+        if self._kind == "events" and "value" not in layout and self._rows:
+            notes.append("The file has no column of values, so each event is stored with the value 1.")
         if self._valueless:
             notes.append(f"Rows with no value in any of those columns: {self._valueless:,}.")
         absent = [name for name in self._options.dimensions if name not in self._layout]
@@ -215,13 +241,15 @@ class FileImport:
         return notes if self._rows else [*notes, "The file has no rows."]
 
 
-def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The dimensions to keep, and the unit of each metric that the definitions mention."""
+def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], dict[str, str], StreamUses]:
+    """The dimensions to keep, and the unit and uses of each metric that the definitions mention."""
     dimensions: tuple[str, ...] = DEFAULT_DIMENSIONS
     units: dict[str, str] = {}
+    uses = StreamUses()
     if store.revision() is not None:
         with store.read() as connection:
             dimensions = definitions.dimensions(connection)
+            uses = StreamUses.read(connection)
             metrics = definitions.metrics(connection)
             for experiment in definitions.experiments(connection):
                 metrics += [definitions.metric(connection, each.metric) for each in experiment.all_measures]
@@ -233,4 +261,4 @@ def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], dict[st
         raise InputError(
             f"A store keeps at most {MAX_DIMENSIONS} dimensions. Give fewer --dimension options."
         )
-    return kept, units
+    return kept, units, uses

@@ -11,6 +11,7 @@ from quantab_platform.errors import InputError
 from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.units import is_unit, named_unit, split_label
+from quantab_platform.ingest.numberless import PAGE_METRICS, may_hold_value
 
 Role = Literal["id", "variant", "value", "time", "other"]
 Positions = Mapping[str, Sequence[int]]
@@ -30,7 +31,6 @@ _ROLES: dict[str, Role] = {
     "variant": "variant",
     **dict.fromkeys(("user_id", "anonymous_id", "event_id", "metric", "experiment"), "id"),
 }
-_COMMON_METRICS = ("page_load", "lcp", "inp", "cls", "fcp", "ttfb")
 _STAND_INS = {
     "metric": "--metric NAME",
     "experiment": "--experiment KEY",
@@ -62,7 +62,7 @@ class Wanted:
     ) -> None:
         self.options = options
         self.spellings = {name: self._spellings(name) for name in (*fields, *dimensions)}
-        usual = (*metrics, *_COMMON_METRICS)
+        usual = (*metrics, *PAGE_METRICS)
         self._metric_names = set(map(plain, (*options.metrics, *usual)))
         known = options.metrics or usual
         # Of two metrics that one column could name, the earlier is taken.
@@ -128,6 +128,11 @@ class Layout:
             or (self.row_per_user and field == "user_id")
             or (bool(self.metrics) and field in ("metric", "value"))
         )
+
+    def missing(self, fields: Iterable[str]) -> list[str]:
+        """Those of the fields that it lacks. An anonymous id does for a user's."""
+        absent = [field for field in fields if field not in self]
+        return [field for field in absent if field != "user_id" or "anonymous_id" not in self]
 
     @property
     def used(self) -> list[int]:
@@ -196,7 +201,9 @@ class Header:
         metrics = self._metrics([*fields.values(), time_of_day]) if is_wide else {}
         taken = set(chain(time_of_day, *fields.values(), *metrics.values()))
         # Values under a metric's own name are all of that metric.
-        is_named = "value" not in fields or self._wanted.is_metric(self.names[fields["value"][0]])
+        is_named = (
+            self._wanted.is_metric(self.names[fields["value"][0]]) if "value" in fields else bool(metrics)
+        )
         for field, at in self.telltales():
             if field not in fields and at not in taken and not (field == "metric" and is_named):
                 fields[field] = [at]
@@ -299,9 +306,7 @@ class Header:
 
     def require(self, layout: Layout, fields: Iterable[str], hints: Mapping[str, str] | None = None) -> None:
         """Fail, naming every option that is needed, unless the layout has the fields."""
-        missing = [field for field in fields if field not in layout]
-        if "anonymous_id" in layout and "user_id" in missing:
-            missing.remove("user_id")
+        missing = layout.missing(fields)
         if not missing:
             return
         cures = [(hints or {}).get(field) or self._cure(field) for field in missing]
@@ -315,6 +320,11 @@ class Header:
     def ignored(self, layout: Layout) -> list[str]:
         used = {*layout.used, *self._parents}
         return [name for position, name in enumerate(self.names) if name and position not in used]
+
+    def may_hide_value(self, layout: Layout) -> bool:
+        """Whether a column that the layout leaves out could be the value."""
+        unused = {at for at in range(self.width) if self.names[at]}.difference(layout.used)
+        return any(may_hold_value(self.cells(self._top, at)) for at in unused)
 
     def described(self) -> str:
         inner = listed(self._inner_names(range(self.width)))

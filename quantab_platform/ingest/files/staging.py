@@ -91,7 +91,7 @@ class OpenFile:
 
     def units(self, layout: Layout) -> list[Stated]:
         """The units that the file states for the values in `cells`, the commonest first."""
-        if not layout.units and not layout.unit_column:
+        if "value" not in layout or not (layout.units or layout.unit_column):
             return []
         metric = "metric" if "metric" in layout else "'value'"
         cell = "coalesce(unit, '')" if layout.unit_column else "''"

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection
 
 from quantab_platform.domain.batch import Batch, Reject
+from quantab_platform.ingest import numberless
 from quantab_platform.server.collector.uploads import Part, Submission
 from quantab_platform.server.refusals import Limits
 from quantab_platform.store import keys
@@ -48,7 +49,8 @@ class Allowances:
         """The submission less the rows with refused names, and with refused labels pooled."""
         parts: list[Part] = []
         notes: list[str] = []
-        for part in submission.parts:
+        for given in submission.parts:
+            part = _without_lost_values(connection, given)
             for batch in filter(None, (part.checked.exposures, part.checked.events)):
                 limited = batch
                 if refusal := self._refuse_names(connection, submission, batch):
@@ -118,6 +120,16 @@ class Allowances:
             name = submission.sender.key.name
             logger.warning("The key %r has reached its limit of %d new values of %s.", name, limit, field)
         return {text for text, digest in digests.items() if digest not in sent}
+
+
+def _without_lost_values(connection: Connection, part: Part) -> Part:
+    """Reject the events that were presumed to have no number, where the stored ones of their name have."""
+    for name in part.checked.presumed:
+        if (batch := part.checked.events) and numberless.has_numbers(connection, name):
+            part = _with_rejects(part, batch, _Refusal({name}, numberless.undeclared(name)))
+            kept = batch.select([each != name for each in batch.names])
+            part = part._replace(checked=replace(part.checked, events=kept))
+    return part
 
 
 def _with_rejects(part: Part, batch: Batch, refusal: _Refusal) -> Part:

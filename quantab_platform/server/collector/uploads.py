@@ -139,6 +139,7 @@ def validate(upload: Upload, sender: StoredKey, state: CachedState, received_us:
             received_us=received_us,
             skew_us=skew_us,
             dimensions=state.dimensions,
+            uses=state.uses,
         )
         lines = list(rows)
         if checked.rejects:

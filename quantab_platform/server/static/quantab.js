@@ -163,10 +163,10 @@
     }
   }
 
-  // An event as it differs from the one before it, which is a fraction of its size.
+  // An event as it differs from the one before it, which is a fraction of its size. A value is never inherited.
   function changes(row, previous) {
     const differs = Object.keys({ ...previous, ...row }).filter((name) => row[name] !== previous[name]);
-    return Object.fromEntries(differs.map((name) => [name, row[name] ?? null]));
+    return { ...Object.fromEntries(differs.map((name) => [name, row[name] ?? null])), value: row.value };
   }
 
   // Takes one request's worth from the front of `waiting`.
@@ -242,6 +242,12 @@
     const identity = `${metric} ${row.event_id}`;
     if (!firstUsers.has(identity)) firstUsers.set(identity, ids.user_id);
     enqueue("events", { ...row, user_id: firstUsers.get(identity) }, identity);
+  }
+
+  // An event such as a sign-up leaves its value out. One that is given but undefined is lost, so it goes as null.
+  function track(metric, value, dimensions) {
+    if (value?.constructor === Object) record(metric, value.value, value);
+    else record(metric, arguments.length > 1 ? (value ?? null) : undefined, dimensions);
   }
 
   // The page's vitals and its page_load, each with the means to send it again.
@@ -449,7 +455,7 @@
     identify: (user) => void (ids.user_id = idOf(user)),
     assign,
     expose: (experiment, variant) => logExposure({ experiment, variant, ...ids }, stamp()),
-    track: (metric, value, dimensions) => record(metric, value, dimensions),
+    track,
     vitals,
     route,
     consent: setConsent,

@@ -100,6 +100,23 @@ def test_revisions_of_a_vital_stay_one_event_across_a_login(shop):
     assert search["anonymous_id"] == shop.rows("inp")[0]["anonymous_id"]
 
 
+def test_an_event_may_leave_its_value_out_but_not_lose_it(shop):
+    page = shop.visitor()
+    page.goto("/")
+    page.evaluate(
+        """quantab.track("order", 25);
+        quantab.track("order", 25);
+        quantab.track("signup");
+        quantab.track("signup", {release: "4.1"});
+        quantab.track("search", undefined);
+        quantab.track("lcp");
+        quantab.flush()"""
+    )
+    assert [row["value"] for row in shop.rows("order")] == [25, 25]
+    assert [(row["value"], row.get("release")) for row in shop.rows("signup")] == [(1, None), (1, "4.1")]
+    assert shop.rows("search") + shop.rows("lcp") == []
+
+
 def test_a_routes_vitals_are_stored_under_it_though_reported_on_the_next(shop):
     shop.script = REPORT
     shop.open("/home").evaluate(

@@ -12,7 +12,7 @@ PAGE = {"Origin": "https://shop.example.com"}
 
 
 def test_an_event_inherits_what_it_does_not_give(site):
-    events = [event(1, page="/a"), {"value": 2}, 7, {"value": 3, "page": None}, {"user_id": "bo"}]
+    events = [event(1, page="/a"), {"value": 2}, 7, {"value": 3, "page": None}, {"value": 3, "user_id": "bo"}]
     assert site.post({"events": events[:2]}).json()["rejected"] == 1
     assert [error["index"] for error in site.post({"events": events, "inherit": True}).json()["errors"]] == [
         2

@@ -156,3 +156,52 @@ def test_a_vital_revised_across_a_login_counts_once(each_site):
             track("INP", {"id": "v6-1", "value": value}, userId=user, anonymousId="a"), "/v1/track"
         )
     assert [(row["user_id"], row["value"]) for row in stored(each_site.platform)] == [("ann", 320)]
+
+
+@pytest.mark.parametrize("path", ["/v1/batch", "/v1/import", "/v1/b"])
+def test_a_batchs_context_fills_what_its_messages_leave_out(site, path):
+    context = {"app": {"version": "4.1"}, "os": {"name": "iOS"}}
+    batch = [track("lcp", {"value": 1}), track("lcp", {"value": 2}, context={"os": {"name": "Android"}})]
+    site.post({"batch": batch, "context": context, "writeKey": site.key}, path, key=None)
+    labels = [(row["release"], row["os"]) for row in stored(site.platform)]
+    assert labels == [("4.1", "iOS"), ("4.1", "Android")]
+
+
+def test_the_browser_librarys_short_paths(site):
+    message = {"userId": "ann", "event": "lcp", "properties": {"value": 1}, "writeKey": site.key}
+    options = {"key": None, "headers": {"Content-Type": "text/plain", "Origin": "https://shop.example.com"}}
+    receipts = [site.post(message, f"/v1/{letter}", **options).json() for letter in "tipsga"]
+    assert [(each["accepted"], each["skipped"]) for each in receipts] == [(1, 0), *[(0, 1)] * 5]
+
+
+def test_plain_calls_and_revenue_count_when_a_metric_asks_for_them(site):
+    metrics = site.platform.metrics
+    metrics.add("signups", base="Signed Up", per_user="any")
+    metrics.add("revenue", base="Order Completed", per_user="sum")
+    metrics.add("Shared")
+    metrics.add("Page Load", unit="ms")
+    errors = []
+    segment = Segment(site.key, host=site.url, upload_interval=0.05, on_error=lambda *why: errors.append(why))
+    for name, properties in [
+        ("Signed Up", {"plan": "pro", "seats": 3}),
+        ("Signed Up", {"value": "high"}),
+        ("Order Completed", {"revenue": 25.5, "total": 30}),
+        ("Order Completed", {"total": "12"}),
+        ("Shared", {}),
+        ("Order Refunded", {"revenue": 9}),
+        ("Clicked", {}),
+        ("Order Completed", {"revenue": "$5"}),
+        ("Order Completed", {}),
+        ("Page Load", {}),
+    ]:
+        segment.track("ann", name, properties)
+    segment.shutdown()
+    assert errors == []
+    assert [(row["name"], row["value"]) for row in stored(site.platform)] == [
+        *[("Signed Up", 1)] * 2,
+        ("Order Completed", 25.5),
+        ("Order Completed", 12),
+        ("Shared", 1),
+    ]
+    reasons = sorted(each.reason for each in site.platform.ingest.rejects().rejects)
+    assert reasons == ["value '$5' is not a number", "value is missing", "value is missing"]

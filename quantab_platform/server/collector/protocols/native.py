@@ -35,7 +35,7 @@ class EventSchema(_Dimensions, _WhoAndWhen):  # type: ignore[misc]
     """One value of one metric for one user. Dimensions named in the store's config are kept too."""
 
     metric: str = about("It need not be registered yet.", MAX_NAME_LENGTH)
-    value: float = about("A finite number.")
+    value: float = optional("A finite number. Leave it out of an event that has none, such as a sign-up.")
     event_id: str = optional("Of the rows with one id, the latest stands.", MAX_ID_LENGTH)
     experiment: str = optional("With variant, also records that exposure.", MAX_NAME_LENGTH)
     variant: str = optional("See experiment.", MAX_NAME_LENGTH)
@@ -56,7 +56,9 @@ class UploadSchema:
     events: list[EventSchema] = optional("A list of Event.")
     exposures: list[ExposureSchema] = optional("A list of Exposure.")
     sent_at: str = optional("The sender's clock as it sent this. A large error in it is taken off each time.")
-    inherit: bool = optional("If true, an event has each field of the one before, unless it gives its own.")
+    inherit: bool = optional(
+        "If true, an event takes each field that it lacks, but value, from the one before."
+    )
 
 
 def _read(document: Mapping[str, Any], call: Call) -> Upload:
@@ -76,7 +78,9 @@ def _inherited(events: list[object], most_bytes: int) -> list[object]:
     previous: dict[str, object] = {}
     for event in events:
         if isinstance(event, dict):
-            event = previous = previous | event
+            event = previous | event
+            # An event that has no number must not take another's.
+            previous = {name: cell for name, cell in event.items() if name != "value"}
             if (size := size + len(repr(event))) > most_bytes:
                 message = (
                     f"In full, these events take over {most_bytes:,} bytes. Send them in several requests."

@@ -84,14 +84,13 @@ class _Rows:
     def _add_vital(self, event: Event, index: int) -> bool:
         name, value, event_id, navigation = map(event.attributes.get, _VITAL)
         metric = name.lower() if isinstance(name, str) else name
-        # These fetch no document, so their TTFB is always 0.
-        if metric == "ttfb" and navigation in ("back-forward-cache", "soft-navigation"):
+        # The visitor waited for no first byte in these, so their TTFB is 0.
+        if metric == "ttfb" and navigation in ("back-forward-cache", "soft-navigation", "prerender"):
             return True
         if (row := self._measurement(event.attributes)) is None:
             return False
-        # Without a value the row must be rejected, even if nothing is known of its metric.
         row |= {"metric": metric, "value": value, "event_id": event_id, "timestamp": _time_us(event)}
-        self.rows["events"][index] = UnreadableError("value is missing") if value is None else row
+        self.rows["events"][index] = row
         return True
 
     def _add_exposure(self, event: Event, index: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest import fields
+from quantab_platform.ingest.numberless import StreamUses
 from quantab_platform.ingest.requests import clock_skew_us
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
 from quantab_platform.server.collector.uploads import Committed, Receipt, Upload, check_count
@@ -17,6 +18,8 @@ from quantab_platform.server.store_cache import CachedState
 _EXPOSURE_EVENT = "Experiment Viewed"
 _EXPERIMENT_FIELDS = ("experiment_id", "experimentId", "experiment_name", "experimentName")
 _VARIANT_FIELDS = ("variation_id", "variationId", "variation_name", "variationName")
+# Where a track call may have its number. All but the first count only if a metric asks for the event.
+_VALUE_FIELDS = ("value", "revenue", "total")
 _WEB_VITALS = ("CLS", "FCP", "INP", "LCP", "TTFB")
 # Where Segment's libraries put our dimensions, within a message's context.
 _CONTEXT = {
@@ -34,7 +37,9 @@ class MessageSchema:
 
     type: str = optional("Any type but track is skipped.")
     event: str = optional('The metric, or "Experiment Viewed" for an exposure.')
-    properties: dict[str, Any] = optional("value and dimensions; or experiment_id and variation_id.")
+    properties: dict[str, Any] = optional(
+        "value or revenue, and dimensions; or experiment_id and variation_id."
+    )
     userId: str = optional("The user. A message needs this, anonymousId, or both.", fields.MAX_ID_LENGTH)
     anonymousId: str = optional("The visitor or device.", fields.MAX_ID_LENGTH)
     messageId: str = optional("The event_id, unless the properties have one.")
@@ -47,17 +52,19 @@ class BatchSchema:
 
     batch: list[MessageSchema] = about("A list of Message.")
     writeKey: str = optional("The write key, if it is not in a header.")
+    context: dict[str, Any] = optional("What a message's own context does not say.")
     sentAt: str = optional("As sent_at in an Upload.")
 
 
 def _read(name: str, document: Mapping[str, Any], call: Call) -> Upload:
-    """The rows of `POST /v1/<name>`. Messages that are neither a measurement nor an exposure are skipped."""
+    """The rows of a batch, or of one message of the named type. What no metric could use is skipped."""
     messages = document.get("batch") if name == "batch" else [{"type": name, **document}]
     if not isinstance(messages, list):
         raise RefusedError(400, "invalid-body", 'The body needs a list of messages: {"batch": [{...}]}.')
     check_count(len(messages), call.limits)
     events: dict[int, object] = {}
     exposures: dict[int, object] = {}
+    shared = _scalars(_in_context(document)) if name == "batch" else {}
     for index, message in enumerate(messages):
         if not isinstance(message, dict):
             events[index] = message  # The validator rejects it, with a reason.
@@ -65,8 +72,8 @@ def _read(name: str, document: Mapping[str, Any], call: Call) -> Upload:
             properties = _object(message.get("properties"))
             if message.get("event") == _EXPOSURE_EVENT:
                 exposures[index] = _exposure(message, properties, call.state)
-            elif _is_numeric(properties.get("value")):
-                events[index] = _event(message, properties, call.state.dimensions)
+            elif (value := _value(message.get("event"), properties, call.state.uses)) is not None:
+                events[index] = shared | _event(message, properties, call.state.dimensions) | value
     skipped = len(messages) - len(events) - len(exposures)
     # A replay's `sentAt` is of its first delivery, so its distance from now is no error in a clock.
     replayed = any(_object(part).get("receivedAt") for part in (document, *messages))
@@ -109,18 +116,42 @@ def _first(candidates: list[object], known: Collection[str]) -> object:
     return next(iter(given), None)
 
 
-def _event(message: Mapping[str, Any], properties: Mapping[str, Any], dimensions: Collection[str]) -> object:
+def _value(event: object, properties: Mapping[str, Any], uses: StreamUses) -> dict[str, object] | None:
+    """A track call's value as a field of its row, which a plain call lacks. None skips the call."""
+    if _is_numeric(properties.get("value")):
+        return {"value": properties["value"]}
+    if not isinstance(event, str) or event not in uses.asked:
+        return None
+    given = [properties[name] for name in _VALUE_FIELDS if properties.get(name) is not None]
+    # What is no number is rejected, unless the events are only counted.
+    usable = [*filter(_is_numeric, given), *(() if uses.is_counted(event) else given)]
+    return {"value": usable[0]} if usable else {}
+
+
+def _in_context(message: Mapping[str, Any]) -> dict[str, object]:
     context = _object(message.get("context"))
-    labels = {name: _object(context.get(group)).get(part) for name, (group, part) in _CONTEXT.items()}
-    labels |= {name: properties[name] for name in dimensions if name in properties}
+    return {
+        name: _object(context[group]).get(part)
+        for name, (group, part) in _CONTEXT.items()
+        if group in context
+    }
+
+
+def _scalars(labels: Mapping[str, object]) -> dict[str, object]:
+    """Segment's properties are free in form, so a nested `page` or `device` is no fault in the event."""
+    return {name: label for name, label in labels.items() if isinstance(label, str | int | float)}
+
+
+def _event(
+    message: Mapping[str, Any], properties: Mapping[str, Any], dimensions: Collection[str]
+) -> dict[str, object]:
+    labels = _in_context(message) | {name: properties[name] for name in dimensions if name in properties}
     # On any other event, `id` is more likely a product's, and would merge separate events.
     vitals_id = properties.get("id") if _is_web_vital(message, properties) else None
     return {
-        # Segment's properties are free in form, so a nested `page` or `device` is no fault in the event.
-        **{name: label for name, label in labels.items() if isinstance(label, str | int | float)},
+        **_scalars(labels),
         **_who_and_when(message),
         "metric": message.get("event"),
-        "value": properties["value"],
         "event_id": properties.get("event_id") or vitals_id or message.get("messageId"),
     }
 
@@ -149,13 +180,18 @@ def _reply(committed: Committed, _call: Call) -> Reply:
     return json_reply({"success": True, **vars(committed.receipt())})
 
 
-def _route(name: str, summary: str = "", takes: type | None = None) -> Route:
+def _route(path: str, name: str, summary: str = "", takes: type | None = None) -> Route:
     read = partial(_read, name)
-    return Route(f"/v1/{name}", summary, _reply, read=read, key_field="writeKey", takes=takes, gives=Receipt)
+    return Route(f"/v1/{path}", summary, _reply, read=read, key_field="writeKey", takes=takes, gives=Receipt)
 
+
+_OTHER_TYPES = ("identify", "page", "screen", "group", "alias")
 
 ROUTES = [
-    _route("track", "Store one of Segment's messages.", MessageSchema),
-    _route("batch", "Store a batch of Segment's messages.", BatchSchema),
-    *map(_route, ("identify", "page", "screen", "group", "alias")),
+    _route("track", "track", "Store one of Segment's messages. /v1/t is the same.", MessageSchema),
+    _route("batch", "batch", "Store a batch of Segment's messages. So do /v1/import and /v1/b.", BatchSchema),
+    _route("import", "batch"),
+    *(_route(name, name) for name in _OTHER_TYPES),
+    # The library for browsers writes only the first letter.
+    *(_route(name[0], name) for name in ("track", "batch", *_OTHER_TYPES)),
 ]
