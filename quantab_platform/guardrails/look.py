@@ -1,5 +1,6 @@
 """One look at an experiment's guardrails. Keeping their states, and alerting, is the monitor's job."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -7,11 +8,11 @@ import sqlalchemy as sa
 from quantab_platform.analysis import health as health_checks
 from quantab_platform.analysis.comparing import corrected, with_history_window
 from quantab_platform.analysis.context import Context, open_context
-from quantab_platform.analysis.family import family
+from quantab_platform.analysis.family import Family, family
 from quantab_platform.analysis.model import Analysis, Request, Standing
 from quantab_platform.analysis.run import own_results
 from quantab_platform.domain.metric import Metric
-from quantab_platform.evidence.protocol import EventCounts
+from quantab_platform.evidence.protocol import EventCounts, Events, Exposed
 from quantab_platform.guardrails import policy
 from quantab_platform.guardrails.views import Views, silences
 from quantab_platform.stats import multiplicity
@@ -31,8 +32,7 @@ def evaluate(store: Store, key: str, earlier: Analysis | None = None) -> Analysi
 def look_at(context: Context) -> Analysis:
     experiment = context.experiment
     measures = [guardrail.measure for guardrail in experiment.guardrails]
-    members = family(context, measures, measures)
-    strict = corrected(context, "anytime", max(members.size, 1))
+    strict, members = strict_options(context)
     found, counts = [], {}
     for metric, _ in context.by_metric(experiment.all_measures):
         seen, counts[metric.name] = _views_of(context, metric, strict)
@@ -60,24 +60,40 @@ def look_at(context: Context) -> Analysis:
 
 def _views_of(context: Context, metric: Metric, strict: Options) -> tuple[list[list[Standing]], EventCounts]:
     """The views of each guardrail on a metric, for each treatment. Its events are let go afterwards."""
-    experiment, events, found = context.experiment, context.evidence.events(metric), []
+    events, guardrails = context.evidence.events(metric), context.experiment.guardrails
+    found = [
+        views.standings(guardrail)
+        for views in views_by_treatment(context, metric, events, context.evidence.exposed(), strict)
+        for guardrail in guardrails
+        if guardrail.measure.metric == metric.name
+    ]
+    return found, events.counts()
+
+
+def strict_options(context: Context) -> tuple[Options, Family]:
+    """The test that may declare a breach, and the family that it is corrected for."""
+    measures = [guardrail.measure for guardrail in context.experiment.guardrails]
+    members = family(context, measures, measures)
+    return corrected(context, "anytime", max(members.size, 1)), members
+
+
+def views_by_treatment(
+    context: Context, metric: Metric, events: Events, exposed: Exposed, strict: Options
+) -> Iterator[Views]:
+    experiment = context.experiment
     lenient = multiplicity.correct(context.options("anytime"), phases=context.window.phase)
     for treatment in experiment.variant_names[1:]:
-        views = Views(
+        yield Views(
             experiment=experiment,
             metric=metric,
             treatment=treatment,
             events=events,
-            exposed=context.evidence.exposed(),
+            exposed=exposed,
             lenient=lenient.of(metric),
             strict=strict.of(metric),
             now=context.now,
             widened=context.widened,
         )
-        found += [
-            views.standings(each) for each in experiment.guardrails if each.measure.metric == metric.name
-        ]
-    return found, events.counts()
 
 
 def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:

@@ -45,6 +45,7 @@ class Views:
             needs no correction among them.
         strict: That test, corrected among all the guardrails and treatments that could breach.
         widened: The time of the latest "ramp" or "resume", and which it was.
+        start_us: The time from which `events` are complete.
     """
 
     experiment: Experiment
@@ -56,17 +57,25 @@ class Views:
     strict: Options
     now: datetime
     widened: tuple[datetime, str] | None = None
+    start_us: int = -NEVER
 
     def standings(self, guardrail: Guardrail) -> list[Standing]:
         """What each view finds, the whole window first. Views that could change nothing are left out."""
         found = self._reduce(self.events, self._whole, guardrail)
         if found[0].state == "breached":
             return found
-        for window, events in self._windows:
-            found += self._reduce(events, partial(self._recent, window), guardrail)
+        found += self.recent_standings(guardrail)
         if all(standing.state == "safe" for standing in found):
             found += self._since_widening(guardrail)
         return found
+
+    def recent_standings(self, guardrail: Guardrail) -> list[Standing]:
+        """What the recent windows find, if they object."""
+        return [
+            standing
+            for window, events in self._windows
+            for standing in self._reduce(events, partial(self._recent, window), guardrail)
+        ]
 
     def _whole(self, guardrail: Guardrail, reducer: Reducer) -> list[Standing]:
         statistic = guardrail.measure.statistic
@@ -240,7 +249,7 @@ class Views:
             windows = recent.ending(min(self.exposed.newest_us or 0, to_us(self.now)), self.exposed)
         else:
             windows = recent.windows(self.events.presence, self.exposed, self._arms)
-        for window in windows:
+        for window in (window for window in windows if window.start_us >= self.start_us):
             events = events.during(window.start_us, window.end_us)
             found.append((window, events))
         return found

@@ -1,10 +1,11 @@
 """Acting on a look: guardrail states, stops and alerts, all in the caller's one transaction."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.analysis.model import Analysis, MetricHealth, Standing
 from quantab_platform.analysis.run import save
 from quantab_platform.catalog import experiments
 from quantab_platform.domain.experiment import Experiment
@@ -51,10 +52,21 @@ def record(commit: Commit, look: Analysis, *, repeated: bool = False) -> Analysi
     return held
 
 
-def reconsider(commit: Commit, key: str) -> None:
-    """Act on the latest look again, without reading an event."""
-    if latest := looks.latest(commit.connection, key):
-        record(commit, Analysis.from_dict(latest.analysis), repeated=True)
+def reconsider(commit: Commit, key: str, fresh: Mapping[str, MetricHealth] | None = None) -> None:
+    """Act on the latest look again, without reading an event. `fresh` is what a glance has just seen."""
+    latest = looks.latest(commit.connection, key)
+    if latest is None:
+        return
+    look = Analysis.from_dict(latest.analysis)
+    if fresh:
+        times = ("newest_event", "fresh_until")
+        metrics = {
+            name: replace(own, **{time: getattr(fresh.get(name, own), time) for time in times})
+            for name, own in look.health.metrics.items()
+        }
+        look = replace(look, health=replace(look.health, metrics=metrics))
+        looks.save_latest(commit.connection, key, LatestLook(commit.at, look.commit, look.to_dict()))
+    record(commit, look, repeated=True)
 
 
 def gate(connection: Connection, look: Analysis) -> Gate:

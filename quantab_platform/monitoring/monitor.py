@@ -13,6 +13,7 @@ from quantab_platform.errors import ConflictError, StoreError
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.monitoring.jobs import schedule
 from quantab_platform.monitoring.jobs.loop import POLL_SECONDS, Loop, describe, repeating
+from quantab_platform.monitoring.jobs.pacing import Pacer
 from quantab_platform.store.database import Store
 from quantab_platform.store.monitor import alerts
 from quantab_platform.store.monitor.alerts import Alert
@@ -56,11 +57,12 @@ class Monitor:
     def __init__(self, store: Store, *, lease: timedelta = LEASE) -> None:
         self._store = store
         self._lease = lease
+        self._pacer = Pacer(store)
         self._running: ExitStack | None = None
 
     def run_once(self, heartbeat_url: str | None = None) -> Pass:
         """Run whatever is due, in this thread: guardrails and their alerts first, then the slower jobs."""
-        loop = Loop(self._store, self._lease, heartbeat_url)
+        loop = Loop(self._store, self._lease, self._pacer, heartbeat_url)
         with self._store.read() as connection:
             earlier = alerts.last_id(connection)
         runs, delivered = [], 0
@@ -111,7 +113,7 @@ class Monitor:
     ) -> None:
         if self._running:
             raise ConflictError("This monitor is already running. Call stop() first.")
-        loop = Loop(self._store, self._lease, heartbeat_url)
+        loop = Loop(self._store, self._lease, self._pacer, heartbeat_url)
         with ExitStack() as running:
             running.enter_context(loop.working())
             running.enter_context(pulse(loop.poll))

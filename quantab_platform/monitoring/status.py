@@ -154,7 +154,7 @@ def _experiment(connection: Connection, experiment: Experiment, now: datetime) -
         rollout=progress(connection, experiment, now),
         shipped=experiment.shipped,
         stop_reason=experiment.stop_reason,
-        looked_at=look.created if look else None,
+        looked_at=latest.at if latest else None,
         trustworthy=look.trustworthy if look else None,
         guardrails=[
             _guardrail(guardrail, variant, in_phase, look)

@@ -46,9 +46,17 @@ def open_baseline(home):
     """DuckDB's own tables. The new batches stay in the store, so these stay beside it, and in step."""
     database = duckdb.connect(home / "baseline.duckdb")
     database.execute("SET enable_progress_bar = false")
+    everyone = (
+        f"SELECT DISTINCT user_id AS name FROM read_parquet('{home}/*-*.parquet', union_by_name = true)"
+    )
+    # Our store joins on integer keys, so DuckDB gets them too.
+    database.execute(
+        f"CREATE TABLE IF NOT EXISTS ids AS SELECT name, (row_number() OVER ())::INT AS id FROM ({everyone})"
+    )
     for table, columns in COLUMNS.items():
         files = f"read_parquet('{home}/{table}-*.parquet', union_by_name = true)"
-        database.execute(f"CREATE TABLE IF NOT EXISTS {table} AS SELECT {columns} FROM {files}")
+        rows = f"SELECT {columns.replace('user_id', 'id AS user_id')} FROM {files} JOIN ids ON name = user_id"
+        database.execute(f"CREATE TABLE IF NOT EXISTS {table} AS {rows}")
     return database
 
 
@@ -59,7 +67,10 @@ def run(size, shape, folder):
     with Platform(url) as platform, open_baseline(home) as database:
 
         def add_batch():
-            database.append("events", stored.new_batch(platform, users, rng))
+            database.register("batch", stored.new_batch(platform, users, rng))
+            database.execute(
+                "INSERT INTO events SELECT id, timestamp, metric, value FROM batch JOIN ids ON name = user_id"
+            )
 
         platform.analyze(stored.KEY)
         ours = measure(lambda: platform.analyze(stored.KEY), repeats, before=add_batch)
@@ -74,7 +85,7 @@ def run(size, shape, folder):
                 "DuckDB query",
                 ours.seconds,
                 theirs.seconds,
-                2,
+                5,
                 ours.peak_mb,
                 theirs.peak_mb,
             )

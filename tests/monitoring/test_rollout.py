@@ -8,7 +8,7 @@ from quantab_platform import Platform
 from quantab_platform.errors import ConflictError, InputError
 from quantab_platform.monitoring import check, rollout
 from quantab_platform.monitoring.alerts import outbox
-from quantab_platform.monitoring.jobs import tasks
+from quantab_platform.monitoring.jobs import pacing
 from tests.support.data import add_exposures
 from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite, scans
 
@@ -219,16 +219,16 @@ def test_a_move_and_its_announcement_are_one_commit(platform, clock, monkeypatch
 
 
 @on_sqlite
-@pytest.mark.parametrize("looker", [tasks, check])
-def test_a_ramp_during_a_look_outdates_its_pass(platform, clock, monkeypatch, looker):
-    test, evaluate = Rolling(platform, hold="0s").feed(), looker.evaluate
+@pytest.mark.parametrize(("looker", "name"), [(pacing, "look_at"), (check, "evaluate")])
+def test_a_ramp_during_a_look_outdates_its_pass(platform, clock, monkeypatch, looker, name):
+    test, evaluate = Rolling(platform, hold="0s").feed(), getattr(looker, name)
 
-    def overtaken(store, key):
-        look = evaluate(store, key)
-        platform.experiments.ramp(key, "50%")
+    def overtaken(*arguments):
+        look = evaluate(*arguments)
+        platform.experiments.ramp("test", "50%")
         return look
 
-    monkeypatch.setattr(looker, "evaluate", overtaken)
+    monkeypatch.setattr(looker, name, overtaken)
     if looker is check:
         assert platform.check("test").decision == "undecided"
     else:

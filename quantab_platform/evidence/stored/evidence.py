@@ -16,6 +16,7 @@ from quantab_platform.evidence.protocol import Exposed
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span, id_field, read_cohort
 from quantab_platform.evidence.stored.events import StoredEvents
 from quantab_platform.evidence.stored.joining import Join, Joined
+from quantab_platform.evidence.stored.newest import Roster
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns
 from quantab_platform.store.events import rows, streams
@@ -40,6 +41,9 @@ class StoredEvidence:
 
     def events(self, metric: Metric) -> StoredEvents:
         return StoredEvents(self._cohort, self._joined(metric.of_events), metric, self._now_us)
+
+    def roster(self, since_us: int) -> Roster:
+        return Roster.of(self._cohort, since_us)
 
     def provenance(self) -> Mapping[str, Any]:
         return {"kind": "store"}

@@ -72,3 +72,19 @@ def of(connection: Connection, experiment: Experiment, kind: str, now: datetime)
         [each.id for each in unfinished if imports.stream_ids(connection, each.id) & commits.keys()],
         [verdict.measure for verdict in verdicts if verdict.status == "fail"],
     )
+
+
+def settings(connection: Connection, experiment: Experiment, now: datetime) -> str:
+    """A digest of all that a look at a running experiment rests on, apart from its rows."""
+    return digest(
+        definitions.version(connection, "experiment", experiment.key),
+        [
+            stated(metric)
+            for metric in metrics_of(connection, experiment, experiment.metric_names, now).values()
+        ],
+        [
+            verdict.measure
+            for verdict in aa_checks.latest(connection, experiment.key)
+            if verdict.status == "fail"
+        ],
+    )

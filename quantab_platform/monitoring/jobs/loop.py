@@ -17,6 +17,7 @@ from quantab_platform.monitoring.alerts import outbox
 from quantab_platform.monitoring.alerts.senders import Heartbeat
 from quantab_platform.monitoring.jobs import schedule, tasks
 from quantab_platform.monitoring.jobs.claims import Claims
+from quantab_platform.monitoring.jobs.pacing import Pacer
 from quantab_platform.store.database import Store
 from quantab_platform.store.monitor.jobs import Run
 
@@ -38,10 +39,10 @@ _LEVELS = {"ok": logging.INFO, "skipped": logging.DEBUG, "failed": logging.ERROR
 class Loop:
     """One monitor's threads. Its own times are monotonic, so a jump of the clock disturbs none of them."""
 
-    def __init__(self, store: Store, lease: timedelta, heartbeat_url: str | None) -> None:
+    def __init__(self, store: Store, lease: timedelta, pacer: Pacer, heartbeat_url: str | None) -> None:
         self.heartbeat = Heartbeat(heartbeat_url)
         self._store = store
-        self._lease = lease
+        self._lease, self._pacer = lease, pacer
         self._claims = Claims(store, lease)
         self._polls = _Lane("poll", width=1, patience=math.inf)
         self._urgent = _Lane("guardrails", width=2, patience=20)
@@ -73,7 +74,7 @@ class Loop:
         if (claim := self._claims.take(job)) is None:
             return None
         try:
-            run = self._claims.finish(claim, tasks.perform(self._store, job))
+            run = self._claims.finish(claim, tasks.perform(self._store, job, self._pacer))
         except Exception as error:  # noqa: BLE001 - one job's fault, whatever it is, must stop no other
             _log_fault(error)
             run = self._claims.fail(claim, describe(error))

@@ -8,12 +8,12 @@ from quantab_platform.analysis.aa import AAReport, measure_aa, record_aa
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.guardrails.look import evaluate
 from quantab_platform.lifecycle.retention import apply_retention
 from quantab_platform.monitoring import breaches, rollout
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.monitoring.jobs.claims import JobOutcome
+from quantab_platform.monitoring.jobs.pacing import Freshness, Pacer
 from quantab_platform.monitoring.jobs.schedule import Job
 from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Commit, Store
@@ -21,7 +21,7 @@ from quantab_platform.store.database import Commit, Store
 _IMPORTING = JobOutcome(inputs=None, status="skipped", write=lambda _: "Waiting for an import to finish.")
 
 
-def perform(store: Store, job: Job) -> JobOutcome:
+def perform(store: Store, job: Job, pacer: Pacer) -> JobOutcome:
     if job.experiment is None:
         return _retention(store)
     # The digest is taken first, so data that arrives during the work counts as new the next time.
@@ -36,7 +36,9 @@ def perform(store: Store, job: Job) -> JobOutcome:
         return JobOutcome(inputs=seen, status="skipped", write=lambda _: "The experiment has no metric.")
     if job.id.kind == "aa":
         return JobOutcome(inputs=seen, write=partial(_save_aa, experiment, measure_aa(store, experiment.key)))
-    found = evaluate(store, experiment.key) if job.urgent else compute(store, experiment.key)
+    found = pacer.look(experiment.key, in_full=moving) if job.urgent else compute(store, experiment.key)
+    if not isinstance(found, Analysis):
+        return JobOutcome(inputs=seen, write=partial(_save_glance, experiment, found))
     if found.is_provisional:
         return _IMPORTING
     write = partial(_save_look, found) if job.urgent else partial(_save_analysis, experiment, found)
@@ -50,6 +52,11 @@ def _save_look(look: Analysis, commit: Commit) -> str:
     found = ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
     moved = rollout.advance(commit, look)
     return f"{found}. {moved}" if moved else found
+
+
+def _save_glance(experiment: Experiment, fresh: Freshness, commit: Commit) -> str:
+    breaches.reconsider(commit, experiment.key, fresh)
+    return "The newest events change nothing."
 
 
 def _unchanged(job: Job, experiment: Experiment, commit: Commit) -> str:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from quantab_platform.domain.settings import Settings
-from quantab_platform.monitoring.jobs import tasks
+from quantab_platform.monitoring.jobs import pacing, tasks
 from quantab_platform.store import definitions
 from quantab_platform.store.monitor import jobs
 from tests.support.data import add_events
@@ -140,15 +140,15 @@ def test_a_monitor_whose_clock_lags_a_little_does_not_repeat_a_tick(platform):
 
 def test_a_failing_job_stops_no_other_and_alerts_once_until_it_recovers(platform, clock, monkeypatch, caplog):
     broken, sound = Watched(platform, "broken").feed(20), Watched(platform, "sound").feed(slowdown=2)
-    evaluate = tasks.evaluate
+    look_at = pacing.look_at
 
-    def unless_broken(store, key):
-        if key == "broken":
+    def unless_broken(context):
+        if context.experiment.key == "broken":
             raise RuntimeError("cannot reach postgresql://app:hunter2@db/events\x1b[2J")
-        return evaluate(store, key)
+        return look_at(context)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tasks, "evaluate", unless_broken)
+        patch.setattr(pacing, "look_at", unless_broken)
         for attempt in range(1, 6):
             clock.advance(MINUTE)
             assert platform.monitor.run_once().failed

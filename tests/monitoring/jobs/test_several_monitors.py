@@ -15,7 +15,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from quantab_platform import Platform
 from quantab_platform.domain.times import from_us
 from quantab_platform.errors import ConflictError, StoreUnavailableError
-from quantab_platform.monitoring.jobs import loop, schedule, tasks
+from quantab_platform.monitoring.jobs import loop, pacing, schedule, tasks
 from quantab_platform.monitoring.jobs.claims import Claims
 from quantab_platform.monitoring.monitor import LEASE, Monitor
 from quantab_platform.store.monitor import jobs
@@ -53,9 +53,9 @@ def running(monitor, **options):
 
 
 @contextmanager
-def stuck(monkeypatch, name):
-    """The first call of one of the tasks' functions hangs until the block ends."""
-    entered, freed, work = threading.Event(), threading.Event(), getattr(tasks, name)
+def stuck(monkeypatch, name, module=tasks):
+    """The first call of one of the jobs' functions hangs until the block ends."""
+    entered, freed, work = threading.Event(), threading.Event(), getattr(module, name)
 
     def hang(*arguments):
         if not entered.is_set():
@@ -63,7 +63,7 @@ def stuck(monkeypatch, name):
             freed.wait()
         return work(*arguments)
 
-    monkeypatch.setattr(tasks, name, hang)
+    monkeypatch.setattr(module, name, hang)
     try:
         yield entered
     finally:
@@ -114,7 +114,7 @@ def test_a_stalled_monitor_cannot_write_after_a_takeover(platform, jump):
     (job,) = schedule.due(platform.store, sweep=True)
     stalled = Claims(platform.store, LEASE)
     claim = stalled.take(job)
-    outcome = tasks.perform(platform.store, job)
+    outcome = tasks.perform(platform.store, job, pacing.Pacer(platform.store))
     assert Claims(platform.store, LEASE).take(job) is None
     assert len(watched.tick(jump).runs) == 1
     stalled.renew()
@@ -127,7 +127,7 @@ def test_a_stalled_monitor_cannot_write_after_a_takeover(platform, jump):
 @on_sqlite
 def test_a_slow_job_keeps_its_lease_and_is_handed_back_on_stop(platform, clock, monkeypatch):
     Watched(platform).feed(50)
-    with stuck(monkeypatch, "evaluate") as entered:
+    with stuck(monkeypatch, "look_at", pacing) as entered:
         with running(Monitor(platform.store, lease=0.4 * SECOND)):
             assert entered.wait(60)
             for _ in range(3):
@@ -147,7 +147,10 @@ def lease_end(platform):
 @on_sqlite
 def test_a_hung_job_is_given_up_and_run_again(platform, clock, monkeypatch):
     watched = Watched(platform).feed(100, slowdown=2)
-    with stuck(monkeypatch, "evaluate") as entered, running(Monitor(platform.store, lease=0.2 * SECOND)):
+    with (
+        stuck(monkeypatch, "look_at", pacing) as entered,
+        running(Monitor(platform.store, lease=0.2 * SECOND)),
+    ):
         assert entered.wait(60)
         with monkeypatch.context() as patch:
             patch.setattr(schedule.Job, "time_limit", 0 * SECOND)
