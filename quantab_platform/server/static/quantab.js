@@ -413,8 +413,14 @@
 
   // Consent
 
+  // A withdrawal erases this mark, which tells other tabs, and pages in the back-forward cache.
+  let isMarked = false;
+  const followWithdrawal = () => consent && isMarked && !load(slot("consent")) && forget();
+
   function begin() {
     consent = true;
+    if (options.consent !== undefined) save(slot("consent"), true);
+    isMarked = options.consent !== undefined && load(slot("consent"));
     ids.anonymous_id = idOf(options.visitor) || storedVisitor();
     readForced();
     if (isTrying) queue.clear();
@@ -444,6 +450,7 @@
 
   if (options.consent === undefined || options.consent === "granted") begin();
   else readForced();
+  for (const type of ["storage", "visibilitychange", "pageshow"]) addEventListener(type, followWithdrawal, true);
   document.addEventListener("visibilitychange", () => (isHidden() ? flush() : keepFresh()));
   addEventListener("pagehide", flush);
   setInterval(keepFresh, (CONFIG_TRUSTED_MS - CONFIG_POLL_MS) / 2);

@@ -71,6 +71,21 @@ def test_a_refusal_erases_what_was_kept_and_what_follows_is_never_sent(shop):
     assert [(row["value"], row["anonymous_id"] == visitor) for row in shop.rows("search")] == [(3, False)]
 
 
+def test_a_withdrawal_stops_other_tabs_and_restored_pages(shop):
+    shop.attributes = 'data-consent="granted"'
+    shop.script = "addEventListener('pageshow', (event) => window.restored = event.persisted)"
+    other = shop.open()
+    page = other.context.new_page()
+    page.goto("/first")
+    page.goto("/second")
+    page.evaluate("quantab.consent(false), history.back()")
+    page.wait_for_function("window.restored && !quantab.visitorId")
+    other.wait_for_function("!quantab.visitorId")
+    for stopped in (page, other):
+        stopped.evaluate("quantab.track('search', 1), quantab.flush()")
+    assert (shop.rows("search"), page.evaluate(SAVED)) == ([], [])
+
+
 def test_a_tab_that_was_forced_is_not_counted_after_consent(shop):
     page = shop.open("/?quantab_force=lazy:new")
     assert page.evaluate("quantab.assign('lazy')") == "new"
