@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -153,6 +153,7 @@ class Platform:
         """Analyse an experiment and store it. Other measures, methods and segments are exploratory."""
         from quantab_platform.analysis.model import Request
         from quantab_platform.analysis.run import analyze
+        from quantab_platform.reporting.advising import advised
 
         request = Request(
             measures=tuple([measures] if isinstance(measures, str) else measures),
@@ -167,7 +168,7 @@ class Platform:
             resamples=resamples,
             seed=seed,
         )
-        return analyze(self.store, key, request)
+        return analyze(self.store, key, request, partial(advised, self.store))
 
     def check(self, key: str, wait: str | timedelta | None = None) -> "Gate":
         """Judge the guardrails now, or until they are decided. The answer is true only if all are safe."""

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, ClassVar, Literal, Self
 
 from quantab_platform.analysis.problems import effect
+from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
@@ -251,7 +252,8 @@ class Analysis(Document, Shown):
     `id` is None until it is stored.
     `commit` is the last commit that it saw, and `definition` the experiment's version at that commit.
     `metrics` are the definitions that it used, by name. The window's `end` is None while it is open. `harmed`
-    has the segment that carries a result's harm, where one stands out.
+    has the segment that carries a result's harm, where one stands out. `recommendation` is the one that was
+    given with it, by `analyze` or a report.
     """
 
     id: int | None = None
@@ -276,12 +278,18 @@ class Analysis(Document, Shown):
     curves: tuple[Mapping[str, Any], ...] = ()
     notes: tuple[Note, ...] = ()
     outlook: Outlook | None = None
+    recommendation: Recommendation | None = None
 
     json_extras = ("trustworthy", "newest_event")
 
     @property
     def trustworthy(self) -> bool:
         return self.health.trustworthy
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its window had closed."""
+        return self.end is not None and self.end <= self.created
 
     @property
     def is_provisional(self) -> bool:

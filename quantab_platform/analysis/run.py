@@ -1,6 +1,6 @@
 """Analysing an experiment: every measure and treatment, with segments and effect curves on request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from quantab_platform.analysis import health as health_checks
@@ -27,15 +27,18 @@ from quantab_platform.store.events import users
 _MOST_CROSSED = 3
 
 
-def analyze(store: Store, key: str, request: Request | None = None) -> Analysis:
-    """Analyse an experiment, and store the analysis."""
+def analyze(store: Store, key: str, request: Request, complete: Callable[[Analysis], Analysis]) -> Analysis:
+    """Analyse an experiment, and store the analysis as `complete` returns it."""
     while True:
         with store.read() as connection:
             erased = users.erased_since(connection, 0)
-        analysis = compute(store, key, request)
+        analysis = complete(compute(store, key, request))
         with store.write() as commit:
             # A segment's name may hold an id that was erased meanwhile.
-            if not analysis.segments or users.erased_since(commit.connection, 0) == erased:
+            if (
+                not (analysis.segments or analysis.harmed)
+                or users.erased_since(commit.connection, 0) == erased
+            ):
                 return save(commit, analysis)
 
 
@@ -75,6 +78,13 @@ def compute(
             )
 
         latest = context.window.phase == context.experiment.phase_count
+        # A gain at one percentile can hide harm at another, which must be known before it is shipped.
+        is_promising = as_declared and latest and any(_is_gain(context, each) for each in own)
+        if not request.curves and (is_promising if earlier is None else earlier.curves):
+            for metric, _ in context.by_metric(measures):
+                found.curves += (
+                    main.curves(metric, context.evidence.events(metric)) if has_curve(metric) else []
+                )
         analysis = context.analysis(
             "analysis" if as_declared and latest else "exploratory",
             health,
@@ -86,6 +96,18 @@ def compute(
         )
         exposed, late = context.evidence.exposed(), context.choices.end_is_late
         return replace(analysis, outlook=outlook(analysis, context.experiment, exposed, end_is_late=late))
+
+
+def has_curve(metric: Metric) -> bool:
+    """A metric of 0s and 1s has no percentiles to speak of."""
+    return metric.per_user != "any"
+
+
+def _is_gain(context: Context, result: Result) -> bool:
+    tested = result.mass_point if result.mass_point and result.mass_point.p_value < result.alpha else result
+    if tested.difference is None or tested.p_value is None or tested.p_value >= result.alpha:
+        return False
+    return (tested.difference.estimate > 0) == (context.metrics[str(result.metric)].better == "higher")
 
 
 def own_results(context: Context) -> list[Result]:
@@ -163,7 +185,7 @@ def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
         results = compare.results(metric, group, events)
         found.results += results
         found.harmed += harmed(compare, metric, events, results)
-        found.curves += compare.curves(metric, events) if request.curves else []
+        found.curves += compare.curves(metric, events) if request.curves and has_curve(metric) else []
         found.cells += [(metric, group, cells_of(context, metric, events))] if request.by else []
         if not request.where:
             found.counts[metric.name] = whole.counts()

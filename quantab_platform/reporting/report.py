@@ -11,8 +11,8 @@ from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError, writing
-from quantab_platform.guardrails.look import evaluate, with_holds
 from quantab_platform.reporting import spreadsheet
+from quantab_platform.reporting.advising import advised, fresh_look
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.timeline import read_timeline
 from quantab_platform.store import definitions
@@ -76,12 +76,9 @@ def build_report(
     with store.read() as connection:
         experiment = definitions.experiment(connection, key, analysis.commit)
         record = read_timeline(connection, experiment, analysis)
-    look = analysis
-    if experiment.guardrails and analysis.phase == experiment.phase_count:
-        look = evaluate(store, key)
-        with store.read() as connection:
-            look = with_holds(connection, look)
+    look = fresh_look(store, key) if analysis.phase == experiment.phase_count else None
+    analysis = advised(store, analysis, look)
     if keep:
         with store.write() as commit:
             analysis = save(commit, analysis)
-    return Report(experiment=experiment, analysis=analysis, look=look, record=record)
+    return Report(experiment=experiment, analysis=analysis, look=look or analysis, record=record)

@@ -132,6 +132,16 @@ class Scale:
         return MISSING if interval is None else f"{self.change(interval.estimate)} {self.bounds(interval)}"
 
 
+def size(result: Result, metric: Metric | None) -> str | None:
+    """A difference in percent and in units: `+5.0% (+176 ms)`."""
+    if result.difference is None:
+        return None
+    change = Scale.of(result, metric).change(result.difference.estimate)
+    if result.relative is None:
+        return change
+    return f"{Scale.relative().fitted(result.relative).change(result.relative.estimate)} ({change})"
+
+
 def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
     """Each interval that a result holds, under its label."""
     scale, found = Scale.of(result, metric), []

@@ -1,6 +1,7 @@
 """Results in plain words. Sentences hold users' names as given, so escape them for the place they go."""
 
 import math
+import sys
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import ClassVar, Literal
@@ -75,18 +76,52 @@ def describe(
     )
 
 
+def state(result: Result, metric: Metric | None) -> str:
+    """A result in a sentence that stands alone, for a reader who is told its caveats apart."""
+    return _finish(_clause(result, metric, result.note("untrustworthy") is not None, named=True), result)
+
+
+def like_for_like(result: Result, metric: Metric | None, *, named: bool = False) -> str:
+    """What a result becomes at the variants' common mix, if the variant changed that."""
+    if (alike := result.like_for_like) is None:
+        return ""
+    names = " and ".join(alike.method.parameters["within"])
+    return f"The mix of {names} changed. Like for like, {_continuing(_clause(alike, metric, False, named))}."
+
+
+def has_fewer_events(result: Result) -> bool:
+    """Whether the variant's users clearly send fewer events than control's."""
+    fewer = result.treatment.events * result.control.users < result.control.events * result.treatment.users
+    return fewer and result.note("events-per-user") is not None
+
+
+def severity(standing: Standing, metric: Metric) -> float:
+    """A guardrail's harm as a multiple of its tolerance. A breach that has no size is the worst."""
+    if standing.harm is None:
+        return math.inf if standing.state == "breached" else 0
+    return standing.harm.estimate / max(standing.allowed_harm(metric), sys.float_info.epsilon)
+
+
 def describe_standing(
-    standing: Standing, metric: Metric | None = None, *, withheld: bool = False, named: bool = False
+    standing: Standing,
+    metric: Metric | None = None,
+    *,
+    withheld: bool = False,
+    named: bool = False,
+    over: bool = False,
 ) -> str:
-    """Say what a guardrail shows, and how that stands to its tolerance. A breach is never withheld."""
+    """Say what a guardrail shows, and how that stands to its tolerance. A breach is never withheld.
+
+    `over` says that the window has closed, so that no more data is to be expected.
+    """
     result, breached = standing.result, standing.state == "breached"
     guardrail = f"The {standing.guardrail.tolerance} guardrail on {_subject(result, metric, named)} is "
     if standing.since or (breached and not (result.difference or result.mass_point)):
-        state = "breached" if breached else "not yet safe"
+        state = "breached" if breached else "not shown to be safe" if over else "not yet safe"
         return f"{_finish(guardrail + state, result)} {standing.why or result.reason}"
     withheld = withheld and not breached
     clause = _clause(result, metric, withheld, named)
-    sentence = _finish(clause if withheld else clause + _against_tolerance(standing, metric), result)
+    sentence = _finish(clause if withheld else clause + _against_tolerance(standing, metric, over), result)
     return (
         f"{sentence} {standing.why}"
         if standing.why
@@ -104,7 +139,7 @@ def describe_reach(standing: Standing, metric: Metric | None = None) -> str | No
     ):
         return None
     size = harm_scale(standing, metric).change(standing.detectable, signed=False)
-    return f"With the data so far, a harm of about {size} or more would breach."
+    return f"With this much data, a harm of about {size} or more would breach."
 
 
 def harm_scale(standing: Standing, metric: Metric | None = None) -> Scale:
@@ -145,15 +180,17 @@ def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
     `look` is a look at the guardrails, for an analysis that is not one itself.
     """
     look = look or analysis
-    for standing in look.standings:
-        if standing.state == "breached":
-            sentence = describe_standing(standing, metric_of(look, standing.result), named=True)
-            return Verdict("breached", sentence, standing.result)
+    if breaches := [each for each in look.standings if each.state == "breached"]:
+        worst = max(breaches, key=lambda each: severity(each, look.metrics[each.guardrail.measure.metric]))
+        sentence = describe_standing(worst, metric_of(look, worst.result), named=True)
+        return Verdict("breached", sentence, worst.result)
     for problem in (*analysis.health.withholding, *look.health.withholding):
         return Verdict("withheld", f"No verdict: the data cannot be trusted. {problem.message}")
     for standing in analysis.standings:
         if standing.state != "safe" and standing.view not in ("whole", "unadjusted"):
-            sentence = describe_standing(standing, metric_of(look, standing.result), named=True)
+            sentence = describe_standing(
+                standing, metric_of(look, standing.result), named=True, over=look.is_over
+            )
             return Verdict("unclear", sentence, standing.result)
     if not analysis.results:
         return Verdict("insufficient", "No verdict: there is nothing to compare.")
@@ -165,7 +202,7 @@ def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
     clause = _clause(result, metric, withheld=False, named=True)
     for standing in look.standings:
         if comparison(standing.result) == comparison(result) and standing.view == "whole":
-            clause += _against_tolerance(standing, metric)
+            clause += _against_tolerance(standing, metric, look.is_over)
     return Verdict(
         tone(result, metric),
         _finish(clause, result) + _caveat(result, metric) + where_harmed(analysis, result),
@@ -193,7 +230,7 @@ def where_harmed(analysis: Analysis, result: Result) -> str:
             searched = found.method.parameters["segments_searched"]
             return (
                 f" The harm is mostly where {segment.dimension} is {segment.value or 'not set'}: there, "
-                f"{clause[0].lower()}{clause[1:]} (corrected for a search of {searched} segments)."
+                f"{_continuing(clause)} (corrected for a search of {searched} segments)."
             )
     return ""
 
@@ -261,16 +298,13 @@ def _clause(result: Result, metric: Metric | None, withheld: bool, named: bool) 
 
 def _caveat(result: Result, metric: Metric | None) -> str:
     """What else the variant changed, where that may be the whole story."""
-    if alike := result.like_for_like:
-        names = " and ".join(alike.method.parameters["within"])
-        clause = _clause(alike, metric, withheld=False, named=False)
-        return f" But the mix of {names} changed. Like for like, {clause[0].lower()}{clause[1:]}."
-    fewer = result.treatment.events * result.control.users < result.control.events * result.treatment.users
-    if not result.note("events-per-user"):
-        return ""
-    if is_share(result.statistic) and not fewer:
+    if result.like_for_like:
+        return f" But {_continuing(like_for_like(result, metric))}"
+    if has_fewer_events(result):
+        return " But its users send fewer events, and the missing ones may be the worst."
+    if is_share(result.statistic) and result.note("events-per-user"):
         return " Its users also send more events, and so have more chances to pass the threshold."
-    return " But its users send fewer events, and the missing ones may be the worst." if fewer else ""
+    return ""
 
 
 def _subject(result: Result, metric: Metric | None, named: bool) -> str:
@@ -291,6 +325,13 @@ def _subject(result: Result, metric: Metric | None, named: bool) -> str:
 def _opening(subject: str) -> str:
     """Capitalise our own first word, but never a name."""
     return "T" + subject[1:] if subject.startswith(("the share of users", "the mean")) else subject
+
+
+def _continuing(clause: str) -> str:
+    """Put our own first word in lower case, but never a name."""
+    return (
+        clause[0].lower() + clause[1:] if clause.startswith(("The ", "No verdict ", "Failures ")) else clause
+    )
 
 
 def _size(value: float, scale: Scale) -> str:
@@ -336,7 +377,7 @@ def _mass_point_clause(subject: str, result: Result, point: MassPoint, scale: Sc
     )
 
 
-def _against_tolerance(standing: Standing, metric: Metric | None) -> str:
+def _against_tolerance(standing: Standing, metric: Metric | None, over: bool) -> str:
     tolerance = standing.guardrail.tolerance
     if standing.state == "breached":
         return f"; the {tolerance} guardrail is breached"
@@ -345,8 +386,8 @@ def _against_tolerance(standing: Standing, metric: Metric | None) -> str:
     if standing.state != "watching" or standing.view == "missing-as-worst":
         return ""
     if standing.harm and metric and standing.harm.estimate <= standing.allowed_harm(metric):
-        return f"; within the {tolerance} tolerance so far"
-    return f"; it may be beyond the {tolerance} tolerance, but that is not yet certain"
+        return f"; within the {tolerance} tolerance{', but not safely' if over else ' so far'}"
+    return f"; it may be beyond the {tolerance} tolerance, but that is not {'' if over else 'yet '}certain"
 
 
 def _finish(clause: str, result: Result) -> str:

@@ -7,6 +7,7 @@ from quantab_platform.analysis.model import Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time
+from quantab_platform.stats.results import Result
 from quantab_platform.words import sentences
 from quantab_platform.words.numbers import Scale, counted, percent
 
@@ -91,6 +92,14 @@ def fewer_events(key: str, control: float, treatment: float) -> str:
         f"The variant has {percent(1 - treatment / control)} fewer "
         "events a user. If the missing ones were "
         f"the worst, the harm may be past the tolerance. {_by_design(key)}"
+    )
+
+
+def fewer_of(key: str, result: Result) -> str:
+    control, treatment = (arm.events / arm.users for arm in (result.control, result.treatment))
+    return (
+        f"{result.treatment.variant} has {percent(1 - treatment / control)} fewer {result.metric} events a "
+        f"user, and the missing ones may be the worst. {_by_design(key)}"
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.metric import Metric
 from quantab_platform.reporting.terminal.layout import INDENT, Text, columns, fields, paragraphs, wrap
 from quantab_platform.stats.results import Result
@@ -26,7 +27,7 @@ def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Me
 
 
 def render_analysis(analysis: Analysis) -> Text:
-    """The verdict, then the results or guardrails, segments, health and provenance."""
+    """The recommendation or verdict, then the results or guardrails, segments, health and provenance."""
     withheld = not analysis.trustworthy
     findings = [
         _standing(standing, sentences.metric_of(analysis, standing.result), withheld)
@@ -38,10 +39,12 @@ def render_analysis(analysis: Analysis) -> Text:
         for result in analysis.results
     ]
     return paragraphs(
-        [wrap(f"{analysis.experiment}: {sentences.verdict(analysis).sentence}")],
+        recommendation_lines(analysis.experiment, analysis.recommendation)
+        if analysis.recommendation
+        else [wrap(f"{analysis.experiment}: {sentences.verdict(analysis).sentence}")],
         *findings,
         _outlook(analysis),
-        *(_curve(view, withheld) for view in views(analysis)),
+        *(_curve(view, withheld) for view in views(analysis) if analysis.request.curves),
         *(_breakdown(breakdown, analysis) for breakdown in breakdowns(analysis)),
         fields((("Note", note.message) for note in analysis.notes), ""),
         _health(analysis),
@@ -52,6 +55,19 @@ def render_analysis(analysis: Analysis) -> Text:
 def _outlook(analysis: Analysis) -> list[str]:
     said = describe_outlook(analysis)
     return ["Time left", *(wrap(sentence, INDENT) for sentence in said)] if said else []
+
+
+def recommendation_lines(key: str, found: Recommendation) -> list[str]:
+    facts = [
+        ("size", found.size and f"{found.measure} {found.size}"),
+        *(("against", reason) for reason in found.reasons),
+        ("next", found.next_step),
+        ("method", found.method),
+    ]
+    return [
+        wrap(f"{key}: {found.headline}. {found.sentence}"),
+        *fields((label, text) for label, text in facts if text),
+    ]
 
 
 def _result(result: Result, metric: Metric | None, withheld: bool, more: str = "") -> list[str]:

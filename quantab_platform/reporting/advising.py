@@ -1,0 +1,57 @@
+"""The recommendation for an experiment in a store: from its events now, or from what is stored."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from sqlalchemy import Connection
+
+from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.recommendation import Recommendation
+from quantab_platform.domain.experiment import Experiment
+from quantab_platform.guardrails.look import evaluate, with_holds
+from quantab_platform.reporting.advice import recommend
+from quantab_platform.store import analyses, definitions
+from quantab_platform.store.database import Store
+from quantab_platform.store.monitor import looks
+
+
+def stored_recommendation(connection: Connection, experiment: Experiment, now: datetime) -> Recommendation:
+    """By the latest stored analysis and look, and the experiment as it is now. It reads no events."""
+    bodies = analyses.listing(connection, experiment.key, "analysis", limit=1)
+    latest = looks.latest(connection, experiment.key)
+    look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
+    return _recommend(connection, experiment, Analysis.from_dict(bodies[0]) if bodies else None, look, now)
+
+
+def fresh_look(store: Store, key: str) -> Analysis | None:
+    """A look at the guardrails, if there are any, which changes no state and sends no alert."""
+    with store.read() as connection:
+        if not definitions.experiment(connection, key).guardrails:
+            return None
+    look = evaluate(store, key)
+    with store.read() as connection:
+        return with_holds(connection, look)
+
+
+def advised(store: Store, analysis: Analysis, look: Analysis | None = None) -> Analysis:
+    """The analysis with its recommendation, unless it is exploratory. Without `look`, one is taken."""
+    if analysis.kind != "analysis":
+        return analysis
+    look = look or fresh_look(store, analysis.experiment)
+    with store.read() as connection:
+        experiment = definitions.experiment(connection, analysis.experiment)
+        found = _recommend(connection, experiment, analysis, look, analysis.created)
+    return replace(analysis, recommendation=found)
+
+
+def _recommend(
+    connection: Connection,
+    experiment: Experiment,
+    analysis: Analysis | None,
+    look: Analysis | None,
+    now: datetime,
+) -> Recommendation:
+    version = definitions.version(connection, "experiment", experiment.key)
+    return recommend(
+        experiment, analysis, look, now, outdated=look is not None and look.definition != version
+    )
