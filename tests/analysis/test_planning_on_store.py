@@ -102,6 +102,7 @@ def shop(platform):
 def test_a_per_user_metric_is_planned_over_everyone_seen(platform, cli, shop):
     users, times = shop
     add_events(platform.store, "load", users[:2000], 1, times[:2000])
+    add_events(platform.store, "load", None, 1, times, anonymous=users)
     add_exposures(platform.store, "old", users[2000:], "a", times[2000:])
     conversion, revenue = (platform.plan(f"{name}:mean", "20%") for name in ("conversion", "revenue"))
     text = " ".join(cli("plan", "conversion:mean", "--effect", "2pp").stdout.split())

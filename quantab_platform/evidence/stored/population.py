@@ -48,7 +48,8 @@ def read_population(
     """Every event, or those of the `recent` time up to the metric's newest.
 
     Without `id_column`, an event belongs to its user_id or, failing that, to its anonymous_id. A per-user
-    metric is of everyone with an event of `users_from`, or by default with any event or exposure.
+    metric is of everyone with an event of `users_from`, or by default with any event or exposure, under the
+    id that most of its own events have.
     """
     stream = _stream(connection, metric)
     end_us = int(stream.newest_us or 0) + 1
@@ -58,6 +59,9 @@ def read_population(
     events, commonest = reader.events(stream, metric.of_events)
     if metric.per_user is None:
         return Population(replace(events, users=compact(events.users)[0]), commonest)
+    if id_column is None:
+        # Under both kinds of id, a visitor who signs in to buy would count twice.
+        return read_population(connection, metric, commonest, recent, users_from)
 
     if users_from:
         seen = {users_from.name: reader.visits(_stream(connection, users_from), users_from, matches=True)}
