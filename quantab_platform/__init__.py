@@ -8,12 +8,23 @@ from quantab_platform.version import __version__
 
 if TYPE_CHECKING:
     from quantab_platform.client import Client
+    from quantab_platform.ingest.files.comparison import compare_table
     from quantab_platform.platform import Platform
     from quantab_platform.stats.compare import compare
     from quantab_platform.stats.results import Result
     from quantab_platform.stats.sample import History, Sample
 
-__all__ = ["Client", "History", "Platform", "QuantabError", "Result", "Sample", "__version__", "compare"]
+__all__ = [
+    "Client",
+    "History",
+    "Platform",
+    "QuantabError",
+    "Result",
+    "Sample",
+    "__version__",
+    "compare",
+    "compare_table",
+]
 
 # Loaded on first use, so that the client and `quantab --help` import neither NumPy nor SQLAlchemy.
 _HOMES = {
@@ -23,6 +34,7 @@ _HOMES = {
     "Result": "stats.results",
     "Sample": "stats.sample",
     "compare": "stats.compare",
+    "compare_table": "ingest.files.comparison",
 }
 
 

@@ -11,10 +11,10 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time, duration_us, from_us, to_us
-from quantab_platform.domain.units import plain_number
 from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.ingest.fields import MAX_AHEAD_US
 from quantab_platform.stats import health as tests
+from quantab_platform.stats import low_values
 from quantab_platform.stats.results import NO_ZEROS, Note, Result
 from quantab_platform.store import aa_checks
 from quantab_platform.store.events import streams
@@ -23,10 +23,6 @@ from quantab_platform.store.imports import imports
 MAX_MULTIPLE_SHARE = 0.01
 # An import commits several times a second, so one that has been silent this long was interrupted.
 _IMPORT_SILENCE = timedelta(minutes=1)
-# Negative values from fewer users than both of these are a few bad clocks, and move no statistic.
-_NEGATIVE_USERS, _NEGATIVE_SHARE = 3, 0.001
-# Users who view more pages meet more real zeros too, but seldom this many times more.
-_DISGUISED_RATIO = 1.5
 _MISSED_RARE_USERS = 30
 _LOSSES = {
     "not_exposed": "are from users who were never exposed. Check that events and exposures spell ids alike",
@@ -330,31 +326,7 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
 
 
 def _value_problems(metric: Metric, counts: EventCounts) -> Iterator[Note]:
-    """Find failures in disguise, such as timeouts logged as -1 or 0, which make a variant look fast."""
-    arms, users = list(counts.presence.values()), list(counts.users.values())
-    is_sentinel = not metric.unit and len({end for arm in arms for end in arm.negatives}) == 1
-    if (
-        metric.per_user in ("any", "count")
-        or metric.failure_value == "none"
-        or not (metric.is_time_or_size or is_sentinel)
-    ):
-        return
-    odd = [arm.not_positive if metric.is_time else arm.negative for arm in arms]
-    shares = {
-        name: count / total for name, count, total in zip(counts.users, odd, users, strict=True) if total
-    }
-    value = plain_number(min((end for arm in arms for end in arm.negatives), default=0))
     declare = f"quantab metric set {shell_word(metric.stream)} --failure-value"
-    advice = (
-        f"If {value} marks a failure, run `{declare} {value}`. If such values are real, run `{declare} none`."
+    return low_values.problems(
+        metric, counts.users, counts.presence, lambda value: f"run `{declare} {value}`"
     )
-    differs = _check(tests.event_coverage(users, odd)).status == "fail"
-    if differs and max(shares.values()) > _DISGUISED_RATIO * min(shares.values()):
-        listed = ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
-        below = "of 0 or less" if metric.is_time else "below 0"
-        message = f"The share of users with a {metric.name} {below} differs by variant ({listed})."
-        yield Note("disguised-failures", f"{message} {advice}")
-    elif (negative := sum(arm.negative for arm in arms)) >= max(
-        _NEGATIVE_USERS, _NEGATIVE_SHARE * sum(users)
-    ):
-        yield Note("negative-values", f"{negative:,} users sent a negative {metric.name}. {advice}")

@@ -119,7 +119,7 @@ class Client:
                 "metric": metric,
                 "user_id": self._id(user),
                 "anonymous_id": self._id(anonymous_id),
-                **({} if isinstance(value, EllipsisType) else {"value": float(value)}),
+                **({} if isinstance(value, EllipsisType) else {"value": _number(value)}),
                 "event_id": self._id(event_id, NULL_WORDS) or uuid.uuid4().hex,
                 "timestamp": (timestamp or datetime.now(UTC)).isoformat(),
             }
@@ -212,3 +212,8 @@ _close_in_worker(_close_all)
 multiprocessing.util.register_after_fork(_close_all, _close_in_worker)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)
+
+
+def _number(value: SupportsFloat) -> float:
+    """Python's and NumPy's booleans stay so, since the collector refuses one as a time."""
+    return bool(value) if type(value).__name__ in ("bool", "bool_") else float(value)

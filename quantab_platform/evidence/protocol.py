@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from quantab_platform.domain.metric import Metric
+from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.reduce.arrays import ArmData
 from quantab_platform.stats.reduce.protocol import Ints, Reducer
 
@@ -59,21 +60,16 @@ class Exposed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Presence:
+class Presence(LowValues):
     """One arm's measured users: when each was last seen, and how many sent a value that may be a failure.
 
     Attributes:
         last_us, users: For each minute in which some were last seen, in order: its latest time, and how many.
-        negative, not_positive: Users with a value below 0, and with one of 0 or below.
-        negatives: The least and the greatest value below 0.
     """
 
     measured: int
     last_us: Ints
     users: Ints
-    negative: int = 0
-    not_positive: int = 0
-    negatives: tuple[float, ...] = ()
 
     def since(self, start_us: int) -> int:
         """The users seen from the start of a minute on."""

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from quantab_platform.domain.batch import Kind
-from quantab_platform.ingest.fields import EARLIEST_US, EVENT_ID, UnreadableError, standard_time_us
+from quantab_platform.ingest.fields import EARLIEST_US, EVENT_ID, SPACES, UnreadableError, standard_time_us
+from quantab_platform.ingest.metric_names import AMONG_MEASUREMENTS, KnownMetrics
 from quantab_platform.ingest.numberless import StreamUses, may_hold_value
 from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
 
@@ -30,6 +31,7 @@ def parse_rows(
     skew_us: int = 0,
     dimensions: Collection[str],
     uses: StreamUses | None = None,
+    metrics: KnownMetrics | None = None,
 ) -> tuple[Checked, list[str]]:
     """Check any JSON values as rows, and name the keys that were ignored. A reject's line is its index."""
     if not rows:
@@ -48,6 +50,8 @@ def parse_rows(
         else:
             ignored.append(str(key))
 
+    if kind == "events" and "metric" in columns:
+        _as_known(columns, metrics or KnownMetrics())
     times = columns.get("timestamp") or [None] * len(objects)
     if None in times:
         # On the client's clock, like the others, so that the correction brings it back to now.
@@ -66,6 +70,17 @@ def parse_rows(
     }
     validator = Validator(kind, now_us=received_us, skew_us=skew_us, dimensions=dimensions, uses=uses)
     return validator.check(Rows(source, range(len(objects)), columns, broken, bare)), ignored
+
+
+def _as_known(columns: dict[str, list[Any]], metrics: KnownMetrics) -> None:
+    """Spell each metric as the store does, and mark the booleans that stand where a measurement should."""
+    names = columns["metric"] = [
+        metrics.spelt(name.strip(SPACES)) if isinstance(name, str) else name for name in columns["metric"]
+    ]
+    values = columns.get("value", [])
+    for at, cell in enumerate(values):
+        if isinstance(cell, bool | str) and (word := str(cell).strip(SPACES).lower()) in ("true", "false"):
+            values[at] = word + AMONG_MEASUREMENTS if metrics.is_measurement(str(names[at])) else cell
 
 
 def _is_no_id(cell: object) -> bool:

@@ -1,10 +1,8 @@
-"""`Platform.ingest`: load files, list and undo those loads, and look at rejected rows."""
+"""`Platform.ingest`: load files and tables, list and undo those loads, and look at rejected rows."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from quantab_platform.domain.batch import Kind
@@ -12,7 +10,7 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.times import iso, parse_time
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.files.options import ReadOptions
+from quantab_platform.ingest.files.options import ReadOptions, several
 from quantab_platform.ingest.writing import RowCounts
 from quantab_platform.store.database import Store
 from quantab_platform.store.events import rejects
@@ -21,7 +19,8 @@ from quantab_platform.store.imports import imports, undo
 if TYPE_CHECKING:
     from quantab_platform.ingest.files.importing import FileReport, Progress
 
-Paths = str | Path | Iterable[str | Path]
+# A path, a pandas, Polars or Arrow table, or a list of those.
+Inputs = Any
 
 
 class FileOptions(TypedDict, total=False):
@@ -60,7 +59,7 @@ class Ingest:
 
     def events(
         self,
-        files: Paths,
+        files: Inputs,
         *,
         metric: str | Iterable[str] | None = None,
         dimensions: str | Iterable[str] = (),
@@ -68,11 +67,11 @@ class Ingest:
         row_per_user: bool = False,
         **options: Unpack[FileOptions],
     ) -> IngestReport:
-        """Load events. Unreadable rows are counted and kept as rejects; an unreadable file raises."""
-        own = {"metrics": _several(metric), "dimensions": _several(dimensions), "decimal": decimal}
+        """Load files or tables of events. Unreadable rows are kept as rejects; an unreadable file raises."""
+        own = {"metrics": several(metric), "dimensions": several(dimensions), "decimal": decimal}
         return self._load("events", files, {**own, "row_per_user": row_per_user, **options})
 
-    def exposures(self, files: Paths, **options: Unpack[FileOptions]) -> IngestReport:
+    def exposures(self, files: Inputs, **options: Unpack[FileOptions]) -> IngestReport:
         """Load exposures, as `events` loads events."""
         return self._load("exposures", files, dict(options))
 
@@ -94,25 +93,27 @@ class Ingest:
                 rejects.listing(connection, import_id, limit), rejects.count(connection, import_id)
             )
 
-    def _load(self, kind: Kind, files: Paths, given: dict[str, Any]) -> IngestReport:
+    def _load(self, kind: Kind, files: Inputs, given: dict[str, Any]) -> IngestReport:
         # Only loading needs DuckDB, which is slow to import.
         from quantab_platform.ingest.files.importing import FileImport
-        from quantab_platform.ingest.files.input_file import display_name, require_file
+        from quantab_platform.ingest.files.readers.frames import is_frame
+        from quantab_platform.ingest.files.staging import name_of
         from quantab_platform.ingest.files.workspace import open_workspace
 
         progress = given.pop("progress", lambda done, total: None)
         if given.get("timestamp") is not None:
             given["timestamp"] = iso(parse_time(given["timestamp"]))
         options = ReadOptions(**given)
-        paths = [files] if isinstance(files, str | os.PathLike) else [*files]
-        for path in paths:
-            require_file(path)
+        is_one = (
+            is_frame(files) or isinstance(files, str | bytes | Mapping) or not isinstance(files, Iterable)
+        )
+        inputs = [(name_of(each), each) for each in ([files] if is_one else files)]
         reports: list[FileReport] = []
-        for path in paths:
+        for name, each in inputs:
             progress(0, None)
             try:
-                with open_workspace(display_name(path)) as space:
-                    reports.append(FileImport(self._store, space, kind, path, options).run(progress))
+                with open_workspace(name) as space:
+                    reports.append(FileImport(self._store, space, kind, each, options).run(progress))
             except InputError as error:
                 if not reports:
                     raise
@@ -123,7 +124,3 @@ class Ingest:
         total = sum((report.counts for report in reports), RowCounts())
         ignored = dict.fromkeys(name for report in reports for name in report.ignored_columns)
         return IngestReport(**total.to_dict(), ignored_columns=[*ignored], files=reports)
-
-
-def _several(names: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names or ()))

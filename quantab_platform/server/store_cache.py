@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import StoreError
+from quantab_platform.ingest.metric_names import KnownMetrics
 from quantab_platform.ingest.numberless import StreamUses
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits, RefusedError, unavailable
@@ -44,6 +45,7 @@ class CachedState:
     experiments: Sequence[Experiment] = ()
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     uses: StreamUses = field(default_factory=StreamUses)
+    known: KnownMetrics = field(default_factory=KnownMetrics)
     dimensions: frozenset[str] = frozenset()
     registered: Mapping[str, set[str]] = field(default_factory=dict)
 
@@ -136,13 +138,17 @@ def _load(connection: Connection, edition: int) -> CachedState:
         registered["metric"].add(metric.stream)
         for dimension, value in metric.where.items():
             registered[dimension].add(value)
+    in_force = {stored.digest: stored for stored in keys.load(connection)}
+    # A key that is tied to one spelling of a web vital must still be able to send it.
+    tied = [name for stored in in_force.values() for name in stored.key.metrics or ()]
     return CachedState(
         edition=edition,
         changed_at=definitions.last_change(connection),
-        keys={stored.digest: stored for stored in keys.load(connection)},
+        keys=in_force,
         experiments=experiments,
         metrics=metrics,
         uses=StreamUses.read(connection),
+        known=KnownMetrics.read(connection, tied),
         dimensions=frozenset(definitions.dimensions(connection)),
         registered=dict(registered),
     )

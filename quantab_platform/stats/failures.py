@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.stats.options import FAILED, Options
-from quantab_platform.stats.reduce.protocol import Reducer
+from quantab_platform.stats.options import FAILED, Options, failed_value
+from quantab_platform.stats.reduce.protocol import Floats, Reducer
 from quantab_platform.stats.results import Inference, Insufficient, Interval
 from quantab_platform.stats.ties import compare_shares
 
@@ -56,3 +59,9 @@ def unbounded(found: Inference, control: float | None) -> Inference:
         relative=found.relative and opened(found.relative, abs(control or 1)),
         unadjusted=found.unadjusted and opened(found.unadjusted, 1),
     )
+
+
+def with_failures(values: Floats, metric: Metric) -> Floats:
+    """Give the values, with those that the metric calls failures made the worst."""
+    failed = failed_value(metric)
+    return values if failed is None else np.where(values == metric.failure_value, failed, values)

@@ -8,8 +8,8 @@ import pytest
 
 from quantab_platform.domain.ids import NOBODY
 from quantab_platform.ingest import fields
-from quantab_platform.ingest.files.comparison import read_samples
 from quantab_platform.ingest.files.options import ReadOptions
+from quantab_platform.ingest.files.samples import read_samples
 from tests.support.collector import open_site, stored
 from tests.support.ids import EXACT, ROUNDED
 

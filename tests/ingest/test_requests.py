@@ -67,7 +67,12 @@ def test_a_bad_row_is_rejected_with_its_reason_and_the_others_stay(change, reaso
 def test_booleans_are_variants_and_values():
     pairs = [(True, False), (False, True), ("b", "TRUE"), ("b", " false")]
 
-    checked = check(*(EVENT | {"experiment": "e", "variant": name, "value": value} for name, value in pairs))
+    checked = check(
+        *(
+            EVENT | {"metric": "paid", "experiment": "e", "variant": name, "value": value}
+            for name, value in pairs
+        )
+    )
 
     assert checked.exposures.labels["variant"] == ["true", "false", "b", "b"]
     assert checked.events.values == [0, 1, 1, 0]

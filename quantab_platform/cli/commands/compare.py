@@ -1,5 +1,6 @@
 """`quantab compare`: the variants in one file, with no store."""
 
+import warnings
 from typing import Annotated, Literal
 
 import typer
@@ -54,6 +55,10 @@ def compare(
     experiment: Annotated[
         str | None, typer.Option(metavar="KEY", help="The experiment, if the file has several.")
     ] = None,
+    within: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL", help="Compare at the same mix of this, such as page. Repeatable."),
+    ] = None,
     alpha: Annotated[float, typer.Option(help="The false-positive rate.")] = 0.05,
     horizon: Annotated[
         Literal["fixed", "anytime"],
@@ -62,6 +67,18 @@ def compare(
     cap: Annotated[float | None, typer.Option(metavar="V", help="Count larger values as this one.")] = None,
     step: Annotated[
         float | None, typer.Option(metavar="V", help="What values were rounded to. Detected by default.")
+    ] = None,
+    failure_value: Annotated[
+        str | None,
+        typer.Option(
+            metavar="V",
+            help="The value that marks a failure, such as -1. It counts as larger than any measurement. "
+            "With none, zero and negative values are real.",
+        ),
+    ] = None,
+    max_events_per_user: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="The most events that one user counts for, or off. auto by default."),
     ] = None,
     resamples: Annotated[int, typer.Option(metavar="N", help="Draws, for the methods that resample.")] = 1000,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes those draws repeatable.")] = None,
@@ -76,29 +93,35 @@ def compare(
     Users, not events, count as independent. A method that assumes independent events is shown beside
     the default one. Unreadable rows are left out and listed, and the exit code is then 3.
     """
-    from quantab_platform.ingest.files import comparison
-    from quantab_platform.ingest.files.comparison import read_samples
-    from quantab_platform.ingest.files.options import ReadOptions
+    from quantab_platform.ingest.files.comparison import LeftOutWarning, compare_table
     from quantab_platform.reporting.terminal.files import left_out, render_comparison
-    from quantab_platform.stats.options import Options
 
-    planned = comparison.plan(statistic or ["p90"], method or ())
-    options = Options(alpha=alpha, horizon=horizon, cap=cap, step=step, resamples=resamples, seed=seed)
     short = {"user_id": user, "variant": variant, "value": value}
     pairs = [*(f"{field}={name}" for field, name in short.items() if name is not None), *(column or ())]
-    file_options = ReadOptions(
-        columns=parse_pairs("column", pairs),
-        row_per_user=row_per_user,
-        metrics=() if metric is None else (metric,),
-        experiment=experiment,
-        decimal=decimal,
-        date_order=date_order,
-        encoding=encoding,
-        sheet=sheet,
-    )
-    with progress("Comparing"):
-        samples = read_samples(file, file_options)
-        compared = comparison.compare_samples(samples, control, planned, options)
+    with progress("Comparing"), warnings.catch_warnings(action="ignore", category=LeftOutWarning):
+        compared = compare_table(
+            file,
+            statistic or (),
+            within=within or (),
+            control=control,
+            metric=metric,
+            experiment=experiment,
+            method=method,
+            alpha=alpha,
+            horizon=horizon,
+            cap=cap,
+            step=step,
+            failure_value=failure_value,
+            max_events_per_user=max_events_per_user,
+            resamples=resamples,
+            seed=seed,
+            columns=parse_pairs("column", pairs),
+            row_per_user=row_per_user,
+            decimal=decimal,
+            date_order=date_order,
+            encoding=encoding,
+            sheet=sheet,
+        )
     if as_json:
         print_json(compared)
     else:

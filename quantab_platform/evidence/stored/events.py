@@ -18,6 +18,7 @@ from quantab_platform.evidence.protocol import (
 )
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort
 from quantab_platform.evidence.stored.joining import Joined, Piece
+from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
@@ -160,15 +161,7 @@ def _presence(arm: Piece, size: int, until_us: int) -> Presence:
     minutes, count = user_codes.compact(last // MINUTE_US)
     newest = np.zeros(count, np.int64)
     np.maximum.at(newest, minutes, last)
-    low = arm.take(np.flatnonzero(arm.values <= 0))
-    negative = low.take(np.flatnonzero(low.values))
+    lows = LowValues.of(arm.users, arm.values)
     return Presence(
-        measured=measured,
-        last_us=newest,
-        users=np.bincount(minutes, minlength=count),
-        negative=user_codes.compact(negative.users)[1],
-        not_positive=user_codes.compact(low.users)[1],
-        negatives=(float(negative.values.min()), float(negative.values.max()))
-        if len(negative.values)
-        else (),
+        measured=measured, last_us=newest, users=np.bincount(minutes, minlength=count), **vars(lows)
     )

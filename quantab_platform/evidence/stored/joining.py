@@ -13,7 +13,7 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us
 from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import Cohort, Span
-from quantab_platform.stats.options import failed_value
+from quantab_platform.stats.failures import with_failures
 from quantab_platform.store.blocks.encoding import Columns, Floats, Integers, Labels
 
 
@@ -142,12 +142,6 @@ def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
         column = part.label(dimension)
         keep &= np.array([(text or NOT_SET) == wanted for text in column.names]).take(column.codes)
     return keep
-
-
-def with_failures(values: Floats, metric: Metric) -> Floats:
-    """The values, with those that the metric calls failures made the worst."""
-    failed = failed_value(metric)
-    return values if failed is None else np.where(values == metric.failure_value, failed, values)
 
 
 def numbered(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:

@@ -14,7 +14,8 @@ from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.domain.times import duration_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.evidence.stored.cohort import NEVER
-from quantab_platform.evidence.stored.joining import Joined, matching, numbered, with_failures
+from quantab_platform.evidence.stored.joining import Joined, matching, numbered
+from quantab_platform.stats.failures import with_failures
 from quantab_platform.stats.planning.replay import DAY_US, Past, Reduction, Visits
 from quantab_platform.stats.reduce.cells import Dimension
 from quantab_platform.stats.reduce.user_codes import compact

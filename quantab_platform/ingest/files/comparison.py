@@ -1,229 +1,36 @@
-"""Every variant in a file against its control, with no store."""
+"""Every variant in a file or a table against its control, with no store."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count
-from pathlib import Path
-from typing import Any
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
-from quantab_platform.domain.batch import Reject, select_rows
+from quantab_platform.domain.batch import Reject
 from quantab_platform.domain.codec import encode
-from quantab_platform.domain.ids import NOBODY, R_NULL, REVISION_US
-from quantab_platform.domain.settings import DEFAULT_DIMENSIONS
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.domain.text import printable, shell_word, suggestion
+from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.errors import InputError
 from quantab_platform.ingest import fields
-from quantab_platform.ingest.files.input_file import display_name
-from quantab_platform.ingest.files.layout import ROW_PER_USER, Layout, Wanted, listed, plain
-from quantab_platform.ingest.files.options import ReadOptions
-from quantab_platform.ingest.files.staging import OpenFile, Staged
-from quantab_platform.ingest.files.units import scale_sql
-from quantab_platform.ingest.files.workspace import literal, open_workspace
-from quantab_platform.ingest.validator import FIELDS, VISITOR_MARK, RowChecker
-from quantab_platform.stats import registry
+from quantab_platform.ingest.files.layout import listed
+from quantab_platform.ingest.files.options import ReadOptions, several
+from quantab_platform.ingest.files.samples import Samples, read_samples
+from quantab_platform.ingest.files.staging import Input
+from quantab_platform.ingest.metric_names import usual_unit
+from quantab_platform.stats import low_values, registry
 from quantab_platform.stats.compare import compare_reduced
+from quantab_platform.stats.failures import with_failures
+from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.multiplicity import correct
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce import cells
+from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArrayReducer
-from quantab_platform.stats.results import Note, Result
+from quantab_platform.stats.results import Horizon, Note, Result
 from quantab_platform.stats.sample import Sample
-
-MAX_VARIANTS = 100
-LISTED_REJECTS = 1_000
-_HINTS = {
-    "user_id": f"user_id: name its column with --user NAME{ROW_PER_USER}",
-    "variant": "variant: name its column with --variant NAME",
-    "value": "value: name its column with --value NAME",
-}
-
-
-@dataclass(frozen=True)
-class Samples:
-    """A file's values by variant. `rejects` holds the first of the `rejected` rows."""
-
-    source: str
-    metric: str | None
-    by_variant: Mapping[str, Sample]
-    rejected: int
-    rejects: Sequence[Reject]
-    notes: Sequence[str]
-
-
-def read_samples(path: str | Path, options: ReadOptions) -> Samples:
-    """Read `user_id`, `variant`, `value` and default dimensions. The metric and experiment pick rows."""
-    with open_workspace(display_name(path)) as space:
-        file = OpenFile.open(space, path, Wanted(options, FIELDS["events"], DEFAULT_DIMENSIONS))
-        header = file.table.header
-        layout = header.layout()
-        header.require(layout, _HINTS, _HINTS)
-        file.load(layout)
-        _keep_one(file, layout, "experiment", options.experiment)
-        metric = _keep_one(file, layout, "metric", options.metrics[0] if options.metrics else None)
-        if layout.metrics:
-            space.run("DELETE FROM cells WHERE value IS NULL AND fault IS NULL")
-        # As in the store, the anonymous id stands in where there is no other.
-        ids = [field for field in ("user_id", "anonymous_id") if field in layout]
-        notes = [*layout.notes, *file.notes(), *_drop_revised(file, layout, ids)]
-        notes += [
-            f"--{field} picked rows by the column {listed([header.names[at]])}."
-            for field, (at, *_) in layout.fields.items()
-            if field in layout.constants
-        ]
-        units = file.units(layout)
-        scale = scale_sql(file.source.name, units, lambda metric: units[0].unit)
-        notes += [f"Values are in {commonest.unit}." for commonest in units[:1]]
-        dimensions = [name for name in DEFAULT_DIMENSIONS if name in layout]
-        staged = file.stage([*ids, "variant", "value", *dimensions], scale=scale)
-        return _collect(staged, dimensions, metric, notes)
-
-
-def _keep_one(file: OpenFile, layout: Layout, field: str, chosen: str | None) -> str | None:
-    """Keep the rows of one metric or experiment, and name it. Values of several must never be pooled."""
-    if field not in layout:
-        return None
-    if field in layout.constants and field not in layout.fields:
-        _require_nothing_to_pick(file, layout, field)
-    names = file.names(field)
-    if chosen is None and len(names) > 1:
-        raise InputError(
-            f"{file.source.name} holds more than one {field}: {listed(names)}. "
-            f"Pick one, as in --{field} {shell_word(names[0][:200])}."
-        )
-    if names:
-        file.space.run(
-            f"UPDATE cells SET fault = '{field} is missing' WHERE {field} IS NULL AND fault IS NULL"
-        )
-    if chosen is None:
-        return printable(names[0][:200]) if names else None
-    alike = [name for name in names if name.casefold() == chosen.casefold()]
-    picked = alike[0] if len(alike) == 1 else chosen
-    if picked not in names:
-        raise InputError(
-            f"{file.source.name} has no {field} {chosen!r}.{suggestion(chosen, names)} "
-            f"It has: {listed(names) or 'none'}."
-        )
-    file.space.run(f"DELETE FROM cells WHERE {field} <> {literal(picked)}")
-    return chosen
-
-
-def _require_nothing_to_pick(file: OpenFile, layout: Layout, field: str) -> None:
-    """An option that picks no rows is a mere title, which is safe only if no column could tell them apart."""
-    header = file.table.header
-    unread = header.ignored(layout)
-    of_values = [plain(header.names[at]) for at in layout.fields.get("value", ())]
-    if unread and plain(layout.constants[field]) not in of_values:
-        raise InputError(
-            f"{file.source.name} has no column for {field}, so --{field} would pick no rows. If one of "
-            f"{listed(unread)} holds it, add --column {field}=NAME. "
-            f"If all rows are of one {field}, leave out --{field}."
-        )
-
-
-def _drop_revised(file: OpenFile, layout: Layout, ids: list[str]) -> list[str]:
-    """Drop the readable rows that a later one revises, as the store would."""
-    repeats = "SELECT 1 FROM cells WHERE event_id IS NOT NULL GROUP BY event_id HAVING count(*) > 1 LIMIT 1"
-    if "event_id" not in layout or not file.space.rows(repeats):
-        return []
-    timed = "timestamp" in layout
-    rows = file.typed([*ids, "variant", "event_id", "value", *(["timestamp"] if timed else [])])
-    nobody = ", ".join(map(literal, sorted(NOBODY | {R_NULL} if len(ids) > 1 else NOBODY)))
-    person, device = (
-        f"CASE WHEN {field} NOT IN ({nobody}) THEN {field} END" if field in ids else "NULL"
-        for field in ("user_id", "anonymous_id")
-    )
-
-    # Without times, the rows' own order is the order of events.
-    order = "at_us NULLS FIRST, person IS NOT NULL, position" if timed else "position"
-
-    def is_followed(owner: str, condition: str = "true") -> str:
-        window = f"(PARTITION BY {owner}, variant, event_id ORDER BY {order})"
-        return (
-            f"({owner} IS NOT NULL AND lead(position) OVER {window} IS NOT NULL AND "
-            f"coalesce(lead(at_us) OVER {window} - at_us, 0) <= {REVISION_US} AND {condition.format(window)})"
-        )
-
-    across_a_login = is_followed("device", "(person IS NULL OR lead(person) OVER {} IS NULL)")
-    (dropped,) = file.space.row(
-        f"""DELETE FROM cells WHERE position IN (SELECT position FROM (
-            SELECT *, {person} AS person, {device} AS device, {"time_us" if timed else 0} AS at_us
-            FROM ({rows}) WHERE event_id IS NOT NULL AND isfinite(number)
-        ) QUALIFY {is_followed("person")} OR {across_a_login})"""
-    )
-    return [f"Rows replaced by a later one with the same user and event_id: {dropped:,}."] if dropped else []
-
-
-def _collect(staged: Staged, dimensions: Sequence[str], metric: str | None, notes: list[str]) -> Samples:
-    user_codes: dict[str, int] = defaultdict(count().__next__)
-    variant_codes: dict[str, int] = defaultdict(count().__next__)
-    label_codes: dict[str, dict[str | None, int]] = {
-        name: defaultdict(count().__next__) for name in dimensions
-    }
-    parts, rejected, rejects = [], 0, list[Reject]()
-    for rows in staged:
-        checker = RowChecker(rows)
-        user_ids, anonymous_ids, owners = checker.users()
-        columns = {
-            "users": owners,
-            "variants": checker.require("variant", checker.column("variant", fields.VARIANT)),
-            "values": checker.column("value", fields.VALUE),
-        }
-        # Dimensions only explain a result, so an unreadable one is missing and its row still counts.
-        columns |= {name: RowChecker(rows).column(name, fields.dimension_rule(name)) for name in dimensions}
-        rejected += len(checker.faults)
-        if checker.faults and len(rejects) < LISTED_REJECTS:
-            rejects += checker.rejects(user_ids, anonymous_ids)
-        kept = select_rows(columns, checker.sound())
-        users = np.fromiter(map(user_codes.__getitem__, kept["users"]), np.int64)
-        variants = np.fromiter(map(variant_codes.__getitem__, kept["variants"]), np.int32)
-        labels = [
-            np.fromiter(map(label_codes[name].__getitem__, kept[name]), np.int32) for name in dimensions
-        ]
-        parts.append((users, variants, np.array(kept["values"], np.float64), *labels))
-    if not variant_codes:
-        cause = f"line {rejects[0].line:,}: {rejects[0].reason}" if rejects else "there is only a header"
-        raise InputError(f"{staged.source} has no row that can be compared ({cause}).")
-    if len(variant_codes) > MAX_VARIANTS:
-        raise InputError(
-            f"{staged.source} has {len(variant_codes):,} variants, and the limit is {MAX_VARIANTS}. "
-            "Name the right column with --variant NAME."
-        )
-    users, variants, values, *labels = (np.concatenate(column) for column in zip(*parts, strict=True))
-    _require_one_variant_each(staged.source, users, variants, list(user_codes), list(variant_codes))
-    arms = {name: variants == code for name, code in sorted(variant_codes.items())}
-    labelled = {
-        name: cells.Dimension([label or "" for label in label_codes[name]], codes)
-        for name, codes in zip(dimensions, labels, strict=True)
-    }
-    by_variant = {
-        name: Sample(users[arm], values[arm], dimensions=cells.take(labelled, arm))
-        for name, arm in arms.items()
-    }
-    return Samples(staged.source, metric, by_variant, rejected, rejects[:LISTED_REJECTS], notes)
-
-
-def _require_one_variant_each(
-    source: str, users: NDArray[np.int64], variants: NDArray[np.int32], ids: list[str], names: list[str]
-) -> None:
-    last = np.empty(len(ids), np.int32)
-    last[users] = variants
-    crossed = np.flatnonzero(last[users] != variants)
-    if len(crossed):
-        row = crossed[0]
-        user = ids[users[row]].removesuffix(VISITOR_MARK)
-        raise InputError(
-            f"{source} has users in more than one variant: {len(np.unique(users[crossed])):,} of "
-            f"{len(ids):,}, such as {fields.quoted(user)} in both {names[variants[row]]!r} and "
-            f"{names[last[users[row]]]!r}. Check that --user names the randomized id. Otherwise remove those "
-            "users, or use `quantab ingest` and `quantab analyze`, which leave them out and count them."
-        )
-
 
 _EXPLORATORY = Note(
     "exploratory",
@@ -231,9 +38,27 @@ _EXPLORATORY = Note(
 )
 
 
+class LeftOutWarning(UserWarning):
+    """A comparison left out rows that it could not read."""
+
+
+class Reading(TypedDict, total=False):
+    """The options for reading a table, named as on the command line."""
+
+    columns: Mapping[str, str]
+    row_per_user: bool
+    decimal: str | None
+    date_order: str | None
+    encoding: str | None
+    sheet: str | None
+
+
 @dataclass(frozen=True)
 class Comparison(Shown):
-    """A file's results, with the default method's as `references` for any that assume independent events."""
+    """A table's results, with the default method's as `references` for any that assume independent events.
+
+    `rejects` holds the first of the `rejected` rows.
+    """
 
     source: str
     results: Sequence[Result]
@@ -252,21 +77,114 @@ class Comparison(Shown):
         }
 
 
-def plan(statistics: Sequence[str], methods: Sequence[str]) -> list[tuple[Statistic, str]]:
+def compare_table(
+    table: Input,
+    statistics: str | Iterable[str] = "p90",
+    *,
+    user: object = None,
+    variant: object = None,
+    value: object = None,
+    within: str | Iterable[str] = (),
+    control: object = None,
+    metric: str | None = None,
+    experiment: str | None = None,
+    method: str | Iterable[str] | None = None,
+    alpha: float = 0.05,
+    horizon: Horizon = "fixed",
+    cap: float | None = None,
+    step: float | None = None,
+    failure_value: float | str | None = None,
+    max_events_per_user: int | str | None = None,
+    resamples: int = 1000,
+    seed: int | None = None,
+    **reading: Unpack[Reading],
+) -> Comparison:
+    """Compare each variant with the control, as `quantab compare` does. The table has a row for each event.
+
+    Args:
+        table: A file's path, or a pandas, Polars or Arrow table.
+        statistics: Such as "p90", "mean" or "over3000".
+        user, variant, value: The columns, unless they are `user_id`, `variant` and `value`.
+        within: Columns at whose common mix the variants are compared.
+        control: The control, unless it is named control.
+        metric, experiment: The rows to use, if there are several metrics or experiments.
+        failure_value: The value that marks a failure, which counts as worse than any measurement. "none" says
+            that zero and negative values are real.
+        reading: How to read the table, as for `Platform.ingest`.
+
+    The other arguments are those of `compare`.
+
+    Raises:
+        InputError: An argument or the table cannot be used, or a user is in two variants.
+
+    Warns:
+        LeftOutWarning: Some rows could not be read. The result lists them in `rejects`.
+    """
+    planned = _plan(several(statistics) or ["p90"], several(method))
+    dimensions = tuple(
+        dict.fromkeys(re.sub(r"\W+", "_", str(name).lower()).strip("_") for name in several(within))
+    )
+    options = Options(alpha=alpha, horizon=horizon, cap=cap, step=step, resamples=resamples, seed=seed)
+    declared = _declared(failure_value=failure_value, max_events_per_user=max_events_per_user)
+    named = {"user_id": user, "variant": variant, "value": value}
+    reading["columns"] = {
+        **reading.get("columns", {}),
+        **{field: str(name) for field, name in named.items() if name is not None},
+    }
+    how = ReadOptions(metrics=several(metric), experiment=experiment, dimensions=dimensions, **reading)
+    if len(how.metrics) > 1:
+        raise InputError("Compare one metric at a time.")
+    samples = read_samples(table, how)
+    unit = samples.unit or usual_unit(samples.metric or str(how.columns.get("value")))
+    values = Metric(name="value", unit=unit, cap=cap, step=step, **declared)
+    options = replace(options.of(values), within=dimensions)
+    found = _compare(_judged(samples, values), _control(samples, control), planned, options)
+    if found.rejected:
+        first = found.rejects[0]
+        message = (
+            f"Unreadable rows left out: {found.rejected:,}, such as line {first.line:,}: {first.reason}."
+        )
+        warnings.warn(message, LeftOutWarning, stacklevel=2)
+    return found
+
+
+def _declared(**options: object) -> dict[str, Any]:
+    """The options that a metric's definition takes too, read as it reads them."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if not given:
+        return {}
+    # Pydantic is slow to import.
+    from quantab_platform.catalog import spec
+
+    return spec.read(Metric, given)
+
+
+def _judged(samples: Samples, metric: Metric) -> Samples:
+    """The samples with their failures made the worst, and a note on any that may be in disguise."""
+    arms = {
+        name: Sample(arm.users, with_failures(arm.values, metric), dimensions=arm.dimensions)
+        for name, arm in samples.by_variant.items()
+    }
+    lows = {name: LowValues.of(arm.users, arm.values) for name, arm in arms.items()}
+    users = {name: user_codes.compact(arm.users)[1] for name, arm in arms.items()}
+    found = low_values.problems(metric, users, lows, "add --failure-value {}".format)
+    return replace(samples, by_variant=arms, notes=[*(note.message for note in found), *samples.notes])
+
+
+def _plan(statistics: Sequence[str], methods: Sequence[str]) -> list[tuple[Statistic, str]]:
     """Each statistic with each method, checked before any file is read."""
     parsed = map(Statistic.parse, statistics)
     names: Sequence[str | None] = methods or [None]
     return list(dict.fromkeys((each, registry.choose(each, name).name) for each in parsed for name in names))
 
 
-def compare_samples(
-    samples: Samples, control: str | None, planned: Sequence[tuple[Statistic, str]], options: Options
+def _compare(
+    samples: Samples, control: str, planned: Sequence[tuple[Statistic, str]], options: Options
 ) -> Comparison:
-    control = _control(samples, control)
     treatments = [name for name in samples.by_variant if name != control]
     thresholds = len({statistic for statistic, _ in planned if statistic.kind == "over"})
     independent = [statistic for statistic, method in planned if registry.get(method).independent]
-    beside = [pair for pair in plan(list(map(str, independent)), ()) if pair not in planned]
+    beside = [pair for pair in _plan(list(map(str, independent)), ()) if pair not in planned]
     results, references = list[Result](), list[Result]()
     for treatment in treatments:
         arms = samples.by_variant[control], samples.by_variant[treatment]
@@ -283,8 +201,10 @@ def compare_samples(
     return Comparison(samples.source, results, references, samples.rejected, samples.rejects, samples.notes)
 
 
-def _control(samples: Samples, chosen: str | None) -> str:
+def _control(samples: Samples, given: object) -> str:
     names = list(samples.by_variant)
+    # A frame's variants may be numbers or booleans, of Python or of NumPy.
+    chosen = fields.label_text(given.item() if isinstance(given, np.generic) else given)
     if len(names) < 2:
         raise InputError(
             f"{samples.source} has only the variant {names[0]!r}, so there is nothing to compare. "

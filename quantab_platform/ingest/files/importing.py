@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from quantab_platform.domain.batch import Kind, Reject
@@ -18,9 +17,10 @@ from quantab_platform.errors import InputError
 from quantab_platform.ingest import numberless
 from quantab_platform.ingest.files.layout import Layout, Wanted, listed, stand_ins
 from quantab_platform.ingest.files.options import ReadOptions
-from quantab_platform.ingest.files.staging import OpenFile, Staged
+from quantab_platform.ingest.files.staging import Input, OpenFile, Staged
 from quantab_platform.ingest.files.units import scale_sql
 from quantab_platform.ingest.files.workspace import Workspace, literal
+from quantab_platform.ingest.metric_names import KnownMetrics
 from quantab_platform.ingest.numberless import NO_VALUE, StreamUses
 from quantab_platform.ingest.validator import FIELDS, Checked, Validator
 from quantab_platform.ingest.writing import RowCounts, save
@@ -65,14 +65,14 @@ class FileImport:
     """One file's load. Constructing it reads and sorts the whole file; only `run` changes the store."""
 
     def __init__(
-        self, store: Store, space: Workspace, kind: Kind, path: str | Path, options: ReadOptions
+        self, store: Store, space: Workspace, kind: Kind, given: Input, options: ReadOptions
     ) -> None:
         self._store, self._options = store, options
         self._kind: Kind = kind
-        self._dimensions, self._units, self._uses = (
-            _known(store, options) if kind == "events" else ((), {}, StreamUses())
+        self._dimensions, known, self._uses = (
+            _known(store, options) if kind == "events" else ((), KnownMetrics(), StreamUses())
         )
-        self._file = OpenFile.open(space, path, Wanted(options, FIELDS[kind], self._dimensions, self._units))
+        self._file = OpenFile.open(space, given, Wanted(options, FIELDS[kind], self._dimensions, known))
         self._layout = self._find_layout()
         self._valueless = 0
         self._scale: str | None = None
@@ -100,14 +100,13 @@ class FileImport:
 
     def _stage(self) -> Staged:
         """Sort the rows as the store's key is, which also puts equal rows side by side to be numbered."""
-        layout = self._layout
-        self._file.load(layout)
+        layout = self._layout = self._file.load(self._layout)
         for field in layout.constants.keys() & layout.fields.keys():
             self._rename_all(field)
         if self._kind == "events" and "value" not in layout:
             self._admit_numberless()
         self._scale = scale_sql(
-            self._file.source.name, self._file.units(layout), lambda metric: self._units.get(metric, "")
+            self._file.source.name, self._file.units(layout), self._file.wanted.known.unit
         )
         fields = [field for field in self._file.wanted.spellings if field in layout]
         user = f"coalesce({', '.join(field for field in ('user_id', 'anonymous_id') if field in layout)})"
@@ -154,9 +153,10 @@ class FileImport:
     def run(self, progress: Progress) -> FileReport:
         source, now_us = self._file.source, to_us(self._store.now())
         first_us, last_us = self._staged.span(now_us) if self._staged else (None, None)
+        fingerprint = self._fingerprint()
         with self._store.write(create=True) as commit:
             record = imports.begin(
-                commit, self._kind, source.name, self._fingerprint(), first_us=first_us, last_us=last_us
+                commit, self._kind, source.name, fingerprint, first_us=first_us, last_us=last_us
             )
         resumed = record.position if record.state == "running" else 0
         counts = RowCounts(**record.counts) if resumed else RowCounts()
@@ -196,7 +196,7 @@ class FileImport:
         uses = None if self._layout.metrics else self._uses
         validator = Validator(self._kind, now_us=now_us, dimensions=self._dimensions, uses=uses, salt=salt)
         position = 0
-        for rows in self._staged or ():
+        for rows in self._staged.rows() if self._staged else ():
             checked = validator.check(rows)
             position += len(rows.lines)
             yield position, self._without_gaps(checked) if self._layout.metrics else checked
@@ -214,6 +214,8 @@ class FileImport:
         layout, options = self._layout, self._options
         settings = [options.date_order, options.decimal, options.encoding, options.sheet]
         settings += [self._scale] if self._scale else []
+        # A metric that now sorts sooner would lie among the rows that an interrupted load got through.
+        settings += [new for old, new in self._file.respelt.items() if new < old]
         parts = [self._file.source.digest, layout.fields, layout.constants, layout.metrics, settings]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -224,6 +226,8 @@ class FileImport:
         ]
         notes = [f"--{field} was not used: the file has that column." for field in unused]
         notes += [*layout.notes, *self._file.notes()]
+        if "metric" not in layout.constants:
+            notes += [f"Stored {old} as the metric {new}." for old, new in self._file.respelt.items()]
         if self._scale:
             notes.append("Values were converted from the file's unit to that of their metric.")
         if self._layout.metrics:
@@ -241,24 +245,18 @@ class FileImport:
         return notes if self._rows else [*notes, "The file has no rows."]
 
 
-def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], dict[str, str], StreamUses]:
-    """The dimensions to keep, and the unit and uses of each metric that the definitions mention."""
+def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], KnownMetrics, StreamUses]:
+    """The dimensions to keep, the store's metrics, and what its definitions do with them."""
     dimensions: tuple[str, ...] = DEFAULT_DIMENSIONS
-    units: dict[str, str] = {}
-    uses = StreamUses()
+    known, uses = KnownMetrics(), StreamUses()
     if store.revision() is not None:
         with store.read() as connection:
             dimensions = definitions.dimensions(connection)
-            uses = StreamUses.read(connection)
-            metrics = definitions.metrics(connection)
-            for experiment in definitions.experiments(connection):
-                metrics += [definitions.metric(connection, each.metric) for each in experiment.all_measures]
-            # A derived metric may have a unit of its own.
-            units = {each.stream: definitions.metric(connection, each.stream).unit for each in metrics}
+            known, uses = KnownMetrics.read(connection), StreamUses.read(connection)
     mapped = [name for name in options.columns if name not in FIELDS["events"]]
     kept = tuple(dict.fromkeys((*dimensions, *options.dimensions, *mapped)))
     if len(kept) > MAX_DIMENSIONS:
         raise InputError(
             f"A store keeps at most {MAX_DIMENSIONS} dimensions. Give fewer --dimension options."
         )
-    return kept, units, uses
+    return kept, known, uses

@@ -1,8 +1,9 @@
 """Which of a file's columns holds each field, dimension and metric."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal
 
@@ -11,6 +12,7 @@ from quantab_platform.errors import InputError
 from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.options import ReadOptions
 from quantab_platform.ingest.files.units import is_unit, named_unit, split_label
+from quantab_platform.ingest.metric_names import KnownMetrics
 from quantab_platform.ingest.numberless import PAGE_METRICS, may_hold_value
 
 Role = Literal["id", "variant", "value", "time", "other"]
@@ -40,7 +42,11 @@ ROW_PER_USER = ", or add --row-per-user if no user has more than one row"
 # What the web-vitals library gives as the `id` of a measurement, and the keys that it puts beside it.
 _VITALS_ID = re.compile(r"v\d+-\d+(-\d+)?")
 _VITALS_KEYS = {"delta", "navigationtype"}
-_NAMES_EXPERIMENTS = re.compile("exp|test|flag|feature|campaign|key|name")
+# What the columns that name rows are usually called.
+NAMING = {
+    "experiment": re.compile("exp|test|flag|feature|campaign|key|name"),
+    "metric": re.compile("metric|measure|vital|kpi|^(event|entry)?(name|type|kind|key)?$"),
+}
 _NESTED_COLUMNS = 200
 _LISTED_COLUMNS = 20
 
@@ -48,6 +54,10 @@ _LISTED_COLUMNS = 20
 def plain(name: str) -> str:
     """A column's name without case, spacing or unit: `User ID` is `user_id`, and `Value (ms)` is `value`."""
     return "".join(filter(str.isalnum, split_label(name[:200].strip())[0].casefold())) or name
+
+
+def _leaf(name: str) -> str:
+    return plain(name.rpartition(".")[2])
 
 
 class Wanted:
@@ -58,15 +68,15 @@ class Wanted:
         options: ReadOptions,
         fields: Iterable[str],
         dimensions: Iterable[str] = (),
-        metrics: Iterable[str] = (),
+        known: KnownMetrics | None = None,
     ) -> None:
-        self.options = options
+        self.options, self.known = options, known or KnownMetrics()
         self.spellings = {name: self._spellings(name) for name in (*fields, *dimensions)}
-        usual = (*metrics, *PAGE_METRICS)
+        usual = (*self.known.defined, *PAGE_METRICS)
         self._metric_names = set(map(plain, (*options.metrics, *usual)))
-        known = options.metrics or usual
+        named = list(map(self.spelt, options.metrics or usual))
         # Of two metrics that one column could name, the earlier is taken.
-        self.metrics = {plain(name): name for name in reversed(known)} if "value" in self.spellings else {}
+        self.metrics = {plain(name): name for name in reversed(named)} if "value" in self.spellings else {}
         self._names = {plain(name) for names in self.spellings.values() for name in names} | set(self.metrics)
         self._roles: dict[str, Role] = dict.fromkeys(self.metrics, "value")
         for field, role in _ROLES.items():
@@ -88,6 +98,34 @@ class Wanted:
 
     def is_metric(self, name: str) -> bool:
         return plain(name) in self._metric_names
+
+    def spelt(self, metric: str) -> str:
+        return self.known.spelt(metric, self.options.metrics)
+
+    def names_rows(self, field: str, column: str, texts: Mapping[str, int]) -> bool:
+        """Whether a column with these counts of texts names each row's metric, or its experiment."""
+        given, leaf = stand_ins(self.options).get(field), _leaf(column)
+        holds_given = given is not None and given.casefold() in map(str.casefold, texts)
+        if field == "experiment":
+            # An experiment is often named after a page or a step, which other columns hold.
+            return holds_given and bool(NAMING[field].search(leaf))
+        if "value" not in self.spellings:
+            return False
+        metrics = sum(count for text, count in texts.items() if self.is_metric(text))
+        return (
+            holds_given or 2 * metrics > sum(texts.values()) or bool(metrics and NAMING[field].search(leaf))
+        )
+
+    def may_name_rows(self, field: str, column: str, top: Sequence[object]) -> bool:
+        """Whether `names_rows` could hold once all of a column is read, given its top cells."""
+        if not ("value" in self.spellings if field == "metric" else self.options.experiment):
+            return False
+        cells = [cell for cell in top if cell not in (None, "")]
+        if not all(isinstance(cell, str) and any(map(str.isalpha, cell)) for cell in cells):
+            return False
+        # Ids, times and addresses seldom repeat, and reading them all would only slow a load.
+        repeats = 2 * len(set(cells)) < len(cells)
+        return bool(NAMING[field].search(_leaf(column))) or (field == "metric" and repeats)
 
     def role(self, column: str) -> Role:
         return self._roles.get(plain(column), "other")
@@ -156,7 +194,8 @@ class Header:
     """A file's column names, with its `top` rows. With `merges`, names spelt differently are one column.
 
     The file's own `width` columns are followed by the nested cells of any that `--column` reaches into.
-    `paths` has the position of each one's parent, and the path within that.
+    `paths` has the position of each one's parent, and the path within that. `durations` are the columns of
+    that type, which their reader gives in ms.
     """
 
     def __init__(
@@ -172,6 +211,7 @@ class Header:
         self._top, self._wanted = top, wanted
         self.names = [name.strip() for name in names]
         self.paths: dict[int, tuple[int, str]] = {}
+        self.durations: Collection[int] = ()
         for name in wanted.options.columns.values():
             parents = [at for at in range(self.width) if name.startswith(f"{self.names[at]}.")]
             if parents and name not in self.names:
@@ -200,18 +240,14 @@ class Header:
         is_wide = "value" not in fields and "metric" not in fields
         metrics = self._metrics([*fields.values(), time_of_day]) if is_wide else {}
         taken = set(chain(time_of_day, *fields.values(), *metrics.values()))
-        # Values under a metric's own name are all of that metric.
-        is_named = (
-            self._wanted.is_metric(self.names[fields["value"][0]]) if "value" in fields else bool(metrics)
-        )
         for field, at in self.telltales():
-            if field not in fields and at not in taken and not (field == "metric" and is_named):
+            if at not in taken and not self._is_settled(field, fields, metrics):
                 fields[field] = [at]
                 taken.add(at)
         unit_column = fields.pop("row unit", [])
         own = [field for field, (at, *_) in fields.items() if self._plain[at] == plain(field)]
         constants = {
-            field: text
+            field: self._wanted.spelt(text) if field == "metric" else text
             for field, text in stand_ins(options).items()
             if field in self._wanted.spellings and field not in (*own, *options.columns)
         }
@@ -223,13 +259,14 @@ class Header:
                 "for metric or value, or none of those names. Give --metric once at most. " + self.described()
             )
         notes = [
-            f"Read {field} from the column {printable(self.names[at])}."
+            self._read_from(field, at)
             for field, (at, *_) in fields.items()
             if field not in (*own, *options.columns, *constants)
         ]
         valued: dict[str | None, int] = {metric: at for metric, (at, *_) in metrics.items()}
         valued |= {None: fields["value"][0]} if "value" in fields else {}
         under_header = self._units_row(valued)
+        timed = {metric: "ms" for metric, at in valued.items() if at in self.durations}
         has_ids = "user_id" in fields or "anonymous_id" in fields
         if options.row_per_user and has_ids:
             notes.append("--row-per-user was not used: the file has a column of ids.")
@@ -238,9 +275,9 @@ class Header:
             constants=constants,
             metrics=metrics,
             time_of_day=time_of_day,
-            units=self._named_units(valued) | under_header,
+            units=self._named_units(valued) | under_header | timed,
             has_units_row=bool(under_header),
-            unit_column=unit_column,
+            unit_column=[] if timed else unit_column,
             zone=self._zone([*time_of_day, *fields.get("timestamp", ())]),
             row_per_user=options.row_per_user and not has_ids,
             notes=notes,
@@ -249,25 +286,51 @@ class Header:
     def telltales(self) -> Iterator[tuple[str, int]]:
         """Columns whose top cells show what they hold, whatever they are called: the field, and where."""
         wanted = self._wanted
-        given = {field: text.casefold() for field, text in stand_ins(wanted.options).items()}
-        leaves = [plain(name.rpartition(".")[2]) for name in self.names]
+        leaves = list(map(_leaf, self.names))
         has_vitals = "name" in leaves and not _VITALS_KEYS.isdisjoint(leaves)
         for at, name in enumerate(leaves):
             texts = [cell.strip() for cell in self.cells(self._top, at) if isinstance(cell, str) and cell]
-            spelt = [text.casefold() for text in texts]
-            # An experiment is often named after a page or a step, which other columns hold.
-            if given.get("experiment") in spelt and _NAMES_EXPERIMENTS.search(name):
-                yield "experiment", at
+            yield from (
+                (field, at) for field in NAMING if wanted.names_rows(field, self.names[at], Counter(texts))
+            )
             if "value" not in wanted.spellings:
                 continue
-            if given.get("metric") in spelt or _mostly(wanted.is_metric, texts):
-                yield "metric", at
             if (name == "id" and has_vitals) or (
                 name.endswith("id") and _mostly(_VITALS_ID.fullmatch, texts)
             ):
                 yield "event_id", at
             if name in ("unit", "units") and any(map(is_unit, texts)):
                 yield "row unit", at
+
+    def suspects(self) -> Iterator[tuple[str, int]]:
+        """Columns that may turn out, below the top rows, to name each row's metric or experiment."""
+        for field in (field for field in NAMING if plain(field) not in self._plain):
+            for at, name in enumerate(self.names):
+                if self._wanted.may_name_rows(field, name, self.cells(self._top, at)):
+                    yield field, at
+
+    def open_suspects(self, layout: Layout) -> list[tuple[str, int]]:
+        """The `suspects` that the layout leaves unread, for the fields that it has no column for."""
+        taken = {*layout.used, *self._parents}
+        return [
+            (field, at)
+            for field, at in self.suspects()
+            if at not in taken and not self._is_settled(field, layout.fields, layout.metrics)
+        ]
+
+    def with_column(self, layout: Layout, field: str, at: int) -> Layout:
+        notes = [] if field in layout.constants else [self._read_from(field, at)]
+        return replace(layout, fields={**layout.fields, field: [at]}, notes=[*layout.notes, *notes])
+
+    def _is_settled(self, field: str, fields: Positions, metrics: Positions) -> bool:
+        """Whether a field needs no column. Values under a metric's own name are all of that metric."""
+        is_named = (
+            self._wanted.is_metric(self.names[fields["value"][0]]) if "value" in fields else bool(metrics)
+        )
+        return field in fields or (field == "metric" and is_named)
+
+    def _read_from(self, field: str, at: int) -> str:
+        return f"Read {field} from the column {printable(self.names[at])}."
 
     def _named_fields(self) -> dict[str, list[int]]:
         fields = {field: self._mapped(field, name) for field, name in self._wanted.options.columns.items()}

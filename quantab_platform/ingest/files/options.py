@@ -1,7 +1,7 @@
 """What the user can say about a file that the file does not say itself."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from quantab_platform.domain.settings import check_dimension
@@ -34,6 +34,8 @@ class ReadOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
+        # A frame's columns may be named by numbers.
+        object.__setattr__(self, "columns", {ours: str(theirs) for ours, theirs in self.columns.items()})
         for metric in self.metrics:
             check_name("metric", metric)
         if self.experiment is not None:
@@ -51,3 +53,8 @@ class ReadOptions:
                 raise InputError(
                     f"Unknown --encoding {self.encoding!r}. Use a name such as utf-8, cp1250 or shift_jis."
                 ) from None
+
+
+def several(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    """An option that takes one name or a list of them."""
+    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names or ()))

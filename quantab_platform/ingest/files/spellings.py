@@ -12,6 +12,7 @@ from quantab_platform.ingest.fields import EARLIEST_US, EPOCH_UNITS, LARGEST_US,
 from quantab_platform.ingest.files.dates import names_zone, read_time_us
 from quantab_platform.ingest.files.readers.table import FileTable
 from quantab_platform.ingest.files.workspace import Chunk, Workspace, literal
+from quantab_platform.ingest.metric_names import AMONG_MEASUREMENTS, KnownMetrics
 
 _SPACERS = " '’\u00a0\u202f\u2009"
 _GROUPED = rf"[-+]?[1-9]\d{{0,2}}((,\d\d)*,\d{{3}}|([,{_SPACERS}]\d{{3}})+)(\.\d*)?"
@@ -38,15 +39,18 @@ _POINT = f"""coalesce({_PLAIN}, {_with_point("replace(value, '−', '-')")})"""
 _COMMA = _with_point("translate(value, '.,−', ',.-')")
 
 
-def read_booleans(space: Workspace, by_metric: bool) -> None:
+def read_booleans(space: Workspace, by_metric: bool, known: KnownMetrics) -> None:
     """Turn booleans into 1 and 0. Among a metric's measurements, `false` is a failure and not a fast 0."""
     is_boolean = f"value >= 'A' AND lower(value) IN ({_TRUE}, {_FALSE})"
-    if not space.rows(f"SELECT 1 FROM cells WHERE {is_boolean} LIMIT 1"):
-        return
     metric = "coalesce(metric, '')" if by_metric else "''"
+    names = space.rows(f"SELECT DISTINCT {metric} FROM cells WHERE {is_boolean}")
+    if not names:
+        return
     measured = f"SELECT {metric} FROM cells WHERE coalesce({_POINT}, {_COMMA}) NOT IN (0, 1, 'nan'::DOUBLE)"
+    declared = ", ".join(["NULL", *(literal(name) for (name,) in names if known.is_measurement(name))])
     space.run(
-        f"""UPDATE cells SET value = CASE WHEN {metric} IN ({measured}) THEN value || ' (among measurements)'
+        f"""UPDATE cells SET value = CASE
+        WHEN {metric} IN ({measured}) OR {metric} IN ({declared}) THEN value || '{AMONG_MEASUREMENTS}'
         WHEN lower(value) IN ({_TRUE}) THEN '1' ELSE '0' END WHERE {is_boolean}"""
     )
 

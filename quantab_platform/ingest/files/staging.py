@@ -1,17 +1,21 @@
 """From a file to typed rows in DuckDB, and from there to the validator in chunks."""
 
+import dataclasses
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from quantab_platform.domain.ids import NULL_WORDS
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.fields import MAX_AHEAD_US, SPACES
 from quantab_platform.ingest.files import spellings
-from quantab_platform.ingest.files.input_file import InputFile, open_input
+from quantab_platform.ingest.files.input_file import InputFile, display_name, open_input, require_file
 from quantab_platform.ingest.files.layout import Layout, Wanted
-from quantab_platform.ingest.files.readers import delimited, documents, parquet, workbook
+from quantab_platform.ingest.files.readers import delimited, documents, frames, typed, workbook
 from quantab_platform.ingest.files.readers.table import FileTable
 from quantab_platform.ingest.files.units import Stated, is_unit
 from quantab_platform.ingest.files.workspace import Workspace, literal
@@ -23,19 +27,38 @@ _START_LENGTH = 10_000
 _LISTED_NAMES = 10_000
 _TYPED = {"value": "number", "timestamp": "time_us"}
 
+# A path, or a pandas, Polars or Arrow table. Their types cannot be named without their libraries.
+Input = Any
+
+
+def name_of(given: Input) -> str:
+    """What messages call an input. It fails unless that is a table, or a file that exists."""
+    if frames.is_frame(given):
+        return frames.NAME
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"Give a file's path, or a pandas, Polars or Arrow table; got {type(given).__name__}."
+        )
+    path = os.fspath(given)
+    require_file(path)
+    return display_name(path)
+
 
 @dataclass(frozen=True)
 class OpenFile:
-    """A file whose header has been read."""
+    """A file, or a table in memory, whose header has been read. `respelt` has the metrics' new names."""
 
     space: Workspace
-    source: InputFile
+    source: InputFile | frames.Frame
     table: FileTable
     wanted: Wanted
+    respelt: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def open(cls, space: Workspace, path: str | Path, wanted: Wanted) -> "OpenFile":
-        source = open_input(path, space.folder)
+    def open(cls, space: Workspace, given: Input, wanted: Wanted) -> "OpenFile":
+        if frames.is_frame(given):
+            return cls(space, frames.Frame(space, wanted), frames.read(space, given, wanted), wanted)
+        source = open_input(given, space.folder)
         return cls(space, source, _read_table(space, source, wanted), wanted)
 
     def is_empty_list(self) -> bool:
@@ -46,9 +69,12 @@ class OpenFile:
             return []
         return ["The text was read as Windows-1252. If names look wrong, give --encoding."]
 
-    def load(self, layout: Layout) -> None:
-        """Make the table `cells`: `raw`'s bookkeeping, and trimmed text under the name of each field."""
-        self.table.load(layout.used)
+    def load(self, layout: Layout) -> Layout:
+        """Make the table `cells`: `raw`'s bookkeeping, and trimmed text under the name of each field.
+
+        The layout that it gives has any column that only the whole file shows to name metrics or experiments.
+        """
+        layout = self._load_raw(layout)
         self._require_paths(layout)
         columns = {field: literal(text) for field, text in layout.constants.items()}
         columns |= {field: _cell(positions) for field, positions in layout.fields.items()}
@@ -74,8 +100,32 @@ class OpenFile:
         self.space.run("DROP TABLE loaded")
         if layout.has_units_row:
             self.space.run("DELETE FROM cells WHERE position = 0 AND fault IS NULL")
+        if "metric" in layout.fields:
+            self._respell()
         if "value" in layout:
-            spellings.read_booleans(self.space, by_metric="metric" in layout)
+            spellings.read_booleans(self.space, "metric" in layout, self.wanted.known)
+        return layout
+
+    def _load_raw(self, layout: Layout) -> Layout:
+        header = self.table.header
+        suspects = header.open_suspects(layout)
+        self.table.load([*layout.used, *dict.fromkeys(at for _, at in suspects)])
+        for field, at in suspects:
+            if field in layout.fields or at in layout.used:
+                continue
+            counts = self.space.rows(
+                f"SELECT trim(c{at}), count(*) FROM raw WHERE trim(c{at}) <> '' "
+                f"GROUP BY ALL ORDER BY 2 DESC, 1 LIMIT {_LISTED_NAMES}"
+            )
+            if self.wanted.names_rows(field, header.names[at], dict(counts)):
+                layout = header.with_column(layout, field, at)
+        return layout
+
+    def _respell(self) -> None:
+        for name in self.names("metric"):
+            if (spelt := self.wanted.spelt(name)) != name:
+                self.respelt[name] = spelt
+                self.space.run(f"UPDATE cells SET metric = {literal(spelt)} WHERE metric = {literal(name)}")
 
     def _require_paths(self, layout: Layout) -> None:
         """Whether a nested cell exists is known only once every row has been read."""
@@ -125,12 +175,13 @@ class OpenFile:
         return f"SELECT position, line, fault, {', '.join(selected)} FROM ({rows})"
 
     def stage(self, fields: Collection[str], *order: str, scale: str | None = None) -> "Staged":
-        """Sort the typed rows, by position in the file last. What all rows share is kept out of the sort."""
+        """Type the rows, and sort them by any `order` and then by position. What all share is kept out."""
         shared = self._shared([name for name in ("metric", "experiment") if name in fields])
         keys = [key for key in order if key not in shared]
+        sort = f"ORDER BY {', '.join((*keys, 'position'))}" if order else ""
         self.space.run(
             f"CREATE TABLE staged AS SELECT * EXCLUDE ({', '.join(('position', *shared))}) "
-            f"FROM ({self.typed(fields, scale)}) ORDER BY {', '.join((*keys, 'position'))}"
+            f"FROM ({self.typed(fields, scale)}) {sort}"
         )
         self.space.run("DROP TABLE cells")
         return Staged(self.space, self.source.name, self.space.size("staged"), shared)
@@ -157,13 +208,35 @@ class Staged:
         )
         return first_us, last_us
 
-    def __iter__(self) -> Iterator[Rows]:
-        for chunk in self.space.chunks("staged"):
+    def distinct(self, fields: Sequence[str]) -> tuple[Iterator[Rows], NDArray[np.int64]]:
+        """Each combination of these fields' cells once, and for each row the number of its own."""
+        space, names = self.space, list(map(column, fields))
+        space.run(f"CREATE OR REPLACE TABLE kinds AS SELECT DISTINCT {', '.join(names)} FROM staged")
+        same = " AND ".join(f"staged.{name} IS NOT DISTINCT FROM kinds.{name}" for name in names)
+        found = space.arrays(
+            f"SELECT staged.rowid AS place, kinds.rowid AS kind FROM staged JOIN kinds ON {same}"
+        )
+        numbers = np.empty(self.size, np.int64)
+        numbers[found["place"]] = found["kind"]
+        parts = (
+            Rows(self.source, range(len(chunk[names[0]])), dict(zip(fields, chunk.values(), strict=True)), {})
+            for chunk in space.chunks("kinds")
+        )
+        return parts, numbers
+
+    def values(self) -> NDArray[np.float64]:
+        """Each row's value, or NaN if that is no number or the row is broken."""
+        fault = "fault" if "fault" not in self.shared else "'all'" if self.shared["fault"] else "NULL"
+        query = f"SELECT coalesce(CASE WHEN {fault} IS NULL THEN number END, 'nan') AS value FROM staged"
+        return np.array(self.space.arrays(query)["value"], np.float64)
+
+    def rows(self, only: NDArray[np.bool_] | None = None) -> Iterator[Rows]:
+        for chunk in self.space.chunks("staged", only):
             lines = chunk.pop("line")
             chunk |= {name: [cell] * len(lines) for name, cell in self.shared.items()}
-            for field, typed in _TYPED.items():
+            for field, read in _TYPED.items():
                 if field in chunk:
-                    chunk[field] = _typed_or_text(chunk.pop(typed), chunk[field])
+                    chunk[field] = _typed_or_text(chunk.pop(read), chunk[field])
             faults = chunk.pop("fault")
             broken = {at: fault for at, fault in enumerate(faults) if fault} if any(faults) else {}
             columns = {name.removeprefix("_"): cells for name, cells in chunk.items()}
@@ -173,7 +246,7 @@ class Staged:
 def _read_table(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     """Choose a reader by what the file holds, whatever it is called."""
     if source.head.startswith(b"PAR1"):
-        return parquet.read(space, source, wanted)
+        return typed.read_parquet(space, source, wanted)
     if source.head.startswith(_WORKBOOKS):
         return workbook.read(space, source, wanted)
     for magic, tool in _ARCHIVES.items():
@@ -222,7 +295,7 @@ def _unpivoted(shared: str, layout: Layout) -> str:
     return " UNION ALL ".join(parts)
 
 
-def _typed_or_text(typed: list[Any], texts: list[Any]) -> list[Any]:
+def _typed_or_text(read: list[Any], texts: list[Any]) -> list[Any]:
     if not any(texts):
-        return typed
-    return [text or cell for cell, text in zip(typed, texts, strict=True)]
+        return read
+    return [text or cell for cell, text in zip(read, texts, strict=True)]

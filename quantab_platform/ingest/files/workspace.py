@@ -13,6 +13,7 @@ from typing import Any, cast
 import duckdb
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from quantab_platform.domain.text import printable
 from quantab_platform.errors import InputError
@@ -101,17 +102,23 @@ class Workspace:
     def row(self, sql: str) -> tuple[Any, ...]:
         return self.rows(sql)[0]
 
+    def register(self, view: str, table: object) -> None:
+        self._database.register(view, table)
+
+    def arrays(self, sql: str) -> dict[str, Any]:
+        return self._database.execute(sql).fetchnumpy()
+
     def size(self, table: str) -> int:
         (count,) = self.row(f"SELECT count(*) FROM {table}")
         return int(count)
 
-    def chunks(self, table: str) -> Iterator[dict[str, list[Any]]]:
-        """A table in the order in which it was made, as lists with None for NULL."""
+    def chunks(self, table: str, only: NDArray[np.bool_] | None = None) -> Iterator[dict[str, list[Any]]]:
+        """A table in the order in which it was made, as lists with None for NULL. `only` picks rows."""
         for start in range(0, self.size(table), CHUNK_ROWS):
-            query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + CHUNK_ROWS}"
-            yield {
-                name: _as_list(array) for name, array in self._database.execute(query).fetchnumpy().items()
-            }
+            picked = slice(None) if only is None else only[start : start + CHUNK_ROWS]
+            if isinstance(picked, slice) or picked.any():
+                query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + CHUNK_ROWS}"
+                yield {name: _as_list(array[picked]) for name, array in self.arrays(query).items()}
 
     def spool(self, table: str, chunks: Iterator[Chunk], types: Mapping[str, str]) -> None:
         """Make a table from Python's lists. A column that `types` does not name is text."""
@@ -164,7 +171,7 @@ def _json_lines(chunk: Chunk) -> Iterator[bytes]:
     try:
         line = orjson.dumps(chunk, option=orjson.OPT_APPEND_NEWLINE)
     except orjson.JSONEncodeError:
-        yield from _json_lines({name: list(map(_encodable, cells)) for name, cells in chunk.items()})
+        yield from _json_lines({name: list(map(encodable, cells)) for name, cells in chunk.items()})
         return
     half = max(map(len, chunk.values())) // 2
     if len(line) <= _SPOOLED_BYTES or not half:
@@ -174,7 +181,7 @@ def _json_lines(chunk: Chunk) -> Iterator[bytes]:
         yield from _json_lines({name: cells[half:] for name, cells in chunk.items()})
 
 
-def _encodable(cell: object) -> object:
+def encodable(cell: object) -> object:
     """The cell with NUL for each lone surrogate, which DuckDB cannot hold. The rules reject both alike."""
     if isinstance(cell, str) and not cell.isascii():
         return "".join("\0" if "\ud800" <= mark <= "\udfff" else mark for mark in cell)

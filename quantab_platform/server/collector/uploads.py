@@ -140,6 +140,7 @@ def validate(upload: Upload, sender: StoredKey, state: CachedState, received_us:
             skew_us=skew_us,
             dimensions=state.dimensions,
             uses=state.uses,
+            metrics=state.known,
         )
         lines = list(rows)
         if checked.rejects:

@@ -117,7 +117,7 @@ def test_one_metric_is_picked_from_a_long_or_a_wide_file():
 def test_a_metric_is_picked_from_a_column_of_any_name(column):
     content = f"user_id,variant,value,{column}\n1,control,5,CLS\n" + lines("b", "control", end=",LCP")
 
-    assert "--metric LCP" in run(content).stderr
+    assert "--metric lcp" in run(content).stderr
     for name in ("LCP", "lcp"):
         assert results(content, "--metric", name) == [results(FILE)[0] | {"metric": name}]
 
@@ -126,7 +126,7 @@ def test_a_metric_is_picked_from_a_column_of_any_name(column):
 def test_an_option_that_picks_no_rows_never_pools_them(field):
     content = "user_id,variant,value,kind\n" + lines("c", end=",cart") + lines("b", "control", end=",pay")
 
-    refused = run(content, f"--{field}", "pay")
+    refused = run(content, f"--{field}", "checkout")
     (picked,) = results(content, f"--{field}", "pay", "--column", f"{field}=kind")
 
     assert (refused.exit_code, f"If one of kind holds it, add --column {field}=" in refused.stderr) == (
@@ -239,3 +239,44 @@ def test_proportions_gives_the_worked_example():
     )
     assert "two-proportion" in proportions("1796/6000", "1925/6000").stdout
     assert [proportions(bad, "1/2").exit_code for bad in ("30%", "3/2")] == [2, 1]
+
+
+def test_a_limit_on_a_users_events_is_that_of_the_python_function():
+    for limit in (2, "off"):
+        expected = compare(ARMS["control"], ARMS["b"], max_events_per_user=limit)
+        (found,) = results(FILE, "--max-events-per-user", str(limit))
+        assert found["difference"] == pytest.approx(expected.difference.to_dict())
+    assert '"auto" or "off"' in run(FILE, "--max-events-per-user", "few").stderr
+
+
+def test_failures_count_as_the_worst_values_and_are_pointed_out_until_declared():
+    content = FILE + "".join(f"failed{n},b,-1\n" for n in range(100))
+
+    (found,) = results(content, "--statistic", "p50", "--failure-value", "-1")
+
+    assert found["treatment"]["estimate"] == pytest.approx(np.median([*ARMS["b"].values, *[np.inf] * 100]))
+    assert "differs by variant (b 25.0%, control 0.0%)" in run(content).stdout
+    assert "add --failure-value -1" in run(content).stdout
+    for declared in ("-1", "none"):
+        assert "--failure-value" not in run(content, "--failure-value", declared).stdout
+
+
+@pytest.mark.parametrize(("column", "warns"), [("value (ms)", True), ("lcp", True), ("value", False)])
+def test_negative_values_are_suspect_in_a_time(column, warns):
+    content = FILE.replace("value", column) + "".join(
+        f"odd{n},{('b', 'control')[n % 2]},-{n}\n" for n in range(1, 7)
+    )
+
+    assert ("6 users sent a negative value" in run(content).stdout) == warns
+
+
+@pytest.mark.parametrize(
+    ("column", "last"),
+    [("name", "1,control,5,LCP\n"), ("what", "1,control,5,LCP\n" * 3000)],
+    ids=["one", "most"],
+)
+def test_metrics_that_show_only_far_down_the_file_are_not_pooled(column, last):
+    content = f"user_id,variant,value,{column}\n" + lines("b", "control", end=",cart_time") + last
+
+    assert "more than one metric" in run(content).stderr
+    assert results(content, "--metric", "cart_time") == [results(FILE)[0] | {"metric": "cart_time"}]

@@ -97,9 +97,9 @@ def test_a_header_cell_may_span_lines(load):
 def test_a_given_metric_never_pools_those_of_an_unnamed_column(load, saved, column):
     several = saved(table(value=[1, 2, 3], **{column: ["CLS", "LCP", "TTFB"]}))
 
-    with pytest.raises(InputError, match=f"CLS, LCP, TTFB.*--column metric={column}"):
+    with pytest.raises(InputError, match=f"cls, lcp, ttfb.*--column metric={column}"):
         load(several, metric="lcp")
-    assert load(several).column("metric") == ["CLS", "LCP", "TTFB"]
+    assert load(several).column("metric") == ["cls", "lcp", "ttfb"]
     assert load(saved(table(value=[1], **{column: ["LCP"]})), metric="lcp").column("metric") == ["lcp"]
 
 
@@ -264,7 +264,7 @@ def test_a_nested_value_keeps_the_metric_and_the_id_beside_it(load, saved, key):
 
     loaded = load(path, columns=columns)
 
-    assert (loaded.column("metric"), loaded.column("value")) == (["CLS", "LCP"], [0.3, 1840])
+    assert (loaded.column("metric"), loaded.column("value")) == (["cls", "lcp"], [0.3, 1840])
     with pytest.raises(InputError, match=f"--column metric={key}.name"):
         load(path, columns=columns, metric="LCP")
 
@@ -351,3 +351,21 @@ def test_a_file_without_ids_is_read_once_each_row_is_said_to_be_a_user(load):
     assert [variants[user] for user in loaded.column("user_id")] == list("aaaab")
     assert len(variants) == 3
     assert variants.keys().isdisjoint(other.column("user_id"))
+
+
+@pytest.mark.parametrize(("column", "early"), [("what", "search_time"), ("name", None)])
+def test_a_given_metric_that_first_shows_far_down_pools_nothing(load, saved, column, early):
+    rows = table(value=[1] * 302, **{column: [early] * 300 + ["search_time", "cart_time"]})
+
+    with pytest.raises(InputError, match=f"--column metric={column}"):
+        load(saved(rows), metric="cart_time")
+
+
+def test_a_key_or_an_experiment_that_first_shows_far_down_pools_nothing(load):
+    late = json_lines(table(value=[1] * 300) + table(value=[1, 2], name=["search_time", "cart_time"]))
+    flags = as_csv(table(variant="a" * 301, flag=["hero"] * 300 + ["lazy"]))
+
+    with pytest.raises(InputError, match="--column metric=name"):
+        load(late, "in.jsonl", metric="cart_time")
+    with pytest.raises(InputError, match="--column experiment=flag"):
+        load(flags, kind="exposures", experiment="lazy")

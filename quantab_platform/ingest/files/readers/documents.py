@@ -11,7 +11,7 @@ import orjson
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.input_file import MAX_LINE_LENGTH, InputFile
-from quantab_platform.ingest.files.layout import Header, Wanted
+from quantab_platform.ingest.files.layout import NAMING, Header, Wanted
 from quantab_platform.ingest.files.readers.table import TOP_ROWS, FileTable, NumberedRow, as_text, spool_raw
 from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
@@ -50,11 +50,14 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         columns = {
             f"c{positions[key]}": as_text([row.get(key) for row in rows], wanted.role(key))
             for key in keys(rows)
-            if key in wanted or key.strip() in telltales
+            if key in wanted or key.strip() in telltales or is_late_suspect(key)
         }
         for number, path in enumerate(paths):
             columns[f"p{number}"] = as_text([nested.inside(row, path) for row in rows], wanted.role(path))
         return columns
+
+    def is_late_suspect(key: str) -> bool:
+        return positions[key] >= early.width and any(wanted.may_name_rows(field, key, ()) for field in NAMING)
 
     def load(used: Sequence[int]) -> None:
         for at in whole.paths.keys() & used:
@@ -67,7 +70,7 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         top = [row for _, row in first if isinstance(row, dict)]
         keys(top)
         early = header()
-        telltales = {early.names[at] for _, at in early.telltales()}
+        telltales = {early.names[at] for _, at in chain(early.telltales(), early.suspects())}
         inner = [early.names[at] for at in early.paths]
         paths += [name for name in inner if name not in paths and (name in wanted or name in telltales)]
         spool_raw(space, chain(first, records), cells, blank={})

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest import fields
+from quantab_platform.ingest.metric_names import WEB_VITALS
 from quantab_platform.ingest.numberless import StreamUses
 from quantab_platform.ingest.requests import clock_skew_us
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
@@ -20,7 +21,6 @@ _EXPERIMENT_FIELDS = ("experiment_id", "experimentId", "experiment_name", "exper
 _VARIANT_FIELDS = ("variation_id", "variationId", "variation_name", "variationName")
 # Where a track call may have its number. All but the first count only if a metric asks for the event.
 _VALUE_FIELDS = ("value", "revenue", "total")
-_WEB_VITALS = ("CLS", "FCP", "INP", "LCP", "TTFB")
 # Where Segment's libraries put our dimensions, within a message's context.
 _CONTEXT = {
     "page": ("page", "path"),
@@ -158,7 +158,7 @@ def _event(
 
 def _is_web_vital(message: Mapping[str, Any], properties: Mapping[str, Any]) -> bool:
     names = (message.get("event"), properties.get("name"))
-    named = any(isinstance(name, str) and name.upper() in _WEB_VITALS for name in names)
+    named = any(isinstance(name, str) and name.lower() in WEB_VITALS for name in names)
     return named or "navigationType" in properties or ("delta" in properties and "rating" in properties)
 
 

@@ -1,7 +1,8 @@
-"""Parquet. Its rows are numbered from 1, in place of lines."""
+"""Tables whose columns have types: Parquet, and those in memory. Their lines are rows, numbered from 1."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 
 import duckdb
 
@@ -18,18 +19,31 @@ _INEXACT = {"DOUBLE": "%.0f", "FLOAT": "%.6e"}
 _TEXT = ("VARCHAR", "JSON")
 
 
-def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
+def read_parquet(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     file = f"read_parquet({path_literal(source.path)}, hive_partitioning = false, binary_as_string = true)"
-    with _explained(source):
+    return read(space, source.name, file, wanted, partial(_explained, source))
+
+
+def read(
+    space: Workspace,
+    source: str,
+    file: str,
+    wanted: Wanted,
+    explained: Callable[[], AbstractContextManager[None]],
+    names: Sequence[str] = (),
+) -> FileTable:
+    """Read what the SQL `file` gives, under other `names` if there are any."""
+    with explained():
         kinds = {name: kind for name, kind, *_ in space.rows(f"DESCRIBE SELECT * FROM {file}")}
     columns = [(f"#{at}", kind) for at, kind in enumerate(kinds.values(), 1)]
-    header = Header(source.name, list(kinds), _top(space, file, columns), wanted)
+    header = Header(source, names or list(kinds), _top(space, file, columns), wanted)
     columns += [_inside(space, file, *columns[parent], path) for parent, path in header.paths.values()]
+    header.durations = {at for at, (_, kind) in enumerate(columns) if kind == "INTERVAL"}
     roles = list(map(wanted.role, header.names))
 
     def load(positions: Sequence[int]) -> None:
         cells = [f"{_as_text(*columns[at], roles[at])} AS c{at}" for at in positions]
-        with _explained(source):
+        with explained():
             space.run(f"CREATE TABLE loaded AS SELECT {', '.join(cells)} FROM {file}")
         number_rows(space, 1)
 
@@ -39,10 +53,10 @@ def read(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
     return FileTable(header, load, numeric=numeric)
 
 
-def _top(space: Workspace, file: str, columns: Sequence[tuple[str, str]]) -> list[tuple[str | None, ...]]:
-    """The first rows' text and objects. Damage matters only in a column that is used, which loading finds."""
+def _top(space: Workspace, file: str, columns: Sequence[tuple[str, str]]) -> list[tuple[object, ...]]:
+    """The first rows' text and objects, and 0 for other cells. Damage matters only where loading finds it."""
     cells = [
-        column if kind in _TEXT else f"to_json({column})" if kind.startswith(("STRUCT", "MAP")) else "NULL"
+        column if kind in _TEXT else f"to_json({column})" if kind.startswith(("STRUCT", "MAP")) else "0"
         for column, kind in columns
     ]
     with suppress(duckdb.Error, UnicodeError):
@@ -67,8 +81,10 @@ def _as_text(column: str, kind: str, role: Role) -> str:
         ids and kind == "BOOLEAN"
     ):
         return f"CASE WHEN {column} IS NOT NULL THEN {literal(NOT_TEXT)} END"
-    if kind == "TIMESTAMP WITH TIME ZONE":
-        return f"make_timestamp(epoch_us({column}))::VARCHAR"
+    if kind == "INTERVAL" and role == "value":
+        return f"(epoch_us({column}) / 1000)::VARCHAR"
+    if kind == "BLOB":
+        return f"CASE WHEN {column} IS NOT NULL THEN coalesce(try(decode({column})), {literal(NOT_TEXT)}) END"
     if kind in _EXACT_BELOW and role != "value":
         inexact = literal(NOT_TEXT) if ids else f"printf('{_INEXACT[kind]}', {column})"
         # pandas turns whole numbers into floats, with NaN for the gaps.
@@ -77,7 +93,13 @@ def _as_text(column: str, kind: str, role: Role) -> str:
             f"THEN {inexact} "
             f"WHEN {column} = trunc({column}) THEN {column}::BIGINT::VARCHAR ELSE {column}::VARCHAR END"
         )
-    return f"{column}::VARCHAR"
+    return f"{in_utc(column, kind)}::VARCHAR"
+
+
+def in_utc(column: str, kind: str) -> str:
+    """A column whose text will not depend on this machine's time zone."""
+    has_zone = kind in ("TIMESTAMP WITH TIME ZONE", "TIMESTAMPTZ_NS")
+    return f"make_timestamp(epoch_us({column}::TIMESTAMPTZ))" if has_zone else column
 
 
 @contextmanager
