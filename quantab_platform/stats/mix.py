@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -88,18 +89,40 @@ def like_for_like(reducer: Reducer, dimensions: Sequence[str]) -> Reducer:
         raise UnsupportedError("These events have no dimensions, so they cannot be compared like for like.")
     if not all(arm.events for arm in reducer.activity()):
         return reducer
-    table = reducer.cells(dimensions, Score())
+    table = _fullest(reducer, reducer.activity(), reducer.cells(dimensions, Score()))
     groups = _groups(table, reducer.activity())
     return LikeForLike(reducer, reducer, table, groups) if groups.any() else reducer
 
 
+def _fullest(reducer: WithDimensions, arms: Pair[Activity], table: CellTable) -> CellTable:
+    """Where a table cannot list all its cells, leave out a dimension if the others then explain more."""
+    names = table.dimensions
+    if len(names) < 2 or not table.events[:, -1].any():
+        return table
+
+    def explained(each: CellTable) -> float:
+        return float(each.events.sum(axis=0) @ _by_group(_groups(each, arms), each, each.totals) ** 2)
+
+    fewer = max((reducer.cells(kept, Score()) for kept in combinations(names, len(names) - 1)), key=explained)
+    return max(table, _fullest(reducer, arms, fewer), key=explained)
+
+
 def _groups(table: CellTable, arms: Pair[Activity]) -> Ints:
-    """Number the cells that stand alone from 1, and give the rest 0. One group alone is all 0."""
+    """Number the groups of cells that stand alone from 1, and give the rest 0. One group alone is all 0.
+
+    Cells that are too small are pooled over the dimension with most values, then over the next, and so on.
+    """
     least = USERS_IN_A_CELL * sum(arm.squares for arm in arms) / sum(arm.events for arm in arms)
-    alone = table.events.min(axis=0) >= least
-    alone[-1] = False
-    several = alone.sum() + table.events[:, ~alone].any() > 1
-    return np.where(alone & several, alone.cumsum(), 0)
+    columns = sorted(zip(*table.labels, strict=True), key=lambda values: len(set(values)))
+    groups = np.zeros(table.events.shape[1], np.int64)
+    for kept in range(len(columns), 0, -1):
+        numbers: dict[tuple[str, ...], int] = {}
+        pools = np.array([numbers.setdefault(key, len(numbers)) for key in zip(*columns[:kept], strict=True)])
+        left = np.flatnonzero(groups[:-1] == 0)
+        events = [np.bincount(pools[left], row[left], len(numbers)) for row in table.events]
+        alone = np.minimum(*events) >= least
+        groups[left] = np.where(alone, groups.max() + alone.cumsum(), 0)[pools[left]]
+    return groups if len(set(groups[table.events.any(axis=0)])) > 1 else np.zeros_like(groups)
 
 
 def _by_group(groups: Ints, table: CellTable, totals: Floats) -> Floats:

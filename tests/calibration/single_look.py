@@ -5,6 +5,7 @@ import gzip
 import itertools
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 from scipy import stats
@@ -239,7 +240,7 @@ def per_user(arms, rng, rate, effect):
 
 
 def per_user_measures(arms, rate, effect, rng):
-    revenue = per_user(arms, rng, rate, effect)
+    revenue, is_rare = per_user(arms, rng, rate, effect), rate < 0.05
     converted = [
         Sample(arm.users, arm.values > 0, history=History(arm.users, arm.history.values > 0))
         for arm in revenue
@@ -248,9 +249,10 @@ def per_user_measures(arms, rate, effect, rng):
     for name, samples, statistic, truth in (
         ("conversion", converted, "mean", buying[1] - buying[0]),
         ("revenue", revenue, "mean", rate * effect * np.exp(3 + 0.8**2 / 2 + 0.2**2 / 2)),
-        *([] if effect else [("p95 of revenue", revenue, "p95", 0)]),
+        *([] if effect or is_rare else [("p95 of revenue", revenue, "p95", 0)]),
     ):
-        yield from outcomes(name, compare(*samples, statistic), truth)
+        # With so few buyers, history is all but never used.
+        yield from islice(outcomes(name, compare(*samples, statistic), truth), 1 if is_rare else 2)
 
 
 def outcomes(name, result, truth):

@@ -72,6 +72,17 @@ def test_a_page_that_one_arm_lacks_does_not_count():
     assert abs(compare(*samples(frame), "p90", within="page").relative.estimate) < 0.1
 
 
+@pytest.mark.parametrize(("users", "towns"), [(600, 90), (3000, 300)])
+def test_a_dimension_with_too_many_values_leaves_the_others_in_force(users, towns):
+    frame = visits(np.random.default_rng(4), users)
+    arms = [
+        Sample(own.user, own.value, dimensions={"town": own.user // 2 % towns, "page": own.page})
+        for _, own in frame.groupby("arm")
+    ]
+    both, page = (compare(*arms, "p90", within=each) for each in (["town", "page"], ["page"]))
+    assert both.difference.estimate == pytest.approx(page.difference.estimate, abs=100)
+
+
 def test_what_cannot_be_compared_like_for_like_is_refused():
     arms = samples(visits(np.random.default_rng(4)))
     with pytest.raises(InputError, match="dimension 'os'"):
