@@ -3,11 +3,14 @@
 import asyncio
 import logging
 import time
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
@@ -48,6 +51,25 @@ class CachedState:
     known: KnownMetrics = field(default_factory=KnownMetrics)
     dimensions: frozenset[str] = frozenset()
     registered: Mapping[str, set[str]] = field(default_factory=dict)
+    _built: dict[object, tuple[datetime | None, Any]] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def _schedule(self) -> list[datetime]:
+        times = ((each.start, each.end, *(phase.start for phase in each.phases)) for each in self.experiments)
+        return sorted(filter(None, chain.from_iterable(times)))
+
+    def last_scheduled(self, now: datetime) -> datetime | None:
+        """The latest start, end or phase of any experiment up to now."""
+        passed = bisect_right(self._schedule, now)
+        return self._schedule[passed - 1] if passed else None
+
+    def as_of(self, now: datetime, build: "Callable[[CachedState, datetime], Answer]") -> Answer:
+        """What `build` makes of the experiments, which stands until the next scheduled change."""
+        since, kept = self.last_scheduled(now), self._built.get(build)
+        if kept is None or kept[0] != since:
+            kept = self._built[build] = since, build(self, now)
+        built: Answer = kept[1]
+        return built
 
 
 class StoreCache:

@@ -82,3 +82,7 @@ def test_an_sdk_serves_and_logs_what_our_client_does(sqlite_url, by_sdk, id_colu
         assert agreed() == everyone
         clock.advance(HOUR)
         assert agreed() == ({"old"}, 0)
+        experiments.ship("lazy", "new")
+        assert agreed() == ({"new"}, 0)
+        experiments.stop("lazy")
+        assert agreed() == ({"old"}, 0)

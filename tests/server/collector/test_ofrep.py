@@ -32,6 +32,16 @@ def test_only_a_random_assignment_is_a_split_and_an_exposure(each_site):
     assert exposed(each_site) == [user for user, each in details.items() if each.reason == "SPLIT"]
 
 
+def test_a_shipped_variant_is_everyones_and_no_exposure(site):
+    site.platform.experiments.create("lazy", VARIANTS, coverage=0.5)
+    site.platform.experiments.ship("lazy", "treatment")
+    shipped = {"key": "lazy", "value": "treatment", "variant": "treatment", "reason": "STATIC"}
+    for user in (None, "guest", *range(10)):
+        assert ask(site, user).json() == shipped
+        assert ask(site, user, flag="").json() == {"flags": [shipped]}
+    assert exposed(site) == []
+
+
 def test_the_sdk_understands_each_failure(site):
     site.platform.experiments.create("lazy", VARIANTS)
     flags = sdks.openfeature(site)

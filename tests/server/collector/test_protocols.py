@@ -1,10 +1,15 @@
 """A protocol is only a decoder, a reader and a reply: all else comes from the collector."""
 
+import json
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from quantab_platform.server.collector.protocols import ROUTES
-from quantab_platform.server.collector.protocols.route import Reply, Route, json_reply
+from quantab_platform.server.collector.protocols.route import Call, Reply, Route, decode_json, json_reply
 from quantab_platform.server.collector.uploads import Upload
+from quantab_platform.server.refusals import Limits, RefusedError
 from tests.support.collector import call
 
 
@@ -42,3 +47,25 @@ def test_a_route_that_stores_nothing_gets_keys_and_limits(site):
     assert call(site.url, "/echo", {"a": 1}).status == 401
     assert site.post({"a": 1}, "/echo").json() == {"a": 1}
     assert site.post(b"[" * 40 + b"]" * 40, "/echo").json()["code"] == "too-deep"
+
+
+TEXTS = st.text('[]{}"\\a嬢', max_size=5)
+VALUES = st.recursive(TEXTS, lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner), max_leaves=12)
+
+
+def depth(value):
+    if isinstance(value, str):
+        return 0
+    return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.dictionaries(TEXTS, VALUES, min_size=1), st.sampled_from(["utf-8", "utf-16"]))
+def test_nesting_is_limited_exactly_whatever_the_strings_hold(document, encoding):
+    def decode(limit):
+        content = bytearray(json.dumps(document, ensure_ascii=False).encode(encoding))
+        return decode_json(content, Call({}, b"", "", Limits(nesting=limit), None, None))
+
+    assert decode(depth(document)) == document
+    with pytest.raises(RefusedError, match="nested"):
+        decode(depth(document) - 1)

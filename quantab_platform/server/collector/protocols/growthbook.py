@@ -8,7 +8,7 @@ from quantab_platform.domain.ids import NOBODY
 from quantab_platform.domain.key import digest
 from quantab_platform.domain.times import iso
 from quantab_platform.server.access import Credential
-from quantab_platform.server.collector.protocols.native import config_at
+from quantab_platform.server.collector.protocols.native import config_of
 from quantab_platform.server.collector.protocols.route import (
     CONFIG_HEADERS,
     Call,
@@ -23,9 +23,12 @@ _ATTRIBUTES = {"user_id": "id", "anonymous_id": "anonymous_id"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def _features(_document: None, call: Call) -> Reply:
-    now, experiments = call.now(), call.state.experiments
-    config = config_at(now, experiments)
+def _reply(_document: None, call: Call) -> Reply:
+    return unless_held(call.state.as_of(call.now(), _features), call)
+
+
+def _features(state: CachedState, now: datetime) -> Reply:
+    config, experiments = config_of(state, now), state.experiments
     features: dict[str, object] = {
         each.key: {"defaultValue": config.controls.get(each.key, DEFAULT_CONTROL)} for each in experiments
     }
@@ -34,8 +37,8 @@ def _features(_document: None, call: Call) -> Reply:
             "defaultValue": split.variants[0],
             "rules": [_rule(split, config.hash_version)],
         }
-    document = {"status": 200, "features": features, "dateUpdated": iso(_updated_at(call.state, now))}
-    return unless_held(json_reply(document, headers=CONFIG_HEADERS), call)
+    document = {"status": 200, "features": features, "dateUpdated": iso(_updated_at(state, now))}
+    return json_reply(document, headers=CONFIG_HEADERS)
 
 
 def _rule(split: Split, hash_version: int) -> dict[str, Any]:
@@ -57,21 +60,17 @@ def _rule(split: Split, hash_version: int) -> dict[str, Any]:
 
 def _updated_at(state: CachedState, now: datetime) -> datetime:
     """A time that rises whenever the features change. JavaScript's SDK ignores them until it does."""
-    scheduled = [
-        moment
-        for each in state.experiments
-        for moment in (each.start, each.end, *(phase.start for phase in each.phases))
-        if moment and moment <= now
-    ]
     # The edition tells edits apart even when they were made on a clock that is behind.
-    return max([state.changed_at or _EPOCH, *scheduled]) + timedelta(microseconds=state.edition)
+    return max([state.changed_at or _EPOCH, state.last_scheduled(now) or _EPOCH]) + timedelta(
+        microseconds=state.edition
+    )
 
 
 ROUTES = [
     Route(
         "/api/features/{name}",
         "GrowthBook's SDKs: every experiment as a feature. The name is the key.",
-        _features,
+        _reply,
         method="GET",
         find_key=lambda call: Credential(digest(call.name), in_url=True),
     )

@@ -1,6 +1,6 @@
 """Our own protocol: rows to `/v1/events`, and the running experiments from `/v1/config`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, make_dataclass
 from datetime import datetime
 from typing import Any
@@ -15,6 +15,7 @@ from quantab_platform.ingest.fields import MAX_ID_LENGTH, MAX_LABEL_LENGTH
 from quantab_platform.server.collector.protocols.route import CONFIG_HEADERS, Call, Reply, Route, json_reply
 from quantab_platform.server.collector.uploads import Committed, Receipt, Upload, check_count
 from quantab_platform.server.refusals import RefusedError
+from quantab_platform.server.store_cache import CachedState
 
 _KINDS: tuple[Kind, ...] = ("exposures", "events")
 
@@ -95,13 +96,13 @@ def _reply(committed: Committed, _call: Call) -> Reply:
 
 
 def _config(_document: None, call: Call) -> Reply:
-    return json_reply(config_at(call.now(), call.state.experiments).to_dict(), headers=CONFIG_HEADERS)
+    return json_reply(call.state.as_of(call.now(), config_of).to_dict(), headers=CONFIG_HEADERS)
 
 
-def config_at(now: datetime, experiments: Iterable[Experiment]) -> Config:
+def config_of(state: CachedState, now: datetime) -> Config:
     """What every protocol assigns users by. Anyone can read it, so it says no more than that."""
     splits, controls = [], {}
-    for experiment in experiments:
+    for experiment in state.experiments:
         if experiment.state(now) == "running":
             splits.append(_split(experiment, now))
         elif experiment.shipped or experiment.control != DEFAULT_CONTROL:

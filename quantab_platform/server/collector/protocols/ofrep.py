@@ -11,7 +11,7 @@ from quantab_platform.domain.times import to_us
 from quantab_platform.ingest import fields
 from quantab_platform.server.access import Credential, find_credential
 from quantab_platform.server.collector.exposures import Exposure
-from quantab_platform.server.collector.protocols.native import config_at
+from quantab_platform.server.collector.protocols.native import config_of
 from quantab_platform.server.collector.protocols.route import (
     Call,
     Reply,
@@ -70,7 +70,7 @@ def _evaluate(
     experiments: Sequence[Experiment], context: Mapping[str, str | None], call: Call
 ) -> list[_Evaluation]:
     now, unit = call.now(), context.get("targetingKey")
-    config = config_at(now, experiments)
+    config = call.state.as_of(now, config_of)
     splits = {split.key: split for split in config.experiments}
     shipped = {each.key for each in experiments if each.shipped}
 

@@ -22,6 +22,9 @@ Headers = Sequence[tuple[bytes, bytes]]
 # With a client's own 10 seconds, a stop reaches every user within 30.
 CONFIG_HEADERS = [(b"cache-control", b"private, max-age=10"), (b"vary", b"Origin, Authorization")]
 
+_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_MARKS = bytes(set(range(256)).difference(b'{}[]"'))
+
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -63,7 +66,8 @@ def decode_json(content: bytearray, call: Call) -> dict[str, Any]:
     try:
         # This parser reads NaN and lone surrogates, which then cost one row and not the request.
         document = json.loads(content)
-        too_deep = content.count(b"{") + content.count(b"[") > limit and _is_deeper(document, limit)
+        # Only UTF-16 and UTF-32, which the parser also reads, have a NUL.
+        too_deep = _is_deeper(_encode(document).encode() if 0 in content else content, limit)
     except RecursionError:
         too_deep = True
     except ValueError as error:
@@ -75,17 +79,15 @@ def decode_json(content: bytearray, call: Call) -> dict[str, Any]:
     return document
 
 
-def _is_deeper(document: object, limit: int) -> bool:
-    level: list[Any] = [document]
-    for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
+def _is_deeper(text: bytes | bytearray, limit: int) -> bool:
+    """Whether valid JSON is nested past the limit. Walking what it parsed to would cost more than parsing."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+    marks = unescaped.translate(_AS_BRACKETS, _NOT_MARKS).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    # Each pass takes away the innermost level.
+    while brackets and limit:
+        brackets, limit = brackets.replace(b"[]", b""), limit - 1
+    return bool(brackets)
 
 
 @dataclass(frozen=True)
