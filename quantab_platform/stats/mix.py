@@ -187,9 +187,7 @@ class LikeForLike:
 
     @cached_property
     def _distributions(self) -> Pair[Distribution]:
-        weighted = self._cells.reweighted(self._table, self._weights)
-        control, treatment = (Distribution.weighted(*weighted[i], self._arms[i].events) for i in (0, 1))
-        return control, treatment
+        return self._cells.reweighted(self._table, self._weights)
 
     @cached_property
     def _means(self) -> Pair[MeanMoments]:

@@ -27,7 +27,7 @@ def plain_resample(values, starts, counts, level, rng):
     return np.quantile(values[rows], level, overwrite_input=True)
 
 
-def row(arms, users, statistic):
+def row(arms, users, shape, statistic):
     by_user, rng = [grouped(*arm) for arm in arms], np.random.default_rng(1)
     ours = measure(lambda: compare(*(Sample(*arm) for arm in arms), statistic, method="bootstrap", seed=1))
     theirs = measure(
@@ -39,7 +39,7 @@ def row(arms, users, statistic):
         "the user bootstrap in vectorised NumPy",
         ours.seconds,
         theirs.seconds * RESAMPLES,
-        500,
+        500 if shape == "active" else 1000,
         ours.peak_mb,
         theirs.peak_mb,
         f"baseline: the median of {TIMED_RESAMPLES} resamples, times {RESAMPLES:,}",
@@ -48,4 +48,4 @@ def row(arms, users, statistic):
 
 def run(size: str, shape: str, folder: Path) -> list[Row]:
     arms = shuffled_arms(USERS_AN_ARM[size], shape)
-    return [row(arms, USERS_AN_ARM[size], statistic) for statistic in LEVELS]
+    return [row(arms, USERS_AN_ARM[size], shape, statistic) for statistic in LEVELS]

@@ -13,6 +13,7 @@ from tests.benchmarks.harness import Row, measure
 
 USERS_AN_ARM = {"small": 100_000, "usual": 1_000_000, "tenfold": 10_000_000}
 SHAPES = {"plain": Scenario(), "ties": Scenario(step=100), "active": Scenario(pareto=1.2)}
+AT_MOST_TWICE = 1 / 2
 LEVELS = {"p50": 0.5, "p90": 0.9}
 
 
@@ -38,7 +39,7 @@ def row(work, arms, statistic, *, hashed):
     theirs = measure(baseline)
     assert [ours.value.control.estimate, ours.value.treatment.estimate] == theirs.value
     name = "numpy.quantile of both arms" + (", and pandas.factorize of their ids" if hashed else "")
-    return Row(work, name, ours.seconds, theirs.seconds, 0.25, ours.peak_mb, theirs.peak_mb)
+    return Row(work, name, ours.seconds, theirs.seconds, AT_MOST_TWICE, ours.peak_mb, theirs.peak_mb)
 
 
 def run(size: str, shape: str, folder: Path) -> list[Row]:

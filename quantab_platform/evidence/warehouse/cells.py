@@ -9,6 +9,7 @@ from quantab_platform.evidence.warehouse.dialects import Expression, by_arm, cou
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.sketch import bins
+from quantab_platform.stats.reduce.distribution import Distribution, scaled
 from quantab_platform.stats.reduce.protocol import MAX_CELLS, CellTable, Floats, MeanMoments, Pair, Score
 
 # Values that are not whole come back in cells this fine, so a reweighted quantile is right to 0.01%.
@@ -67,7 +68,7 @@ class SqlCells:
         }
         return _centred(*found[self._arms[0]]), _centred(*found[self._arms[1]])
 
-    def reweighted(self, table: CellTable, weights: Floats) -> Pair[tuple[Floats, Floats]]:
+    def reweighted(self, table: CellTable, weights: Floats) -> Pair[Distribution]:
         events = self._events(Score())
         cells = bins(events.c.score, self._session.current.sketch.centre, _FINENESS)
         weight = self._by_cell(events, table, weights).label("weight")
@@ -79,10 +80,11 @@ class SqlCells:
         found = self._session.answer(question, query.group_by(event.arm, event.cell, event.whole))
         arms, lows, highs, totals = np.array(list(map(tuple, found)), np.float64).T
 
-        def answer(arm: int) -> tuple[Floats, Floats]:
+        def answer(arm: int) -> Distribution:
             values, halves = np.concatenate([lows[arms == arm], highs[arms == arm]]), totals[arms == arm] / 2
-            order = np.argsort(values)
-            return values[order], np.tile(halves, 2)[order]
+            order, size = np.argsort(values), int(table.events[arm].sum())
+            shares = scaled(np.tile(halves, 2)[order], 2 * halves.sum(), size)
+            return Distribution(values[order][shares > 0], shares[shares > 0], events=size)
 
         return answer(self._arms[0]), answer(self._arms[1])
 

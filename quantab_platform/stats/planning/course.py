@@ -201,15 +201,13 @@ class _PerEvent(Forecast):
         columns = [column for name, column in self._events.dimensions.items() if name in self.options.within]
         if not columns:
             return None
-        labels, (places, _) = cells.place((columns, [column.take(np.arange(0)) for column in columns]))
+        _, (placed, _) = cells.place((columns, [column.take(np.arange(0)) for column in columns]))
         counts = np.bincount(self._events.users).astype(np.float64)
         users, (events, squares, cubes) = np.count_nonzero(counts), (np.sum(counts**k) for k in (1, 2, 3))
         part = min(arm_users / users, 0.5)
-        alone = (
-            part * np.bincount(places, minlength=len(labels) + 1) >= mix.USERS_IN_A_CELL * squares / events
-        )
+        alone = part * placed.events >= mix.USERS_IN_A_CELL * squares / events
         alone[-1] = False
-        groups = np.where(alone, alone.cumsum(), 0)[places]
+        groups = np.where(alone, alone.cumsum(), 0)[placed.places]
         sizes = np.bincount(groups)
         if np.count_nonzero(sizes) < 2:
             return None

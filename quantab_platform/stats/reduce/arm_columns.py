@@ -2,47 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.distribution import Distribution
+from quantab_platform.stats.reduce.ordering import Bucketed, Weighted, distribution
+from quantab_platform.stats.reduce.passes import chunks, dot, rows_between, rows_where, tally
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Floats,
     Ints,
     MeanMoments,
     Moments,
-    Pair,
     Sums,
     ValueWindow,
     counted,
 )
-from quantab_platform.stats.reduce.user_codes import Codes, mix
-
-T = TypeVar("T")
-
-# Below this many events a thread costs more than it saves.
-_THREADED_EVENTS = 300_000
-# A pass takes this many events at a time, so that its temporaries stay in the cache.
-_CHUNK = 1 << 18
-
-
-def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
-    """Run `work` for arms 0 and 1, side by side when they are large: NumPy releases the GIL."""
-    if events < _THREADED_EVENTS:
-        return work(0), work(1)
-    with ThreadPoolExecutor(1) as pool:
-        second = pool.submit(work, 1)
-        return work(0), second.result()
-
-
-def dot(first: NDArray[Any], second: NDArray[Any]) -> float:
-    # BLAS would start threads of its own, which spin against ours.
-    return float(np.einsum("i,i->", first, second))
+from quantab_platform.stats.reduce.user_codes import Codes, encode, listed, mix
 
 
 @dataclass(frozen=True)
@@ -50,8 +30,8 @@ class _Band:
     """Thresholds that lie close together, with what it takes to find the residuals at each."""
 
     positions: list[int]
-    base: Floats
-    """Every user's residual, from the events below the band alone."""
+    below: NDArray[np.int32]
+    """Every user's events below the band."""
     members: Ints
     """The users who have an event inside the band."""
     owners: Ints
@@ -62,9 +42,13 @@ class _Band:
 class ArmColumns:
     """Events as parallel arrays. `users` holds codes below `size`, and a code may have no event."""
 
-    def __init__(self, users: Codes, values: Floats, size: int) -> None:
+    def __init__(
+        self, users: Codes, values: Floats, size: int, counts: NDArray[np.int32] | None = None
+    ) -> None:
         self.users, self.values, self.size = users, values, size
-        self.counts = _tally(users, size)
+        if counts is None:
+            counts = tally((users[chunk] for chunk in chunks(len(users))), size)
+        self.counts: NDArray[np.int32] = counts
         histogram = np.bincount(self.counts, minlength=1)
         sizes = np.flatnonzero(histogram[1:]) + 1
         self.activity = Activity(sizes, histogram[sizes])
@@ -73,27 +57,25 @@ class ArmColumns:
 
     @property
     def distribution(self) -> Distribution:
-        # One vectorised sort of the values alone costs under two selections, and then serves every
-        # quantile, tie and window that any statistic asks for.
         if self._distribution is None:
-            self._distribution = Distribution(np.sort(self.values))
+            self._distribution = distribution(Weighted(self.values))
         return self._distribution
 
     def at_or_below(self, threshold: float) -> NDArray[np.int32]:
         """Count each user's events at or below a threshold, from the nearest counts at hand."""
         known = [self._latest, (math.inf, self.counts)]
         if self._distribution is not None:
-            rank = self._rank(threshold)
             known.append((-math.inf, np.zeros(self.size, np.int32)))
-            known.sort(key=lambda entry: abs(self._rank(entry[0]) - rank))
+            ranks = self._distribution.through(np.array([threshold, *(at for at, _ in known)]))
+            known = [known[np.abs(ranks[1:] - ranks[0]).argmin()]]
         start, counts = known[0]
         if start == threshold:
             return counts
-        users = [self.users[rows] for rows in self._rows(*sorted((start, threshold)))]
-        between = _tally(np.concatenate(users, dtype=np.intp), self.size)
-        counts = counts + between if start < threshold else counts - between
+        users = map(self.users.take, self._rows(*sorted((start, threshold))))
+        move = np.add if start < threshold else np.subtract
+        counts = move(counts, tally(users, self.size, self.activity.busiest), dtype=np.int32)
         self._latest = (threshold, counts)
-        return counts
+        return self._latest[1]
 
     def moments(
         self, thresholds: Floats, level: float, step: float, covariates: Floats | None = None
@@ -102,48 +84,54 @@ class ArmColumns:
         distinct, order = np.unique(thresholds, return_inverse=True)
         covariates = np.empty((0, self.size)) if covariates is None else covariates
         sums: dict[int, Sums] = {}
-        for band in self._bands(distinct, level, step):
-            inside = band.base[band.members]
+        for band in self._bands(distinct, step):
             counts, columns = self.counts[band.members].astype(np.float64), covariates[:, band.members]
-            # Everyone else has the same residual at all of the band's thresholds.
-            band.base[band.members] = 0
-            others = _sums(band.base, self.counts, covariates)
+            inside = band.below[band.members] - level * counts
+            others = self._outside(band, level, covariates)
             for position, added in zip(band.positions, _added(band, distinct, step), strict=True):
-                own = _sums(inside + added, counts, columns)
-                sums[position] = Sums(
-                    own.total + others.total,
-                    own.squares + others.squares,
-                    own.by_events + others.by_events,
-                    max(own.largest, others.largest),
-                    own.by_covariates + others.by_covariates,
-                )
+                sums[position] = _joined(_sums(inside + added, counts, columns), others)
         return Moments.of([sums[position] for position in order.tolist()], len(covariates))
 
     def residuals(self, threshold: float, level: float, step: float) -> Floats:
         """Give every user's sᵢ − level·nᵢ."""
         thresholds = np.array([threshold])
-        band = next(self._bands(thresholds, level, step))
-        band.base[band.members] += next(_added(band, thresholds, step))
-        return band.base
+        band = next(self._bands(thresholds, step))
+        residuals = band.below - level * self.counts
+        residuals[band.members] += next(_added(band, thresholds, step))
+        return residuals
 
-    def mean_moments(self, values: Floats | None = None) -> MeanMoments:
-        """Give the moments of the events' values, or of other numbers in their place."""
-        values = self.values if values is None else values
-        if not len(values):
+    def mean_moments(self) -> MeanMoments:
+        if not len(self.values):
             return MeanMoments(0.0, 0.0, 0.0, 0.0)
-        mean = float(values.mean())
-        residuals = np.asarray(np.bincount(self.users, values - mean, self.size), np.float64)
-        sums = _sums(residuals, self.counts, np.empty((0, 0)))
-        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest, _only(values))
+        mean = float(self.values.mean())
+        totals = self.totals(lambda chunk: self.values[chunk] - mean)
+        sums = _sums(totals, self.counts, np.empty((0, 0)))
+        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest, _only(self.values))
+
+    def moments_of(self, terms: Callable[[slice], Floats]) -> MeanMoments:
+        """Do as `mean_moments` does for other numbers, which should have a mean near zero."""
+        totals = self.totals(terms)
+        mean = float(totals.sum()) / max(len(self.values), 1)
+        totals -= mean * self.counts
+        sums = _sums(totals, self.counts, np.empty((0, 0)))
+        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest)
+
+    def totals(self, terms: Callable[[slice], Floats]) -> Floats:
+        """Add up each user's terms, which are given for a chunk of events at a time."""
+        numbers = np.empty(len(self.users))
+        for chunk in chunks(len(numbers)):
+            numbers[chunk] = terms(chunk)
+        # `numpy.add.at` is no faster here and holds the GIL, so the arms could not run side by side.
+        return np.asarray(np.bincount(self.users, numbers, self.size), np.float64)
 
     def window(self, low: float, high: float) -> ValueWindow:
         edge = math.nextafter(low, -math.inf)
         below = self.at_or_below(edge)
         rows = np.concatenate([*self._rows(edge, high)])
         users, values = self.users[rows], self.values[rows]
-        pairs = (self.counts.astype(np.int64) << 32) | below
         members, owners = self._members(users)
-        signatures = mix(pairs[members].view(np.uint64))
+        pairs = (self.counts[members].astype(np.int64) << 32) | below[members]
+        signatures = mix(pairs.view(np.uint64))
         # A sum of hashes is the same for the same values in any order. Adding zero turns −0 into 0.
         np.add.at(signatures, owners, mix(~(values + 0.0).view(np.uint64)))
         examples, copies = _groups(signatures)
@@ -152,66 +140,93 @@ class ArmColumns:
         kinds = kind_of[owners]
         kept = np.flatnonzero(kinds >= 0)
         kept = kept[np.argsort(values[kept])]
-        inside = pairs[members[examples]]
-        pairs[members] = 0
-        others, other_copies = np.unique(pairs.compress(pairs > 0), return_counts=True)
-        events, under = np.divmod(np.concatenate([inside, others]), 1 << 32)
+        others, other_copies = self._kinds_outside(below, members)
+        events, under = np.divmod(np.concatenate([pairs[examples], others]), 1 << 32)
         return ValueWindow(events, under, np.concatenate([copies, other_copies]), values[kept], kinds[kept])
 
     def kept(self, limit: int) -> NDArray[np.bool_]:
         """Mark the events that `Reducer.thinned` keeps."""
-        rows = np.flatnonzero((self.counts > limit)[self.users])
-        rows = rows[np.lexsort((self.values[rows], self.users[rows]))]
-        users = self.users[rows]
-        before = np.arange(len(rows)) - users.searchsorted(users)
-        n = self.counts[users].astype(np.int64)
+        busy = self.counts > limit
+        rows = np.concatenate([*rows_where(lambda chunk: busy.take(self.users[chunk]), len(self.users))])
+        n = self.counts[busy].astype(np.int64)[:, None]
+        numbers = (busy.cumsum(dtype=np.int32) - 1).take(self.users.take(rows))
+        ordered = rows.take(_by_user(numbers, self.values.take(rows)))
+        # The k-th event to stay is the ⌈(2k − 1)·n / (2·limit)⌉-th of its user's.
+        staying = (np.arange(1, 2 * limit, 2) * n - 1) // (2 * limit) if len(n) else n
         keep = np.ones(len(self.values), bool)
-        keep[rows] = (2 * (before + 1) * limit + n) // (2 * n) > (2 * before * limit + n) // (2 * n)
+        keep[rows] = False
+        keep[ordered[staying + n.cumsum(axis=0) - n]] = True
         return keep
 
-    def _bands(self, thresholds: Floats, level: float, step: float) -> Iterator[_Band]:
+    def _outside(self, band: _Band, level: float, covariates: Floats) -> Sums:
+        """Sum over the users with no event in a band, whose residuals are the same at all its thresholds."""
+
+        def part(chunk: slice) -> Sums:
+            counts = self.counts[chunk].astype(np.float64)
+            residuals = band.below[chunk] - level * counts
+            first, last = band.members.searchsorted([chunk.start, chunk.stop])
+            residuals[band.members[first:last] - chunk.start] = 0
+            return _sums(residuals, counts, covariates[:, chunk])
+
+        return reduce(_joined, map(part, chunks(self.size)))
+
+    def _kinds_outside(self, below: NDArray[np.int32], members: Ints) -> tuple[Ints, Ints]:
+        """Give the other users' distinct (events << 32 | events below), rising, and how many have each."""
+        width = self.activity.busiest + 1
+        keys = np.multiply(self.counts, width, dtype=np.int32 if width < 1 << 15 else np.int64)
+        keys += below
+        keys[members] = 0
+        encoded = encode(keys)
+        labels, copies = listed(encoded.labels).astype(np.int64), np.bincount(encoded.codes)
+        [used] = ((labels > 0) & (copies > 0)).nonzero()
+        used = used[labels[used].argsort()]
+        return labels[used] // width << 32 | labels[used] % width, copies[used]
+
+    def _bands(self, thresholds: Floats, step: float) -> Iterator[_Band]:
         """Split rising thresholds wherever a pass over the events is cheaper than carrying those between."""
         if not len(thresholds):
             return
-        ordered = self.distribution.values
         lows, highs = thresholds - step / 2, thresholds + step / 2
-        gaps = np.diff(ordered.searchsorted(lows, "right"))
-        cuts = np.flatnonzero(gaps > max(len(ordered) // 100, 2000)) + 1
+        gaps = np.diff(self.distribution.through(lows))
+        cuts = np.flatnonzero(gaps > max(len(self.values) // 100, 2000)) + 1
         for positions in np.split(np.arange(len(thresholds)), cuts):
             low, high = lows[positions[0]], highs[positions[-1]]
-            base = np.multiply(self.counts, -level, dtype=np.float64)
-            base += self.at_or_below(low)
             rows = np.concatenate([*self._rows(low, high)])
             members, owners = self._members(self.users[rows])
-            yield _Band(positions.tolist(), base, members, owners, self.values[rows])
+            yield _Band(positions.tolist(), self.at_or_below(low), members, owners, self.values[rows])
 
     def _rows(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
-        """Find the events with low < value ≤ high, a chunk at a time."""
-        for start in range(0, len(self.values) or 1, _CHUNK):
-            values = self.values[start : start + _CHUNK]
-            marks = values <= high if low == -math.inf else values > low
-            if -math.inf < low and high < math.inf:
-                marks &= values <= high
-            rows = np.flatnonzero(marks)
-            rows += start
-            yield rows
+        if isinstance(self._distribution, Bucketed):
+            return self._distribution.rows_between(low, high)
+        return rows_between(self.values, low, high)
 
     def _members(self, users: Codes) -> tuple[Ints, Ints]:
         """Give the distinct codes among `users`, and the place of each of `users` among those."""
+        if 50 * len(users) < self.size:
+            return np.unique(users.astype(np.int64), return_inverse=True)
         marks = np.zeros(self.size, bool)
         marks[users] = True
         members = np.flatnonzero(marks)
-        places = np.empty(self.size, np.int64)
+        places = np.empty(self.size, np.int32)
         places[members] = np.arange(len(members))
-        return members, places[users]
-
-    def _rank(self, threshold: float) -> int:
-        return int(self.distribution.values.searchsorted(threshold, "right"))
+        return members, places.take(users).astype(np.int64)
 
 
-def _tally(codes: NDArray[Any], size: int) -> NDArray[np.int32]:
-    # `numpy.add.at` does less work, but holds the GIL, so the arms could not be counted side by side.
-    return np.bincount(codes, minlength=size).astype(np.int32)
+def _by_user(users: Codes, values: Floats) -> Ints:
+    """Give the order by user, then value, then position, as `numpy.lexsort` does in ten times as long."""
+    user_bits, row_bits = int(users.max(initial=1)).bit_length(), len(users).bit_length()
+    # One word holds the user, the value's leading bits and the position, which gives nearly that order.
+    keys = np.abs(values - values.min(initial=0)).view(np.int64)
+    keys >>= user_bits + row_bits
+    keys |= users.astype(np.int64) << (63 - user_bits - row_bits)
+    keys <<= row_bits
+    keys |= np.arange(len(users))
+    keys.sort()
+    order: Ints = keys & (1 << row_bits) - 1
+    # A stable sort is quick to finish it. Complex numbers sort by their real part first.
+    exact = np.empty(len(keys), np.complex128)
+    exact.real, exact.imag = keys >> (63 - user_bits), values.take(order)
+    return order.take(exact.argsort(kind="stable"))
 
 
 def _only(values: Floats) -> float | None:
@@ -237,6 +252,16 @@ def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> Sums:
     largest = max(residuals.max(initial=0), -residuals.min(initial=0)) ** 2
     products = np.array([dot(residuals, other) for other in covariates])
     return Sums(float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), largest, products)
+
+
+def _joined(first: Sums, second: Sums) -> Sums:
+    return Sums(
+        first.total + second.total,
+        first.squares + second.squares,
+        first.by_events + second.by_events,
+        max(first.largest, second.largest),
+        first.by_covariates + second.by_covariates,
+    )
 
 
 def _groups(keys: NDArray[np.uint64]) -> tuple[Ints, Ints]:

@@ -1,6 +1,5 @@
 """The reducer for events held in memory."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,14 +12,16 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import InputError
 from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.reduce import cells, user_codes
-from quantab_platform.stats.reduce.arm_columns import ArmColumns, for_both
-from quantab_platform.stats.reduce.cells import Dimension, Dimensions, Places
+from quantab_platform.stats.reduce.arm_columns import ArmColumns
+from quantab_platform.stats.reduce.cells import Dimension, Dimensions, Placed
 from quantab_platform.stats.reduce.covariates import (
     ArrayCovariates,
     residuals_about_mean,
     residuals_at_levels,
 )
-from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles
+from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles, scaled
+from quantab_platform.stats.reduce.ordering import Weighted, distribution
+from quantab_platform.stats.reduce.passes import for_both
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Cells,
@@ -37,6 +38,7 @@ from quantab_platform.stats.reduce.protocol import (
     ValueWindow,
     counted,
 )
+from quantab_platform.stats.reduce.repeats import common_values
 from quantab_platform.stats.reduce.user_codes import Codes, Labels
 from quantab_platform.stats.sample import Sample
 
@@ -67,6 +69,8 @@ class ArmData:
     size: int
     history: ArmHistory | None = None
     dimensions: Dimensions = field(default_factory=dict)
+    counts: NDArray[np.int32] | None = None
+    """Each code's number of events, if that is known already."""
 
 
 class ArrayReducer:
@@ -78,7 +82,9 @@ class ArrayReducer:
         self._arms = for_both(lambda arm: self._columns(self.data[arm], arm), self._events)
         self._sorted: Pair[Distribution] | None = None
         self._thinned: dict[tuple[int | None, int | None], ArrayReducer] = {}
-        self._places: dict[tuple[str, ...], tuple[list[tuple[str, ...]], Pair[Places]]] = {}
+        self._places: dict[tuple[str, ...], tuple[list[tuple[str, ...]], Pair[Placed]]] = {}
+        self._tables: dict[tuple[tuple[str, ...], Score], CellTable] = {}
+        self._reweighted: dict[tuple[tuple[str, ...], bytes], Pair[Distribution]] = {}
 
     @classmethod
     def from_samples(cls, control: Sample, treatment: Sample, *, cap: float | None = None) -> Self:
@@ -107,28 +113,8 @@ class ArrayReducer:
         return pooled_quantiles(self._distributions(), levels, step)
 
     def common_values(self, low: float, high: float, *, origin: float, width: float, least: int) -> Cells:
-        def cell(values: Any) -> Any:
-            return np.floor((values - origin) / width)
-
-        parts = [
-            arm.values[arm.values.searchsorted(low, "left") : arm.values.searchsorted(high, "right")]
-            for arm in self._distributions()
-        ]
-        # One arm holds half of a common cell's events, so two neighbours of a sparse sample fall in it.
-        stride = (least + 1) // 4
-        sampled = [cell(part[:: max(stride, 1)]) for part in parts]
-        repeated = [cells[1:][cells[1:] == cells[:-1]] for cells in sampled] if stride else sampled
-        cells = np.unique(np.concatenate(repeated))
-        counts, smallest = np.zeros(len(cells), np.int64), np.full(len(cells), np.inf)
-        for part in filter(len, parts):
-            starts, stops = (
-                _first_in(part, wanted, cell, origin + wanted * width) for wanted in (cells, cells + 1)
-            )
-            counts += stops - starts
-            smallest = np.where(
-                stops > starts, np.minimum(smallest, part.take(starts, mode="clip")), smallest
-            )
-        return Cells(smallest[counts >= least], counts[counts >= least])
+        self._distributions()
+        return common_values(self._arms, low, high, origin, width, least)
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:
         return self._each(lambda arm, i: arm.moments(np.asarray(thresholds[i], np.float64), level, step))
@@ -153,9 +139,10 @@ class ArrayReducer:
         def thin(arm: ArmColumns, index: int) -> ArmData:
             data = self.data[index]
             if limit is not None:
-                rows = arm.kept(limit)
-                dimensions = cells.take(data.dimensions, rows)
-                data = replace(data, users=data.users[rows], values=data.values[rows], dimensions=dimensions)
+                rows = np.flatnonzero(arm.kept(limit))
+                events = data.users.take(rows), data.values.take(rows)
+                dimensions, counts = cells.take(data.dimensions, rows), np.minimum(arm.counts, limit)
+                data = ArmData(*events, data.size, data.history, dimensions, counts)
             if past_limit is not None and data.history and self._past:
                 past, rows = data.history, self._past[index].kept(past_limit)
                 data = replace(data, history=replace(past, users=past.users[rows], values=past.values[rows]))
@@ -190,35 +177,44 @@ class ArrayReducer:
         return [name for name in self.data[0].dimensions if name in self.data[1].dimensions]
 
     def cells(self, dimensions: Sequence[str], score: Score) -> CellTable:
-        labels, places = self._placed(tuple(dimensions))
-
-        def tally(_: ArmColumns, arm: int) -> list[NDArray[Any]]:
-            scores = (None, self._scores(arm, score))
-            return [np.bincount(places[arm], weights, len(labels) + 1) for weights in scores]
-
-        events, totals = map(np.array, zip(*self._each(tally), strict=True))
-        return CellTable(tuple(dimensions), labels, events, totals)
+        names = tuple(dimensions)
+        if (names, score) not in self._tables:
+            labels, placed = self._placed(names)
+            thresholds = score.thresholds or (None, None)
+            totals = self._each(lambda arm, i: placed[i].totals(arm.values, thresholds[i], score.step))
+            events = np.array([arm.events for arm in placed])
+            self._tables[names, score] = CellTable(names, labels, events, np.array(totals))
+        return self._tables[names, score]
 
     def cell_moments(
         self, table: CellTable, score: Score, slopes: Floats, offsets: Floats
     ) -> Pair[MeanMoments]:
         def answer(columns: ArmColumns, arm: int) -> MeanMoments:
-            terms = np.negative(offsets[arm]).take(places[arm])
-            if slopes.any():
-                terms += slopes[arm].take(places[arm]) * self._scores(arm, score)
-            return columns.mean_moments(terms)
+            def terms(chunk: slice) -> Floats:
+                places, scores = placed[arm].places[chunk].astype(np.intp), columns.values[chunk]
+                if score.thresholds is not None:
+                    scores = counted(scores, score.thresholds[arm], score.step)
+                found: Floats = slopes[arm].take(places) * scores - offsets[arm].take(places)
+                return found
 
-        _, places = self._placed(table.dimensions)
+            return columns.moments_of(terms)
+
+        _, placed = self._placed(table.dimensions)
         return self._each(answer)
 
-    def reweighted(self, table: CellTable, weights: Floats) -> Pair[tuple[Floats, Floats]]:
-        def answer(columns: ArmColumns, arm: int) -> tuple[Floats, Floats]:
-            return columns.distribution.values, weights[arm].take(cells.in_order(columns.values, places[arm]))
+    def reweighted(self, table: CellTable, weights: Floats) -> Pair[Distribution]:
+        def answer(columns: ArmColumns, arm: int) -> Distribution:
+            own = scaled(weights[arm], weights[arm] @ table.events[arm], len(columns.values))
+            return distribution(Weighted(columns.values, placed[arm].places, own))
 
-        _, places = self._placed(table.dimensions)
-        return self._each(answer)
+        _, placed = self._placed(table.dimensions)
+        # Only the latest is kept, which serves every statistic of a like-for-like metric.
+        if (key := (table.dimensions, weights.tobytes())) not in self._reweighted:
+            self._reweighted.clear()
+            self._reweighted[key] = self._each(answer)
+        return self._reweighted[key]
 
-    def _placed(self, names: tuple[str, ...]) -> tuple[list[tuple[str, ...]], Pair[Places]]:
+    def _placed(self, names: tuple[str, ...]) -> tuple[list[tuple[str, ...]], Pair[Placed]]:
         def column(data: ArmData, name: str) -> Dimension:
             return data.dimensions.get(name) or Dimension([""], np.zeros(len(data.values), np.uint8))
 
@@ -226,10 +222,6 @@ class ArrayReducer:
             control, treatment = ([column(data, name) for name in names] for data in self.data)
             self._places[names] = cells.place((control, treatment))
         return self._places[names]
-
-    def _scores(self, arm: int, score: Score) -> Floats:
-        values = self._arms[arm].values
-        return values if score.thresholds is None else counted(values, score.thresholds[arm], score.step)
 
     @cached_property
     def _past(self) -> Pair[ArmColumns] | None:
@@ -240,7 +232,8 @@ class ArrayReducer:
 
     def _columns(self, data: ArmData | ArmHistory, arm: int) -> ArmColumns:
         values = data.values if self._cap is None else np.minimum(data.values, self._cap)
-        return ArmColumns(data.users, values, self.data[arm].size)
+        counts = data.counts if isinstance(data, ArmData) else None
+        return ArmColumns(data.users, values, self.data[arm].size, counts)
 
     def _distributions(self) -> Pair[Distribution]:
         if self._sorted is None:
@@ -249,16 +242,6 @@ class ArrayReducer:
 
     def _each(self, work: Callable[[ArmColumns, int], T]) -> Pair[T]:
         return for_both(lambda arm: work(self._arms[arm], arm), self._events)
-
-
-def _first_in(ordered: Floats, cells: Floats, cell: Callable[[Any], Any], edges: Floats) -> NDArray[np.intp]:
-    """Find the first value in or after each cell. Rounding can put a value at the edge on either side."""
-    first = ordered.searchsorted(edges)
-    early = (first < len(ordered)) & (cell(ordered.take(first, mode="clip")) < cells)
-    late = (first > 0) & (cell(ordered[first - 1]) >= cells)
-    for index in np.flatnonzero(early | late):
-        first[index] = bisect_left(ordered, cells[index], key=cell)
-    return first
 
 
 def per_user(metric: Metric, users: Codes, values: Floats, size: int) -> Floats:

@@ -1,16 +1,19 @@
 """Events in memory, by the values of their dimensions."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce import user_codes
-from quantab_platform.stats.reduce.protocol import MAX_CELLS, Floats, Pair
+from quantab_platform.stats.reduce.passes import chunks, rows_between
+from quantab_platform.stats.reduce.protocol import MAX_CELLS, Floats, Ints, Pair, counted
 
-Places = NDArray[np.uint8]
-_LOW_BYTE = np.uint64(0xFF)
+# Up to this many codes, a comparison with each is quicker than `numpy.bincount`.
+_FEW_CODES = 16
 
 
 class Dimension(NamedTuple):
@@ -30,30 +33,69 @@ def take(dimensions: Dimensions, rows: NDArray[Any]) -> Dimensions:
     return {name: column.take(rows) for name, column in dimensions.items()}
 
 
-def place(arms: Pair[Sequence[Dimension]]) -> tuple[list[tuple[str, ...]], Pair[Places]]:
-    """Cross the dimensions. Give the commonest cells, and each event's place among those or after them."""
-    crossed = [_crossed(columns) for columns in arms]
+@dataclass(frozen=True)
+class Placed:
+    """An arm's events in the columns of a `CellTable`: each event's is `columns[code]`."""
+
+    codes: NDArray[Any]
+    sizes: Ints
+    """The events with each code."""
+    columns: NDArray[np.uint8]
+    width: int
+
+    @cached_property
+    def places(self) -> NDArray[np.uint8]:
+        """Each event's column."""
+        return np.concatenate([self.columns.take(self.codes[chunk]) for chunk in chunks(len(self.codes))])
+
+    @property
+    def events(self) -> Ints:
+        return np.bincount(self.columns, self.sizes, self.width).astype(np.int64)
+
+    def totals(self, values: Floats, threshold: float | None, step: float) -> Floats:
+        """Sum a `Score` in each column."""
+        sums = np.zeros(len(self.sizes))
+        if threshold is None:
+            for chunk in chunks(len(values)):
+                sums += np.bincount(self.codes[chunk], values[chunk], len(sums))
+        else:
+            sums += _sizes(self.codes, len(sums), values <= threshold - step / 2)
+            for rows in rows_between(values, threshold - step / 2, threshold + step / 2) if step else ():
+                sums += np.bincount(self.codes[rows], counted(values[rows], threshold, step), len(sums))
+        return np.asarray(np.bincount(self.columns, sums, self.width), np.float64)
+
+
+def place(arms: Pair[Sequence[Dimension]]) -> tuple[list[tuple[str, ...]], Pair[Placed]]:
+    """Cross the dimensions. Give the commonest cells, and the events' places among those or after them."""
+    crossed = [(labels, codes, _sizes(codes, len(labels))) for labels, codes in map(_crossed, arms)]
     sizes: dict[tuple[str, ...], int] = {}
-    for labels, codes in crossed:
-        for label, size in zip(labels, np.bincount(codes, minlength=len(labels)).tolist(), strict=True):
+    for labels, _, own in crossed:
+        for label, size in zip(labels, own.tolist(), strict=True):
             sizes[label] = sizes.get(label, 0) + size
     kept = sorted(filter(sizes.__getitem__, sizes), key=lambda label: (-sizes[label], label))[:MAX_CELLS]
     number = {label: index for index, label in enumerate(kept)}
     control, treatment = (
-        np.array([number.get(label, len(kept)) for label in labels], np.uint8).take(codes)
-        for labels, codes in crossed
+        Placed(
+            codes, own, np.array([number.get(label, len(kept)) for label in labels], np.uint8), len(kept) + 1
+        )
+        for labels, codes, own in crossed
     )
     return kept, (control, treatment)
 
 
-def in_order(values: Floats, places: Places) -> Places:
-    """Give the places in rising order of their values.
-
-    Sorting values is ten times as fast as sorting indices, so each place rides in its value's last byte.
-    """
-    packed = (values + 0.0).view(np.uint64) & ~_LOW_BYTE | places
-    packed.view(np.float64).sort()
-    return packed.astype(np.uint8)
+def _sizes(codes: NDArray[Any], size: int, among: NDArray[np.bool_] | None = None) -> Ints:
+    """Count the events with each code, or only some of them."""
+    sizes = np.zeros(size, np.int64)
+    for chunk in chunks(len(codes)):
+        if size > _FEW_CODES:
+            sizes += np.bincount(
+                codes[chunk].compress(among[chunk]) if among is not None else codes[chunk], minlength=size
+            )
+            continue
+        part = codes[chunk].astype(np.uint8, copy=False)
+        for code in range(size):
+            sizes[code] += np.count_nonzero(part == code if among is None else (part == code) & among[chunk])
+    return sizes
 
 
 def _crossed(columns: Sequence[Dimension]) -> tuple[list[tuple[str, ...]], NDArray[Any]]:
@@ -62,7 +104,11 @@ def _crossed(columns: Sequence[Dimension]) -> tuple[list[tuple[str, ...]], NDArr
     codes = first.codes
     for column in others:
         width = len(column.names)
-        pairs = user_codes.encode(codes.astype(np.int64) * width + column.codes)
-        labels = [(*labels[pair // width], column.names[pair % width]) for pair in pairs.labels]
-        codes = pairs.codes
+        pairs: user_codes.Labels = range(len(labels) * width)
+        if len(pairs) <= MAX_CELLS:
+            codes = codes.astype(np.uint8) * np.uint8(width) + column.codes.astype(np.uint8)
+        else:
+            encoded = user_codes.encode(codes.astype(np.int64) * width + column.codes)
+            codes, pairs = encoded.codes, encoded.labels
+        labels = [(*labels[pair // width], column.names[pair % width]) for pair in pairs]
     return labels, codes

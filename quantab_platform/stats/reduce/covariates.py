@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.stats.reduce.arm_columns import ArmColumns, dot, for_both
+from quantab_platform.stats.reduce.arm_columns import ArmColumns
 from quantab_platform.stats.reduce.distribution import pooled_quantiles
+from quantab_platform.stats.reduce.passes import dot, for_both
 from quantab_platform.stats.reduce.protocol import (
     LEAST_SLACK,
     CovariateSums,
@@ -25,7 +26,7 @@ def residuals_at_levels(past: Pair[ArmColumns], levels: Numbers) -> Pair[Floats]
     events = sum(len(arm.values) for arm in past)
     distributions = for_both(lambda arm: past[arm].distribution, events)
     thresholds = pooled_quantiles(distributions, levels)
-    shares = np.asarray(sum(part.values.searchsorted(thresholds, "right") for part in distributions)) / events
+    shares = np.asarray(sum(part.through(thresholds) for part in distributions)) / events
 
     def describe(arm: int) -> Floats:
         rows: Floats = np.multiply.outer(-shares, past[arm].counts)
@@ -39,10 +40,11 @@ def residuals_at_levels(past: Pair[ArmColumns], levels: Numbers) -> Pair[Floats]
 def residuals_about_mean(arms: Pair[ArmColumns]) -> Pair[Floats]:
     """Give each user's Σ(value − mean), about both arms' pooled mean."""
     mean = sum(float(arm.values.sum()) for arm in arms) / max(sum(len(arm.values) for arm in arms), 1)
-    control, treatment = (
-        np.asarray(np.bincount(arm.users, arm.values - mean, arm.size), np.float64) for arm in arms
-    )
-    return control, treatment
+
+    def residuals(arm: ArmColumns) -> Floats:
+        return arm.totals(lambda chunk: arm.values[chunk] - mean)
+
+    return residuals(arms[0]), residuals(arms[1])
 
 
 class ArrayCovariates:

@@ -2,10 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.protocol import Floats, Ints, Numbers, Pair
 
@@ -34,28 +35,46 @@ class Distribution:
         below: int = 0,
         events: int | None = None,
     ) -> None:
-        self.values = values
-        self._counts, self.is_plain = counts, counts is None
-        self._ends = None if counts is None else np.concatenate([[0], np.cumsum(counts)])
         self._below = below
+        self._hold(values, counts)
         self.events = round(self._before(len(values))) if events is None else events
 
-    @classmethod
-    def weighted(cls, values: Floats, weights: Floats, events: int) -> Self:
-        """Values that share the weight of so many events."""
-        kept = slice(None) if weights.all() else weights > 0
-        # The hair of excess keeps rounding from carrying a rank past the value that it belongs to.
-        return cls(values[kept], weights[kept] * (events * (1 + 1e-12) / weights.sum()), events=events)
+    def _hold(self, values: Floats, counts: Ints | Floats | None) -> None:
+        self.values, self.counts = values, counts
+        self._ends = None if counts is None else np.concatenate([[0], np.cumsum(counts)])
+
+    def open(self, lows: Numbers, highs: Numbers) -> bool:
+        """Make `values` exact from each low to its high, and say whether that changed anything.
+
+        A subclass may hold other values as lumps until then.
+        """
+        return False
+
+    def lumped(self, low: float, high: float) -> float:
+        """Count the events that `open` would have to sort."""
+        return 0.0
 
     def quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         """Give the smallest value at which the share reaches each level."""
         inside = ranks(levels, self.events) - self._below
-        places = inside if self._ends is None else self._ends.searchsorted(inside)
-        plain = self.values.take(places - 1, mode="clip")
-        return _spread([self], levels, plain, step)
+
+        def select() -> Floats:
+            places = inside if self._ends is None else self._ends.searchsorted(inside)
+            return self.values.take(places - 1, mode="clip")
+
+        return _settled([self], select, levels, step)
+
+    def through(self, thresholds: Floats) -> NDArray[Any]:
+        """Count the events at or below each threshold, roughly if it is not open."""
+        return self.before(self.values.searchsorted(thresholds, "right"))
+
+    def before(self, places: NDArray[np.intp]) -> NDArray[Any]:
+        """Count the events before each of these places in `values`."""
+        return self._below + (places if self._ends is None else self._ends[places])
 
     def count(self, threshold: float, step: float) -> tuple[float, float]:
         """Give the spread events at or below a threshold, and how fast that count rises there."""
+        self.open([threshold - step / 2], [threshold + step / 2])
         start = int(self.values.searchsorted(threshold - step / 2, "right"))
         stop = max(start, int(self.values.searchsorted(threshold + step / 2, "left")))
         before = self._before(start)
@@ -65,33 +84,46 @@ class Distribution:
         values = self.values[start:stop]
         if values[0] == values[-1]:
             excess = near * (float(values[0]) - threshold)
-        elif self._counts is None:
+        elif self.counts is None:
             excess = float((values - threshold).sum())
         else:
-            excess = float(((values - threshold) * self._counts[start:stop]).sum())
+            excess = float(((values - threshold) * self.counts[start:stop]).sum())
         return before + near / 2 - excess / step, near / step
 
     def _before(self, index: int) -> float:
         return self._below + (index if self._ends is None else self._ends[index].item())
 
 
+def scaled(weights: Floats, total: float, events: int) -> Floats:
+    """Scale weights that come to `total`, so that they share the weight of so many events."""
+    # The hair of excess keeps rounding from carrying a rank past the value that it belongs to.
+    return weights * (events * (1 + 1e-12) / total)
+
+
 def pooled_quantiles(parts: Pair[Distribution], levels: Numbers, step: float = 0.0) -> Floats:
     """Give quantiles of the union of two whole distributions, without merging them."""
     first, second = parts
     wanted = ranks(levels, first.events + second.events).tolist()
-    if first.is_plain and second.is_plain:
-        plain = [_select(first.values, second.values, rank) for rank in wanted]
-    else:
-        plain = [_select_weighted(parts, rank) for rank in wanted]
-    return _spread(parts, levels, np.array(plain), step)
+
+    def select() -> Floats:
+        if first.counts is None and second.counts is None:
+            return np.array([_select(first.values, second.values, rank) for rank in wanted])
+        return np.array([_select_weighted(parts, rank) for rank in wanted])
+
+    return _settled(parts, select, levels, step)
 
 
 def _select_weighted(parts: Pair[Distribution], rank: int) -> float:
-    def through(value: float) -> float:
-        return sum(part.count(value, 0.0)[0] for part in parts)
+    def short(values: Floats) -> int:
+        return int((parts[0].through(values) + parts[1].through(values)).searchsorted(rank))
 
-    reached = (part.values[bisect_left(part.values, float(rank), key=through) :][:1] for part in parts)
-    return float(min(np.concatenate([*reached]), default=max(part.values[-1] for part in parts)))
+    def reached(values: Floats) -> Floats:
+        stride = math.isqrt(len(values)) + 1
+        block = values[stride * short(values[stride - 1 :: stride]) :][:stride]
+        return block[short(block) :][:1]
+
+    found = np.concatenate([reached(part.values) for part in parts])
+    return float(found.min() if len(found) else max(np.concatenate([part.values[-1:] for part in parts])))
 
 
 def _select(first: Floats, second: Floats, rank: int) -> float:
@@ -100,8 +132,13 @@ def _select(first: Floats, second: Floats, rank: int) -> float:
     return float(max([*first[:taken][-1:], *second[: rank - taken][-1:]]))
 
 
-def _spread(parts: Sequence[Distribution], levels: Numbers, plain: Floats, step: float) -> Floats:
-    """Move the `plain` quantiles of the parts' union to where they lie once ties are spread."""
+def _settled(
+    parts: Sequence[Distribution], select: Callable[[], Floats], levels: Numbers, step: float
+) -> Floats:
+    """Select quantiles of the parts' union until no lump is near them, then spread the ties there."""
+    plain = select()
+    while sum(part.open(plain - step, plain + step) for part in parts):
+        plain = select()
     if not step:
         return plain
     events = sum(part.events for part in parts)

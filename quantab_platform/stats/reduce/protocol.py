@@ -11,10 +11,13 @@ so it counts clip((t − x)/step + 1/2, 0, 1). An arm's share at t is F(t) = Σs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from quantab_platform.stats.reduce.distribution import Distribution
 
 T = TypeVar("T")
 Pair: TypeAlias = tuple[T, T]
@@ -317,5 +320,5 @@ class WithDimensions(Protocol):
     ) -> Pair[MeanMoments]:
         """Do as `mean_moments` does for slope·score − offset, each given by arm and cell."""
 
-    def reweighted(self, table: CellTable, weights: Floats) -> Pair[tuple[Floats, Floats]]:
-        """Give each arm's values in rising order, with the weight at each, from weights by arm and cell."""
+    def reweighted(self, table: CellTable, weights: Floats) -> Pair["Distribution"]:
+        """Give each arm's distribution under weights by arm and cell, scaled to its number of events."""

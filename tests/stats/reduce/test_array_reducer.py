@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantab_platform.stats.reduce import arm_columns
+from quantab_platform.stats.reduce import passes
 from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer
 from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
@@ -71,8 +71,8 @@ def test_moments(control, treatment, thresholds, step):
 
 @pytest.mark.parametrize("step", [0, 1, 400])
 def test_moments_in_separate_bands_chunks_and_threads(step, monkeypatch):
-    monkeypatch.setattr(arm_columns, "_CHUNK", 5000)
-    monkeypatch.setattr(arm_columns, "_THREADED_EVENTS", 0)
+    monkeypatch.setattr(passes, "_CHUNK", 5000)
+    monkeypatch.setattr(passes, "_THREADED_EVENTS", 0)
     samples = Scenario(step=step).draw(2)
     reducer = ArrayReducer.from_samples(*samples)
     for thresholds in ([3500, 1400, 1402.5, 700, 9000, 1400], [-np.inf, 2000, np.inf], [1990]):

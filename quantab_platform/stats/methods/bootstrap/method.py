@@ -13,7 +13,7 @@ from quantab_platform.stats.methods.bootstrap.permutation import Deck
 from quantab_platform.stats.methods.bootstrap.poisson import Pool
 from quantab_platform.stats.methods.delta import share_errors
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.arm_columns import for_both
+from quantab_platform.stats.reduce.passes import for_both
 from quantab_platform.stats.reduce.protocol import Floats, Pair, Reducer, ValueWindow
 from quantab_platform.stats.results import Inference, Insufficient
 from quantab_platform.stats.ties import screen

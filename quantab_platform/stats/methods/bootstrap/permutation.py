@@ -17,7 +17,7 @@ import numpy as np
 
 from quantab_platform.errors import UnsupportedError
 from quantab_platform.stats.methods.bootstrap.poisson import exact_level
-from quantab_platform.stats.reduce.arm_columns import for_both
+from quantab_platform.stats.reduce.passes import for_both
 from quantab_platform.stats.reduce.protocol import Floats, Ints, Pair, ValueWindow
 
 # A user's count of spread events is rounded to 1/64, or partly rounded data would make every user unique.

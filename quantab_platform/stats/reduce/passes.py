@@ -1,0 +1,65 @@
+"""Passes over events in memory: a chunk at a time, and both arms side by side."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.stats.reduce.protocol import Floats, Pair
+
+T = TypeVar("T")
+Rows = slice | NDArray[np.intp]
+
+# Below this many events a thread costs more than it saves.
+_THREADED_EVENTS = 300_000
+# A pass takes this many events at a time, so that its temporaries stay in the cache.
+_CHUNK = 1 << 17
+
+
+def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
+    """Run `work` for arms 0 and 1, side by side when they are large: NumPy releases the GIL."""
+    if events < _THREADED_EVENTS:
+        return work(0), work(1)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(work, 1)
+        return work(0), second.result()
+
+
+def chunks(events: int) -> Iterator[slice]:
+    """Cut the rows into chunks, of which there is at least one."""
+    return (slice(start, start + _CHUNK) for start in range(0, events or 1, _CHUNK))
+
+
+def rows_where(marks: Callable[[slice], NDArray[np.bool_]], events: int) -> Iterator[NDArray[np.intp]]:
+    for chunk in chunks(events):
+        [rows] = marks(chunk).nonzero()
+        rows += chunk.start
+        yield rows
+
+
+def rows_between(values: Floats, low: float, high: float) -> Iterator[NDArray[np.intp]]:
+    """Find the events with low < value ≤ high, a chunk at a time."""
+
+    def marks(chunk: slice) -> NDArray[np.bool_]:
+        found = values[chunk] <= high if low == -math.inf else values[chunk] > low
+        if -math.inf < low and high < math.inf:
+            found &= values[chunk] <= high
+        return found
+
+    return rows_where(marks, len(values))
+
+
+def tally(pieces: Iterable[NDArray[Any]], size: int, most: int | None = None) -> NDArray[Any]:
+    """Count codes below a large `size`. If none comes more than `most` times, a narrower table will do."""
+    counts = np.zeros(size, np.int32 if most is None else np.min_scalar_type(most))
+    for codes in pieces:
+        np.add.at(counts, codes, counts.dtype.type(1))
+    return counts
+
+
+def dot(first: NDArray[Any], second: NDArray[Any]) -> float:
+    # BLAS would start threads of its own, which spin against ours.
+    return float(np.einsum("i,i->", first, second))
