@@ -195,12 +195,13 @@ def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
     return found
 
 
-def save(commit: Commit, analysis: Analysis) -> Analysis:
-    """Store an analysis for good, and return it with its id."""
+def save(commit: Commit, analysis: Analysis, *, routine: bool = False) -> Analysis:
+    """Store an analysis, for good unless it is `routine`, and return it with its id."""
     thresholds = [
         measure for measure in analysis.request.measures if Measure.parse(measure).statistic.kind == "over"
     ]
     analyses.note_tried(commit, analysis.experiment, thresholds)
-    return replace(
-        analysis, id=analyses.insert(commit, analysis.experiment, analysis.kind, analysis.to_dict())
+    stored_id = analyses.insert(
+        commit, analysis.experiment, analysis.kind, analysis.to_dict(), routine=routine
     )
+    return replace(analysis, id=stored_id)

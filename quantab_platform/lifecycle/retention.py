@@ -1,18 +1,18 @@
 """Deleting old data. Off unless the settings name a retention."""
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
 import sqlalchemy as sa
 
 from quantab_platform.domain.codec import Document
-from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.history import HISTORY_US
-from quantab_platform.domain.times import format_duration, from_us, to_us
+from quantab_platform.domain.times import duration_us, format_duration, to_us
 from quantab_platform.store import definitions
-from quantab_platform.store.blocks import blocks
 from quantab_platform.store.database import Store
+from quantab_platform.store.definition_cache import ExperimentCache
 from quantab_platform.store.events import streams
 from quantab_platform.store.events.streams import Stream
 from quantab_platform.store.upkeep import expiry
@@ -33,17 +33,17 @@ def apply_retention(store: Store) -> Expired:
     """Delete old data. An experiment's stays whole until it has been over for the retention period."""
     with store.read() as connection:
         retention = definitions.settings(connection).retention
+        if retention is None:
+            return Expired()
+        oldest, cache = store.now() - retention, ExperimentCache()
+        needs = _needs(connection, cache, oldest)
+        stored_from = expiry.earliest_us(connection), expiry.earliest_history_us(connection)
         everything = streams.listing(connection)
-    if retention is None:
-        return Expired()
-    oldest = store.now() - retention
     removed: Counter[str] = Counter()
-    kept_for: set[str] = set()
     for stream in everything:
-        with store.read() as connection:
-            needs = _needs(connection, stream, oldest)
-        kept_for.update(needs)
-        removed[stream.kind] += _expire(store, stream, oldest, min(needs.values(), default=to_us(oldest)))
+        cutoff_us = min(needs[stream.id].values(), default=to_us(oldest))
+        if any(firsts.get(stream.id, cutoff_us) < cutoff_us for firsts in stored_from):
+            removed[stream.kind] += _expire(store, cache, stream, oldest, cutoff_us)
     with store.write() as commit:
         rejects = expiry.delete_rejects(commit, to_us(oldest))
     return Expired(
@@ -51,55 +51,40 @@ def apply_retention(store: Store) -> Expired:
         events=removed["events"],
         exposures=removed["exposures"],
         rejects=rejects,
-        kept_for=tuple(sorted(kept_for)),
+        kept_for=tuple(sorted({key for of_stream in needs.values() for key in of_stream})),
     )
 
 
-def _expire(store: Store, stream: Stream, oldest: datetime, cutoff_us: int) -> int:
+def _expire(store: Store, cache: ExperimentCache, stream: Stream, oldest: datetime, cutoff_us: int) -> int:
     removed = 0
     for page in expiry.expired_pages(store, stream, cutoff_us):
         with store.write() as commit:
             # An experiment may have been registered or resumed since the cutoff was worked out.
-            if any(need < cutoff_us for need in _needs(commit.connection, stream, oldest).values()):
+            if any(need < cutoff_us for need in _needs(commit.connection, cache, oldest)[stream.id].values()):
                 return removed
             removed += expiry.delete_page(commit, stream, page)
     expiry.delete_traces(store, stream, cutoff_us)
     return removed
 
 
-def _needs(connection: sa.Connection, stream: Stream, oldest: datetime) -> dict[str, int]:
-    """The experiments that need rows of this stream from before `oldest`, and from when."""
-    needs = {}
-    for experiment in definitions.experiments(connection):
-        end = experiment.window().end
-        if (
-            experiment.source is None
-            and (end is None or end > oldest)
-            and _reads(connection, experiment, stream)
-        ):
-            start_us = _start_us(connection, experiment)
-            if start_us is not None and start_us < to_us(oldest):
-                needs[experiment.key] = start_us
+def _needs(
+    connection: sa.Connection, cache: ExperimentCache, oldest: datetime
+) -> defaultdict[int, dict[str, int]]:
+    """For each stream's id, the experiments that need its rows from before `oldest`, and from when."""
+    cache.refresh(connection)
+    ids = {(each.kind, each.name): each.id for each in streams.listing(connection)}
+    earliest = expiry.earliest_us(connection)
+    stream_of = functools.cache(lambda metric: definitions.metric(connection, metric).stream)
+    needs: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    for key, experiment in cache.experiments.items():
+        end, exposures = experiment.window().end, ids.get(("exposures", key))
+        first_us = to_us(experiment.start) if experiment.start else earliest.get(exposures or 0)
+        if experiment.source is not None or (end is not None and end <= oldest) or first_us is None:
+            continue
+        # An analysis also reads the history before each user's entry.
+        start_us = first_us - duration_us(experiment.lookback) - HISTORY_US
+        if start_us < to_us(oldest):
+            events = (ids.get(("events", stream_of(name))) for name in experiment.metric_names)
+            for stream_id in filter(None, (exposures, *events)):
+                needs[stream_id][key] = start_us
     return needs
-
-
-def _reads(connection: sa.Connection, experiment: Experiment, stream: Stream) -> bool:
-    if stream.kind == "exposures":
-        return stream.name == experiment.key
-    return any(
-        definitions.metric(connection, measure.metric).stream == stream.name
-        for measure in experiment.all_measures
-    )
-
-
-def _start_us(connection: sa.Connection, experiment: Experiment) -> int | None:
-    """The earliest time that the experiment's analysis reads, the history before each entry included."""
-    if experiment.start is not None:
-        first_us = to_us(experiment.start)
-    else:
-        exposures = streams.find(connection, "exposures", experiment.key)
-        listed = blocks.overlapping(connection, exposures.id, None, None) if exposures else []
-        if not listed:
-            return None
-        first_us = min(block.first_us for block in listed)
-    return to_us(from_us(first_us) - experiment.lookback) - HISTORY_US

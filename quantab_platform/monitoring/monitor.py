@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from quantab_platform.domain.codec import Document
 from quantab_platform.errors import ConflictError, StoreError
 from quantab_platform.monitoring.alerts import kinds, outbox
-from quantab_platform.monitoring.jobs import schedule
 from quantab_platform.monitoring.jobs.loop import POLL_SECONDS, Loop, describe, repeating
 from quantab_platform.monitoring.jobs.pacing import Pacer
 from quantab_platform.store.database import Store
@@ -68,7 +67,7 @@ class Monitor:
         runs, delivered = [], 0
         with loop.working():
             for urgent in (True, False):
-                due = schedule.due(self._store, sweep=True, early=True)
+                due = loop.agenda.due(sweep=True, early=True)
                 runs += [run for job in due if job.urgent == urgent and (run := loop.run(job))]
                 for name in outbox.due_destinations(self._store, eager=urgent):
                     delivered += outbox.deliver(self._store, name, eager=urgent)

@@ -63,7 +63,7 @@ def read_timeline(connection: sa.Connection, experiment: Experiment, analysis: A
     # A look does not name its phase, and an earlier phase's guardrails no longer guard anything.
     since = window.start if analysis.phase > 1 else None
     seen = [look for look in looks.history(connection, key) if latest and (since is None or look.at >= since)]
-    stored = reversed(analyses.listing(connection, key, "analysis", ANALYSES_SHOWN))
+    stored = analyses.over_time(connection, key, ANALYSES_SHOWN)
     measures = set(map(str, experiment.all_measures))
     return Timeline(
         analyses=[

@@ -24,6 +24,7 @@ from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits, RefusedError, unavailable
 from quantab_platform.store import definitions, keys
 from quantab_platform.store.database import Store
+from quantab_platform.store.definition_cache import ExperimentCache
 from quantab_platform.store.keys import StoredKey
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class StoreCache:
         self.state = CachedState()
         self._store = store
         self._limits = limits
+        self._experiments = ExperimentCache()
         self._reader = GroupWorker("quantab-reader", self._read, limits.open_requests)
         self._prober = GroupWorker("quantab-prober", self._probe, limits.open_requests)
         self._failing: GroupWorker[Any, Any] | None = None
@@ -133,7 +135,7 @@ class StoreCache:
             with self._store.read() as connection:
                 edition = keys.edition(connection)
                 if edition != self.state.edition:
-                    self.state = _load(connection, edition)
+                    self.state = _load(connection, edition, self._experiments)
         finally:
             self._reading_since = None
         return [self.state] * len(callers)
@@ -148,8 +150,9 @@ class StoreCache:
         return [self._probed[1]] * len(callers)
 
 
-def _load(connection: Connection, edition: int) -> CachedState:
-    experiments = definitions.experiments(connection)
+def _load(connection: Connection, edition: int, cache: ExperimentCache) -> CachedState:
+    cache.refresh(connection)
+    experiments = list(cache.experiments.values())
     registered = defaultdict(set)
     for experiment in experiments:
         registered["experiment"].add(experiment.key)

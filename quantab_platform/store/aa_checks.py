@@ -22,6 +22,11 @@ class AAVerdict:
 
 
 def record(commit: Commit, experiment: str, measure: str, status: str, body: Mapping[str, Any]) -> None:
+    """Add a verdict. Of a run of equal ones only the first and newest stay: they give any past status."""
+    earlier = sa.select(aa_checks.c.id, aa_checks.c.status).filter_by(experiment=experiment, measure=measure)
+    last_two = commit.connection.execute(earlier.order_by(aa_checks.c.id.desc()).limit(2)).all()
+    if [each.status for each in last_two] == [status, status]:
+        commit.connection.execute(aa_checks.delete().where(aa_checks.c.id == last_two[0].id))
     row = {"experiment": experiment, "measure": measure, "status": status, "body": body}
     commit.connection.execute(
         aa_checks.insert(), {**row, "commit_number": commit.number, "checked_us": commit.at_us}
@@ -38,3 +43,9 @@ def latest(connection: sa.Connection, experiment: str, as_of: int | None = None)
         query.where(aa_checks.c.id.in_(newest.group_by(aa_checks.c.measure))).order_by(aa_checks.c.measure)
     )
     return [AAVerdict(*row) for row in found]
+
+
+def checked_since(connection: sa.Connection, commit_number: int) -> set[str]:
+    """The experiments with a verdict from a later commit."""
+    query = sa.select(aa_checks.c.experiment).where(aa_checks.c.commit_number > commit_number)
+    return set(connection.scalars(query))

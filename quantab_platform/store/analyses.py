@@ -1,26 +1,56 @@
 """Stored analyses, which never change, and the thresholds that they have tried."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
 from quantab_platform.errors import NotFoundError
+from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
 from quantab_platform.store.tables import analyses, tried_measures
+from quantab_platform.store.upkeep.thinning import spread
 
 
-def insert(commit: Commit, experiment: str, kind: str, body: Mapping[str, Any]) -> int:
-    row = {"experiment": experiment, "kind": kind, "created_us": commit.at_us, "body": body}
+def insert(
+    commit: Commit, experiment: str, kind: str, body: Mapping[str, Any], *, routine: bool = False
+) -> int:
+    row = {
+        "experiment": experiment,
+        "kind": kind,
+        "created_us": commit.at_us,
+        "body": body,
+        "routine": routine,
+    }
     return int(commit.connection.execute(analyses.insert().returning(analyses.c.id), row).scalar_one())
 
 
+def delete(commit: Commit, ids: Collection[int]) -> None:
+    bulk.delete(commit.connection, analyses, {"id": list(ids)})
+
+
 def get(connection: sa.Connection, analysis_id: int) -> dict[str, Any]:
-    query = sa.select(analyses.c.body).where(analyses.c.id == analysis_id)
-    body = connection.scalar(query) if 0 < analysis_id < 2**31 else None
-    if body is None:
+    if not 0 < analysis_id <= (connection.scalar(sa.select(sa.func.max(analyses.c.id))) or 0):
         raise NotFoundError(f"There is no analysis {analysis_id}. See `quantab results list`.")
+    body = connection.scalar(sa.select(analyses.c.body).where(analyses.c.id == analysis_id))
+    if body is None:
+        raise NotFoundError(
+            f"Analysis {analysis_id} is no longer stored: the monitor's routine analyses are thinned as they "
+            "age. See `quantab results list KEY` for those that remain. One from `quantab analyze` is kept."
+        )
     return {**body, "id": analysis_id}
+
+
+def times(connection: sa.Connection, experiment: str, **equal: object) -> list[tuple[int, int]]:
+    """The id and time of each of an experiment's analyses whose columns are `equal`, oldest first."""
+    query = sa.select(analyses.c.id, analyses.c.created_us).filter_by(experiment=experiment, **equal)
+    return sorted((row.id, row.created_us) for row in connection.execute(query))
+
+
+def over_time(connection: sa.Connection, experiment: str, most: int) -> list[dict[str, Any]]:
+    """At most so many analyses of the experiment as it was declared, from its first to its latest."""
+    chosen = analyses.c.id.in_(spread(times(connection, experiment, kind="analysis"), most))
+    return list(connection.scalars(sa.select(analyses.c.body).where(chosen).order_by(analyses.c.id)))
 
 
 def listing(

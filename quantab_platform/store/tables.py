@@ -70,7 +70,7 @@ definitions = _table(
     sa.Column("kind", sa.Text, primary_key=True),
     sa.Column("name", Id, primary_key=True),
     sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
-    sa.Column("commit_number", sa.BigInteger, nullable=False),
+    sa.Column("commit_number", sa.BigInteger, nullable=False, index=True),
     sa.Column("changed_us", sa.BigInteger, nullable=False),
     sa.Column("body", VersionedJSON(none_as_null=True)),
     sa.Column("note", sa.Text),
@@ -243,6 +243,9 @@ analyses = _numbered(
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
     sa.Column("body", VersionedJSON, nullable=False),
+    # The monitor's own, of a running experiment. No other is ever deleted.
+    sa.Column("routine", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Index("quantab_analyses_by_routine", "experiment", "routine", "created_us"),
     key=sa.Integer,
 )
 
@@ -308,6 +311,14 @@ jobs = _table(
     sa.Column("inputs", sa.Text),
     sa.Column("failures", sa.Integer, nullable=False),
     sa.Column("error", sa.Text),
+)
+
+# At most one row: up to this commit, late data has been dealt with in all but the unsettled experiments.
+sweeps = _table(
+    "sweeps",
+    sa.Column("commit_number", sa.BigInteger, nullable=False),
+    sa.Column("at_us", sa.BigInteger, nullable=False),
+    sa.Column("unsettled", sa.JSON, nullable=False),
 )
 
 job_runs = _numbered(

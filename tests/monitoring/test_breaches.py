@@ -1,8 +1,6 @@
 """Guardrail states, and the alerts and stops that follow from them."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from quantab_platform.guardrails.look import evaluate
 from quantab_platform.monitoring import breaches
@@ -179,17 +177,6 @@ def test_looks_are_kept_within_bounds_and_stored_in_full_only_on_a_change(platfo
     assert (users[0], users[-1]) == (301, 309)
     assert len(users) <= 5
     assert len(platform.results.list()) == 1
-
-
-@given(st.lists(st.integers(0, 10**15), min_size=1, max_size=200), st.integers(1, 20))
-def test_thinning_keeps_both_ends_and_leaves_no_long_gap(times, slots):
-    times.sort()
-    kept = looks._spread(list(enumerate(times)), slots)
-    assert {0, len(times) - 1} <= kept
-    assert len(kept) <= slots + 1
-    assert all(
-        min(abs(time - times[each]) for each in kept) <= (times[-1] - times[0] + 1) / slots for time in times
-    )
 
 
 @on_sqlite

@@ -1,6 +1,7 @@
 """A guarded experiment that tests feed, and monitor one tick at a time."""
 
 import itertools
+import re
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -71,13 +72,18 @@ def add_destination(store, name, url, secret=None):
         definitions.save(commit, Destination(name=name, url=url, secret=secret))
 
 
-@contextmanager
 def scans(store):
     """Collect the statements that touch events, as rows or as blocks."""
+    return statements(store, "quantab_blocks|quantab_events")
+
+
+@contextmanager
+def statements(store, pattern=""):
+    """Collect the statements that match a pattern."""
     found = []
 
     def note(_connection, _cursor, statement, *_):
-        if "quantab_blocks" in statement or "quantab_events" in statement:
+        if re.search(pattern, statement):
             found.append(statement)
 
     sa.event.listen(store.engine, "before_cursor_execute", note)
@@ -85,3 +91,12 @@ def scans(store):
         yield found
     finally:
         sa.event.remove(store.engine, "before_cursor_execute", note)
+
+
+def add_ended(platform, keys, metric="page_load"):
+    """Experiments that share a metric, each with two users, and that end a minute from now."""
+    store, now = platform.store, platform.store.now()
+    for key in keys:
+        platform.experiments.create(key, {"a": 50, "b": 50}, [f"{metric}:p50"], end=now + MINUTE)
+        add_exposures(store, key, [1, 2], ["a", "b"], now)
+    add_events(store, metric, [1, 2], [1.0, 2.0], now)

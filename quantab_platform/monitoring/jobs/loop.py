@@ -16,6 +16,7 @@ from quantab_platform.errors import QuantabError, StoreError
 from quantab_platform.monitoring.alerts import outbox
 from quantab_platform.monitoring.alerts.senders import Heartbeat
 from quantab_platform.monitoring.jobs import schedule, tasks
+from quantab_platform.monitoring.jobs.agenda import Agenda
 from quantab_platform.monitoring.jobs.claims import Claims
 from quantab_platform.monitoring.jobs.pacing import Pacer
 from quantab_platform.store.database import Store
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
 HEARTBEAT_SECONDS = 60
-# Experiments that are over are searched for late data only this often, as there may be hundreds.
+# Experiments that are over are searched for late data only this often.
 SWEEP_SECONDS = 60
 # With the database down everything fails every second, which is worth one line a minute.
 REPEAT_SECONDS = 60
@@ -41,6 +42,7 @@ class Loop:
 
     def __init__(self, store: Store, lease: timedelta, pacer: Pacer, heartbeat_url: str | None) -> None:
         self.heartbeat = Heartbeat(heartbeat_url)
+        self.agenda = Agenda(store)
         self._store = store
         self._lease, self._pacer = lease, pacer
         self._claims = Claims(store, lease)
@@ -92,7 +94,7 @@ class Loop:
     def _dispatch(self) -> None:
         now = time.monotonic()
         sweep = now - self._swept >= SWEEP_SECONDS
-        for job in schedule.due(self._store, sweep=sweep):
+        for job in self.agenda.due(sweep=sweep):
             lane = self._urgent if job.urgent else self._slow
             # The fence is part of the key, so that a job can run again while its hung thread lives on.
             lane.offer((job.id, job.state and job.state.fence), partial(self._guarded, self.run, job))

@@ -9,24 +9,22 @@ from quantab_platform.catalog.schedules import next_due
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.schedule import Schedule
 from quantab_platform.domain.times import from_us, to_us
-from quantab_platform.monitoring.alerts import kinds
 from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.monitoring.timing import backoff, jumped_back
 from quantab_platform.store import definitions
-from quantab_platform.store.database import Store
-from quantab_platform.store.monitor import alerts, jobs
+from quantab_platform.store.monitor import jobs
 from quantab_platform.store.monitor.jobs import JobId, JobState
 
 # In the order of running. An A/A check precedes the analysis whose verdict it may withhold, and retention
 # follows the final analyses whose events it may remove.
 KINDS = ("guardrails", "aa", "analysis", "retention")
+# In place of an experiment's key.
+WHOLE_STORE = ""
 
 FIRST_RETRY = timedelta(minutes=1)
 LONGEST_RETRY = timedelta(hours=1)
 # A warehouse cannot say that late events came, so it is asked for this long after an experiment is over.
 WAREHOUSE_LATENESS = timedelta(days=7)
-# Cron starts a process a little earlier or later each time, which must not cost a whole interval.
-_JITTER = timedelta(seconds=5)
 _DAILY = Schedule(interval=timedelta(days=1))
 
 
@@ -91,43 +89,26 @@ class Job:
 
 
 def listing(connection: Connection, now: datetime) -> list[Job]:
-    states = jobs.states(connection)
-    found = [job for each in definitions.experiments(connection) for job in _jobs_of(each, states, now)]
-    if retention := definitions.settings(connection).retention:
-        found = [job for job in found if not _has_expired(job, retention, now)]
-        whole = JobId("", "retention")
-        found.append(Job(id=whole, schedule=_DAILY, plan=inputs.digest(retention), state=states.get(whole)))
-    return found
+    states, retention = jobs.states(connection), definitions.settings(connection).retention
+    return [
+        job
+        for each in definitions.experiments(connection)
+        for job in jobs_of(each, plan_of(each, now), states, retention, now)
+    ] + store_jobs(states, retention)
 
 
-def due(store: Store, *, sweep: bool, early: bool = False) -> list[Job]:
-    """The jobs to run now, most urgent first.
-
-    `sweep` looks for late data in experiments that are over. `early` includes what is all but due.
-    """
-    now = store.now()
-    with store.read() as connection:
-        found = [job for job in listing(connection, now) if _is_due(connection, job, now, sweep, early)]
-    return sorted(found, key=lambda job: (KINDS.index(job.id.kind), job.state.started_us if job.state else 0))
+def store_jobs(states: dict[JobId, JobState], retention: timedelta | None) -> list[Job]:
+    job = JobId(WHOLE_STORE, "retention")
+    return (
+        [Job(id=job, schedule=_DAILY, plan=inputs.digest(retention), state=states.get(job))]
+        if retention
+        else []
+    )
 
 
-def _is_due(connection: Connection, job: Job, now: datetime, sweep: bool, early: bool) -> bool:
-    slack = min(_JITTER, job.schedule.interval / 10) if early and job.schedule.interval else timedelta(0)
-    upcoming = job.next_run(now)
-    if upcoming is None or upcoming > now + slack:
-        return False
-    if job.awaits_change and job.experiment and job.state:
-        return sweep and (
-            inputs.of(connection, job.experiment, job.id.kind, now) != job.state.inputs
-            or (job.urgent and _awaits_recovery(connection, job))
-        )
-    return True
-
-
-def _awaits_recovery(connection: Connection, job: Job) -> bool:
-    """Whether an alert on exposures after a stop is open. It recovers by time alone, with no new data."""
-    open_alerts = alerts.find(connection, experiment=job.id.experiment, only_open=True)
-    return any(alert.kind == kinds.AFTER_STOP for alert in open_alerts)
+def plan_of(experiment: Experiment, now: datetime) -> str:
+    """The stage is part of it, so reaching the end makes the final analysis due whatever the schedule."""
+    return inputs.digest(inputs.stated(experiment), experiment.state(now))
 
 
 def _has_expired(job: Job, retention: timedelta, now: datetime) -> bool:
@@ -137,14 +118,18 @@ def _has_expired(job: Job, retention: timedelta, now: datetime) -> bool:
     return now - job.over_since >= retention and from_us(job.state.started_us) >= job.over_since
 
 
-def _jobs_of(experiment: Experiment, states: dict[JobId, JobState], now: datetime) -> list[Job]:
+def jobs_of(
+    experiment: Experiment,
+    plan: str,
+    states: dict[JobId, JobState],
+    retention: timedelta | None,
+    now: datetime,
+) -> list[Job]:
     stage = experiment.state(now)
     if stage == "scheduled":
         return []
     over_since = None if stage == "running" else experiment.window().end
-    # The stage is part of the plan, so reaching the end makes the final analysis due whatever the schedule.
-    plan = inputs.digest(inputs.stated(experiment), stage)
-    return [
+    found = [
         Job(
             id=(job := JobId(experiment.key, kind)),
             schedule=experiment.schedule(kind),
@@ -156,3 +141,4 @@ def _jobs_of(experiment: Experiment, states: dict[JobId, JobState], now: datetim
         for kind in KINDS[:-1]
         if experiment.schedule(kind).enabled or (kind == "analysis" and over_since)
     ]
+    return [job for job in found if not (retention and _has_expired(job, retention, now))]

@@ -9,6 +9,7 @@ from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.lifecycle.retention import apply_retention
+from quantab_platform.lifecycle.thinning import thin
 from quantab_platform.monitoring import breaches, rollout
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.monitoring.jobs import inputs
@@ -84,8 +85,10 @@ def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -
     previous = _latest_analysis(commit, experiment)
     if previous and _findings(previous) == _findings(analysis):
         return f"Analysis {previous.id} still stands."
-    final = "final " if experiment.state(analysis.created) != "running" else ""
-    return f"Stored {final}analysis {save(commit, analysis).id}."
+    running = experiment.state(analysis.created) == "running"
+    stored = save(commit, analysis, routine=running)
+    thin(commit, experiment)
+    return f"Stored {'' if running else 'final '}analysis {stored.id}."
 
 
 def _findings(analysis: Analysis) -> str:

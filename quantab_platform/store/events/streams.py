@@ -15,7 +15,7 @@ from quantab_platform.store.database import Commit
 from quantab_platform.store.tables import changes, streams
 
 _HOUR_US = 3_600_000_000
-_EVERY_HOUR = -(2**31)
+_EVER_US = -(2**31) * _HOUR_US
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,23 @@ def find(connection: sa.Connection, kind: Kind, name: str) -> Stream | None:
     return None if row is None else Stream(*row)
 
 
-def listing(connection: sa.Connection, kind: Kind | None = None) -> list[Stream]:
-    query = streams.select().order_by(streams.c.kind, streams.c.name)
+def listing(connection: sa.Connection, kind: Kind | None = None, *, changed_since: int = 0) -> list[Stream]:
+    query = (
+        streams.select().where(streams.c.last_commit > changed_since).order_by(streams.c.kind, streams.c.name)
+    )
     return [
         Stream(*row) for row in connection.execute(query.where(streams.c.kind == kind) if kind else query)
     ]
+
+
+def events_changed_from(connection: sa.Connection, commit_number: int) -> dict[str, int]:
+    """For each metric that a later commit changed, the start of the earliest hour that it may have."""
+    later = (changes.c.stream_id == streams.c.id, changes.c.commit_number > commit_number)
+    first_hour = sa.select(changes.c.hour).where(*later).order_by(changes.c.hour).limit(1).scalar_subquery()
+    query = sa.select(streams.c.name, first_hour).where(
+        streams.c.kind == "events", streams.c.last_commit > commit_number
+    )
+    return {name: hour * _HOUR_US for name, hour in connection.execute(query) if hour is not None}
 
 
 def last_commit_before(connection: sa.Connection, stream: Stream, end_us: int | None) -> int:
@@ -101,10 +113,11 @@ def grew(commit: Commit, stream_id: int, added: int, oldest_us: int, newest_us: 
     commit.connection.execute(_GROW, {**change, "added": added, "now": commit.at_us, "newest": newest_us})
 
 
-def shrank(commit: Commit, stream_id: int, removed: int) -> None:
-    commit.connection.execute(
-        _NOTE_CHANGE, {"stream": stream_id, "hour": _EVERY_HOUR, "commit": commit.number}
-    )
+def shrank(commit: Commit, stream_id: int, removed: int, oldest_us: int | None = _EVER_US) -> None:
+    """Note that rows from `oldest_us` on went or changed. With None, no experiment needed them."""
+    if oldest_us is not None:
+        change = {"stream": stream_id, "hour": oldest_us // _HOUR_US, "commit": commit.number}
+        commit.connection.execute(_NOTE_CHANGE, change)
     commit.connection.execute(
         streams.update()
         .where(streams.c.id == stream_id)

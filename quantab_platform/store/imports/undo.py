@@ -72,7 +72,8 @@ def _undo_page(
     rows.remove(connection, stream.kind, removed)
     bulk.insert(connection, table, rows.by_column(restored, rows.fields(table)))
     blocks.revive(connection, stream.id, rows.to_columns(stream.kind, restored))
-    streams.shrank(commit, stream.id, len(removed) - len(restored))
+    oldest_us = min((record.time_us for record in (*standing, *restored)), default=None)
+    streams.shrank(commit, stream.id, len(removed) - len(restored), oldest_us)
     return {"removed": len(removed), "restored": len(restored), "kept": len(kept)}
 
 

@@ -112,6 +112,11 @@ def last_id(connection: Connection) -> int:
     return connection.scalar(select(func.max(alerts.c.id))) or 0
 
 
+def experiments_with_open(connection: Connection, kind: str) -> set[str]:
+    query = select(alerts.c.experiment).where(alerts.c.kind == kind, alerts.c.closed_us.is_(None))
+    return set(connection.scalars(query))
+
+
 def find(
     connection: Connection,
     *,

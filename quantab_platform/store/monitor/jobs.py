@@ -1,14 +1,15 @@
 """Claims on scheduled jobs, and the history of their runs."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.times import from_us, to_us
-from quantab_platform.store.tables import job_runs, jobs
+from quantab_platform.store.tables import job_runs, jobs, sweeps
 
 RunStatus = Literal["ok", "skipped", "failed"]
 
@@ -26,7 +27,7 @@ class JobId(NamedTuple):
         return f"{self.kind} of {self.experiment}" if self.experiment else self.kind
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class JobState:
     """What the store keeps of a job between its runs. `holder` is the monitor that is running it now."""
 
@@ -63,18 +64,31 @@ class Run(AboutJob):
     detail: str
 
 
-def states(connection: Connection, job: JobId | None = None) -> dict[JobId, JobState]:
-    query = select(jobs) if job is None else select(jobs).where(_is(job))
-    found = {}
-    for row in connection.execute(query).mappings():
-        fields = dict(row)
-        key = JobId(fields.pop("experiment"), fields.pop("kind"))
-        found[key] = JobState(**fields)
-    return found
+class Sweep(NamedTuple):
+    """A search for late data up to a commit, and the experiments that may have more to do about it."""
+
+    commit_number: int = 0
+    at_us: int = 0
+    unsettled: frozenset[str] = frozenset()
+
+
+_STATES = select(jobs.c.experiment, jobs.c.kind, *(jobs.c[each.name] for each in fields(JobState)))
+_STATES_OF = _STATES.where(jobs.c.experiment.in_(bindparam("keys", expanding=True)))
+# Past this, reading every row is as quick, and needs no more variables than a statement may have.
+_MOST_NAMED = 1_000
+
+
+def states(connection: Connection, experiments: Collection[str] | None = None) -> dict[JobId, JobState]:
+    """The jobs of at least these experiments, or of all."""
+    if experiments is None or len(experiments) > _MOST_NAMED:
+        rows = connection.execute(_STATES)
+    else:
+        rows = connection.execute(_STATES_OF, {"keys": list(experiments)})
+    return {JobId(experiment, kind): JobState(*rest) for experiment, kind, *rest in rows}
 
 
 def state(connection: Connection, job: JobId) -> JobState | None:
-    return states(connection, job).get(job)
+    return states(connection, [job.experiment]).get(job)
 
 
 def save(connection: Connection, job: JobId, new: JobState) -> None:
@@ -85,6 +99,17 @@ def save(connection: Connection, job: JobId, new: JobState) -> None:
 def renew(connection: Connection, job: JobId, fence: int, until: datetime) -> None:
     held = _is(job) & (jobs.c.fence == fence) & jobs.c.holder.is_not(None)
     connection.execute(update(jobs).where(held).values(lease_us=to_us(until)))
+
+
+def last_sweep(connection: Connection) -> Sweep:
+    row = connection.execute(select(sweeps)).first()
+    return Sweep(row.commit_number, row.at_us, frozenset(row.unsettled)) if row else Sweep()
+
+
+def save_sweep(connection: Connection, sweep: Sweep) -> None:
+    """Any monitor's will do, even an older one: each is true by itself."""
+    connection.execute(delete(sweeps))
+    connection.execute(insert(sweeps), sweep._asdict() | {"unsettled": sorted(sweep.unsettled)})
 
 
 def add_run(connection: Connection, run: Run) -> None:

@@ -1,14 +1,14 @@
 """Looks at an experiment's guardrails: the latest in full, and a bounded history of their results."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.store.tables import latest_looks, looks
+from quantab_platform.store.upkeep.thinning import spread
 
 # More points than a chart can show. Looks that changed a state are kept besides.
 LOOKS_KEPT = 500
@@ -53,19 +53,16 @@ def history(connection: Connection, key: str) -> list[Look]:
 def append(connection: Connection, key: str, look: Look, *, changed: bool) -> None:
     values = {"experiment": key, "at_us": to_us(look.at), "changed": changed, "results": look.results}
     connection.execute(insert(looks), values)
-    ordinary = (looks.c.experiment == key) & ~looks.c.changed
-    if connection.execute(select(func.count()).where(ordinary)).scalar_one() > LOOKS_KEPT:
-        rows = connection.execute(select(looks.c.id, looks.c.at_us).where(ordinary).order_by(looks.c.id))
-        kept = _spread([(row.id, row.at_us) for row in rows], LOOKS_KEPT // 2)
-        connection.execute(delete(looks).where(ordinary, looks.c.id.not_in(kept)))
+    if connection.execute(select(func.count()).where(_ordinary(key))).scalar_one() > LOOKS_KEPT:
+        thin(connection, key, LOOKS_KEPT // 2 + 1)
 
 
-def _spread(rows: Sequence[tuple[int, int]], slots: int) -> set[int]:
-    """The first look, and the last of each equal slice of time.
+def thin(connection: Connection, key: str, most: int) -> None:
+    """Keep at most so many of the looks that changed no state."""
+    rows = connection.execute(select(looks.c.id, looks.c.at_us).where(_ordinary(key)).order_by(looks.c.id))
+    kept = spread([(row.id, row.at_us) for row in rows], most)
+    connection.execute(delete(looks).where(_ordinary(key), looks.c.id.not_in(kept)))
 
-    Dropping every second look instead would thin the early days again and again, until none was left.
-    """
-    times = [at_us for _, at_us in rows]
-    first, span = min(times), max(times) - min(times) + 1
-    last_in_slot = {(at_us - first) * slots // span: look_id for look_id, at_us in rows}
-    return {rows[0][0], *last_in_slot.values()}
+
+def _ordinary(key: str) -> ColumnElement[bool]:
+    return (looks.c.experiment == key) & ~looks.c.changed

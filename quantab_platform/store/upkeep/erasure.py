@@ -74,7 +74,7 @@ def _change(commit: Commit, stream: Stream, chosen: Choice, change: Change) -> N
         removed += len(changed) - len(kept)
     if days:
         blocks.purge(connection, stream.id, days)
-        streams.shrank(commit, stream.id, removed)
+        streams.shrank(commit, stream.id, removed, min(days) * DAY_US)
 
 
 def _without_device(device: Person, stream: Stream, record: Record) -> Record:

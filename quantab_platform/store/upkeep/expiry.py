@@ -12,7 +12,23 @@ from quantab_platform.store.events.rows import Record
 from quantab_platform.store.events.streams import Stream
 from quantab_platform.store.events.users import ERASED_USER
 from quantab_platform.store.tables import RECORDS, history, links, rejects, users
+from quantab_platform.store.tables import blocks as blocks_table
 from quantab_platform.store.tables import streams as streams_table
+
+
+def earliest_us(connection: sa.Connection) -> dict[int, int]:
+    """For each stream that has blocks, the earliest time in them."""
+    return _earliest(connection, blocks_table.c.first_us)
+
+
+def earliest_history_us(connection: sa.Connection) -> dict[int, int]:
+    return _earliest(connection, history.c.time_us)
+
+
+def _earliest(connection: sa.Connection, time: sa.Column[int]) -> dict[int, int]:
+    stream_id = time.table.c.stream_id
+    firsts = connection.execute(sa.select(stream_id, sa.func.min(time)).group_by(stream_id))
+    return {row[0]: row[1] for row in firsts}
 
 
 def expired_pages(store: Store, stream: Stream, cutoff_us: int) -> Iterable[list[Record]]:
@@ -26,7 +42,7 @@ def expired_pages(store: Store, stream: Stream, cutoff_us: int) -> Iterable[list
 def delete_page(commit: Commit, stream: Stream, page: Sequence[Record]) -> int:
     standing = rows.still_standing(commit.connection, stream.kind, page)
     rows.remove(commit.connection, stream.kind, standing)
-    streams.shrank(commit, stream.id, len(standing))
+    streams.shrank(commit, stream.id, len(standing), oldest_us=None)
     _drop_unused_ids(commit.connection, {record.user_key or record.owner_key for record in standing})
     return len(standing)
 

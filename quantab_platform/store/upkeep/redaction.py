@@ -12,7 +12,7 @@ from quantab_platform.store import tables
 from quantab_platform.store.events.rejects import ERASED
 
 # The operator wrote these, or they hold no text that came on a row.
-_UNTOUCHED = (tables.definitions, tables.keys, tables.imports)
+_UNTOUCHED = (tables.definitions, tables.keys, tables.imports, tables.sweeps)
 _PROSE = (
     *tables.alerts.c["subject", "title", "message", "note"],
     *tables.rejects.c["reason", "content"],

@@ -16,6 +16,7 @@ from quantab_platform import Platform
 from quantab_platform.domain.times import from_us
 from quantab_platform.errors import ConflictError, StoreUnavailableError
 from quantab_platform.monitoring.jobs import loop, pacing, schedule, tasks
+from quantab_platform.monitoring.jobs.agenda import Agenda
 from quantab_platform.monitoring.jobs.claims import Claims
 from quantab_platform.monitoring.monitor import LEASE, Monitor
 from quantab_platform.store.monitor import jobs
@@ -111,7 +112,7 @@ def test_the_work_of_a_monitor_killed_mid_job_is_taken_over(platform, database_u
 @pytest.mark.parametrize("jump", [LEASE, -DAY])
 def test_a_stalled_monitor_cannot_write_after_a_takeover(platform, jump):
     watched = Watched(platform).feed(100, slowdown=2)
-    (job,) = schedule.due(platform.store, sweep=True)
+    (job,) = Agenda(platform.store).due(sweep=True)
     stalled = Claims(platform.store, LEASE)
     claim = stalled.take(job)
     outcome = tasks.perform(platform.store, job, pacing.Pacer(platform.store))
