@@ -95,9 +95,9 @@ def test_a_load_is_that_of_the_file(load, make):
     columns = events(user_id=[7, None, 9, 10], value=[1.234, 2.0, None, 4.0], page=["/a?q", "/b", "/c", None])
     file = f"user_id,value,timestamp,page\n7,1.2340,{TIME},/a?q\n,2,{TIME},/b\n9,,{TIME},/c\n10,4,{TIME},\n"
 
-    loaded = load(make(columns), metric="load")
+    loaded = load(make(columns), metric="lcp")
 
-    assert loaded.events == load(file, metric="load").events
+    assert loaded.events == load(file, metric="lcp").events
     assert loaded.faults == {2: "user_id is missing", 3: "value is missing"}
 
 
