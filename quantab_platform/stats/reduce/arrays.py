@@ -144,7 +144,7 @@ class ArrayReducer:
                 dimensions, counts = cells.take(data.dimensions, rows), np.minimum(arm.counts, limit)
                 data = ArmData(*events, data.size, data.history, dimensions, counts)
             if past_limit is not None and data.history and self._past:
-                past, rows = data.history, self._past[index].kept(past_limit)
+                past, rows = data.history, np.flatnonzero(self._past[index].kept(past_limit))
                 data = replace(data, history=replace(past, users=past.users[rows], values=past.values[rows]))
             return data
 
