@@ -42,7 +42,7 @@ class Keys:
         metrics: Iterable[str] = (),
         rate: int = DEFAULT_RATE,
     ) -> NewKey:
-        """Make a key: `write` sends events and reads `/v1/config`; `read` opens the pages and `/metrics`."""
+        """Make a key: `write` sends events, `read` sees results, and `admin` also changes experiments."""
         given = spec.read(Key, {"scope": scope, "origins": origins, "metrics": metrics, "rate": rate})
         given["origins"] = tuple(dict.fromkeys(map(parse_origin, given["origins"])))
         given["metrics"] = tuple(dict.fromkeys(given["metrics"]))

@@ -53,7 +53,8 @@ def read(kind: Any, options: Table, *, in_file: bool = False) -> dict[str, Any]:
     known = _options(kind)
     for name in options:
         if name not in known:
-            advice = suggestion(name, known) or f" Use one of: {', '.join(known)}."
+            choices = f" Use one of: {', '.join(known)}." if known else " Leave it out."
+            advice = suggestion(name, known) or choices
             raise InputError(f"Unknown {'key' if in_file else 'option'} {name!r}.{advice}")
     try:
         values = model(kind).model_validate(options, context=in_file)

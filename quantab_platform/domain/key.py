@@ -10,7 +10,7 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.text import check_choice, check_name, check_text
 from quantab_platform.errors import InputError
 
-Scope = Literal["write", "read"]
+Scope = Literal["write", "read", "admin"]
 
 # Rows a second. One collector process stores fewer, so by default only real overload is refused.
 DEFAULT_RATE = 100_000
@@ -39,8 +39,11 @@ class Key(Document):
             check_name("metric name", metric)
         if not 1 <= self.rate <= MAX_RATE:
             raise InputError(f"The rate must be from 1 to {MAX_RATE:,} rows a second, not {self.rate}.")
-        if self.scope == "read" and (self.origins or self.metrics or self.rate != DEFAULT_RATE):
+        if self.scope != "write" and (self.origins or self.metrics or self.rate != DEFAULT_RATE):
             raise InputError("Origins, metrics and a rate limit only write keys. Leave them out.")
+
+    def allows(self, scope: Scope) -> bool:
+        return self.scope == scope or (self.scope, scope) == ("admin", "read")
 
 
 def digest(secret: str) -> str:

@@ -18,7 +18,7 @@ from quantab_platform.guardrails.views import Views, silences
 from quantab_platform.stats import multiplicity
 from quantab_platform.stats.options import Options
 from quantab_platform.store.database import Store
-from quantab_platform.store.monitor import alerts, guardrail_states
+from quantab_platform.store.monitor import alerts, guardrail_states, looks
 
 BREACH = "guardrail-breached"
 
@@ -112,6 +112,12 @@ def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:
         )
 
     return replace(look, standings=tuple(map(settled, look.standings)))
+
+
+def latest_look(connection: sa.Connection, key: str) -> Analysis | None:
+    """The last look that was recorded, with the breaches that hold now."""
+    latest = looks.latest(connection, key)
+    return None if latest is None else with_holds(connection, Analysis.from_dict(latest.analysis))
 
 
 def alert_subject(standing: Standing) -> str:

@@ -1,23 +1,33 @@
 """Judging an experiment's guardrails now, to gate a deploy."""
 
 import time
-from dataclasses import replace
-from datetime import timedelta
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
+from sqlalchemy import Connection
+
+from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import save
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.times import parse_duration
 from quantab_platform.errors import StoreLockedError
 from quantab_platform.guardrails.gate import Gate
 from quantab_platform.guardrails.look import evaluate
 from quantab_platform.monitoring import breaches
 from quantab_platform.monitoring.jobs import inputs
+from quantab_platform.monitoring.jobs.pacing import GROWTH
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
+from quantab_platform.store.events import streams
 
 POLL_SECONDS = 2
 # Every look at a warehouse is a full query, whether or not it has changed.
 WAREHOUSE_POLL_SECONDS = 60
+# Under a live feed every poll finds new rows, so a look stands for this long while they are few.
+_WHILE_FLOWING = timedelta(seconds=30)
+_WHILE_STILL = timedelta(minutes=10)
+_LOOKS_KEPT = 64
 
 
 def check(store: Store, key: str, wait: str | timedelta | None = None) -> Gate:
@@ -43,6 +53,73 @@ def check(store: Store, key: str, wait: str | timedelta | None = None) -> Gate:
         return gate
     with store.write() as commit:
         return replace(gate, analysis=save(commit, look))
+
+
+@dataclass(frozen=True)
+class _Basis:
+    """What a look reads: digests of it with and without the rows, and the number of those."""
+
+    everything: str
+    terms: str
+    rows: int
+
+
+class Gates:
+    """Gates for callers that poll. Only `decide` reads events, and one thread at a time may call it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._kept: dict[str, tuple[Analysis, _Basis]] = {}
+
+    def recent(self, key: str, asked: datetime) -> Gate | None:
+        """The gate by the last look, unless that was out of date at the time `asked`."""
+        with self._store.read() as connection:
+            experiment, kept = definitions.experiment(connection, key), self._kept.get(key)
+            if kept is None:
+                return None
+            (look, then), now = kept, self._store.now()
+            present = _basis(connection, experiment, now)
+            if present == then and not look.health.importing:
+                limit = _WHILE_STILL
+            elif present.terms == then.terms and abs(present.rows - then.rows) <= GROWTH * then.rows:
+                limit = _WHILE_FLOWING
+            else:
+                return None
+            if look.created > now or asked - look.created >= limit or _went_stale(experiment, look, now):
+                return None
+            return breaches.gate(connection, look)
+
+    def decide(self, key: str, asked: datetime) -> Gate:
+        """The gate as `check` gives it, by a new look unless one that is recent enough has come."""
+        if (gate := self.recent(key, asked)) is not None:
+            return gate
+        with self._store.read() as connection:
+            basis = _basis(connection, definitions.experiment(connection, key), self._store.now())
+        look = _take_look(self._store, key)
+        self._kept.pop(key, None)
+        self._kept[key] = look, basis
+        if len(self._kept) > _LOOKS_KEPT:
+            del self._kept[next(iter(self._kept))]
+        with self._store.read() as connection:
+            return breaches.gate(connection, look)
+
+
+def _basis(connection: Connection, experiment: Experiment, now: datetime) -> _Basis:
+    names = {definitions.metric(connection, name).stream for name in experiment.metric_names}
+    read = {("exposures", experiment.key), *(("events", name) for name in names)}
+    return _Basis(
+        inputs.of(connection, experiment, "guardrails", now),
+        inputs.digest(inputs.settings(connection, experiment, now), experiment.state(now)),
+        sum(each.rows for each in streams.listing(connection) if (each.kind, each.name) in read),
+    )
+
+
+def _went_stale(experiment: Experiment, look: Analysis, now: datetime) -> bool:
+    return any(
+        is_stale(experiment, since, now) and not is_stale(experiment, since, look.created)
+        for metric in look.health.metrics.values()
+        for since in metric.fresh_until.values()
+    )
 
 
 def _inputs(store: Store, key: str) -> str | None:

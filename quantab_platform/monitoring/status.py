@@ -1,13 +1,13 @@
 """Experiments, guardrails, feeds, jobs and alerts at a glance. It reads what is stored, and no events."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from sqlalchemy import Connection
 
 from quantab_platform.analysis.health import is_stale
-from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.model import Analysis, MetricHealth
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, State
 from quantab_platform.domain.guardrail import Guardrail
@@ -17,6 +17,7 @@ from quantab_platform.domain.times import from_us
 from quantab_platform.guardrails.look import with_holds
 from quantab_platform.monitoring.jobs.service import JobStatus, statuses
 from quantab_platform.monitoring.rollout import Rollout, progress
+from quantab_platform.stats.results import Interval
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
 from quantab_platform.store.events import streams
@@ -29,7 +30,10 @@ from quantab_platform.words.numbers import counted
 
 @dataclass(frozen=True, kw_only=True)
 class GuardrailStatus(Document):
-    """One guardrail for one treatment, `not-checked` until a look has judged it as it is now defined."""
+    """One guardrail for one treatment, `not-checked` until a look has judged it as it is now defined.
+
+    `harm`, and the tolerance as `allowed_harm`, are fractions of control if `harm_is_relative`.
+    """
 
     measure: str
     variant: str
@@ -37,11 +41,17 @@ class GuardrailStatus(Document):
     state: str = "not-checked"
     since: datetime | None = None
     summary: str | None = None
+    harm: Interval | None = None
+    allowed_harm: float | None = None
+    harm_is_relative: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentStatus(Document):
-    """One experiment, with what its latest look found at `looked_at`."""
+    """One experiment, with what its latest look found at `looked_at`.
+
+    `fresh_until` is, for each metric, the time up to which that look had events from every variant.
+    """
 
     key: str
     state: State
@@ -51,6 +61,7 @@ class ExperimentStatus(Document):
     shipped: str | None
     stop_reason: str | None
     looked_at: datetime | None
+    fresh_until: dict[str, datetime | None]
     trustworthy: bool | None
     guardrails: list[GuardrailStatus]
     problems: list[str]
@@ -85,7 +96,7 @@ class Status(Document, Shown):
         return not self.problems
 
 
-def status(store: Store) -> Status:
+def status(store: Store, *, only_running: bool = False) -> Status:
     now = store.now()
     with store.read() as connection:
         experiments = definitions.experiments(connection)
@@ -97,7 +108,8 @@ def status(store: Store) -> Status:
             for alert in alerts.find(connection, only_open=True)
             if alert.state == "open" or alert.experiment in running
         ]
-        shown = [_experiment(connection, experiment, now) for experiment in experiments]
+        listed = [each for each in experiments if each.key in running or not only_running]
+        shown = [of_experiment(connection, experiment, now) for experiment in listed]
         return Status(
             at=now,
             problems=[*_breaches(shown), *_problems(open_alerts, scheduled, alerts.pending(connection))],
@@ -141,7 +153,7 @@ def _problems(
         yield f"Alerts are not reaching {name}. {error}"
 
 
-def _experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
+def of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
     latest = looks.latest(connection, experiment.key)
     look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
     states = guardrail_states.current(connection, experiment.key)
@@ -155,6 +167,7 @@ def _experiment(connection: Connection, experiment: Experiment, now: datetime) -
         shipped=experiment.shipped,
         stop_reason=experiment.stop_reason,
         looked_at=latest.at if latest else None,
+        fresh_until={name: _fresh_until(each) for name, each in look.health.metrics.items()} if look else {},
         trustworthy=look.trustworthy if look else None,
         guardrails=[
             _guardrail(guardrail, variant, in_phase, look)
@@ -165,32 +178,32 @@ def _experiment(connection: Connection, experiment: Experiment, now: datetime) -
     )
 
 
+def _fresh_until(metric: MetricHealth) -> datetime | None:
+    times = list(metric.fresh_until.values())
+    return min(filter(None, times)) if times and all(times) else None
+
+
 def _guardrail(
     guardrail: Guardrail, variant: str, states: Sequence[GuardrailState], look: Analysis | None
 ) -> GuardrailStatus:
-    measure, tolerance = str(guardrail.measure), str(guardrail.tolerance)
-    for state in states:
-        if look and (state.measure, state.variant, state.tolerance) == (measure, variant, tolerance):
-            summary = _summary(look, state)
-            return GuardrailStatus(
-                measure=measure,
-                variant=variant,
-                tolerance=tolerance,
-                state=state.state,
-                since=state.at,
-                summary=summary,
-            )
-    return GuardrailStatus(measure=measure, variant=variant, tolerance=tolerance)
-
-
-def _summary(look: Analysis, state: GuardrailState) -> str | None:
+    subject, tolerance = (str(guardrail.measure), variant), str(guardrail.tolerance)
+    found = GuardrailStatus(measure=subject[0], variant=variant, tolerance=tolerance)
+    state = next((each for each in states if (each.subject, each.tolerance) == (subject, tolerance)), None)
+    if look is None or state is None:
+        return found
+    found = replace(found, state=state.state, since=state.at)
     for standing in look.standings:
-        result = standing.result
-        if standing.subject == state.subject:
-            metric = sentences.metric_of(look, result)
+        if standing.subject == subject:
+            metric = look.metrics[guardrail.measure.metric]
             sentence = sentences.describe_standing(standing, metric, withheld=not look.trustworthy)
-            return f"{sentence} Method: {result.method.name}."
-    return None
+            return replace(
+                found,
+                summary=f"{sentence} Method: {standing.result.method.name}.",
+                harm=standing.harm,
+                allowed_harm=standing.allowed_harm(metric),
+                harm_is_relative=standing.relative,
+            )
+    return found
 
 
 def _feeds(connection: Connection, experiments: Sequence[Experiment], now: datetime) -> list[Feed]:

@@ -8,18 +8,16 @@ from sqlalchemy import Connection
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.guardrails.look import evaluate, with_holds
+from quantab_platform.guardrails.look import evaluate, latest_look, with_holds
 from quantab_platform.reporting.advice import recommend
 from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Store
-from quantab_platform.store.monitor import looks
 
 
 def stored_recommendation(connection: Connection, experiment: Experiment, now: datetime) -> Recommendation:
     """By the latest stored analysis and look, and the experiment as it is now. It reads no events."""
     bodies = analyses.listing(connection, experiment.key, "analysis", limit=1)
-    latest = looks.latest(connection, experiment.key)
-    look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
+    look = latest_look(connection, experiment.key)
     return _recommend(connection, experiment, Analysis.from_dict(bodies[0]) if bodies else None, look, now)
 
 

@@ -51,20 +51,27 @@ def authorize(
     scope: Scope | None,
     headers: Mapping[bytes, bytes],
 ) -> StoredKey:
-    """The key behind a credential, if it has the scope (None for either) and may be used from here."""
+    """The key behind a credential, if it has the scope (None for any) and may be used from here."""
     stored = state.keys.get(credential.digest) if credential else None
     if credential is None or stored is None:
-        command = "quantab key create NAME" + (" --scope read" if scope == "read" else "")
+        command = "quantab key create NAME" + ("" if scope in (None, "write") else f" --scope {scope}")
         raise _unauthorized(f"The key is missing, unknown or revoked. Make one with `{command}`.", scope)
     key = stored.key
     if credential.in_url and key.scope != "write":
         raise _unauthorized("Only a write key may be in a URL. Send `Authorization: Bearer KEY`.", scope)
-    if scope not in (None, key.scope):
-        message = f"This needs a {scope} key. Make one with `quantab key create NAME --scope {scope}`."
+    is_basic = headers.get(b"authorization", b"").strip().lower().startswith(b"basic")
+    if scope is not None and not key.allows(scope):
+        article = "an" if scope == "admin" else "a"
+        message = (
+            f"This needs {article} {scope} key. Make one with `quantab key create NAME --scope {scope}`."
+        )
         # A browser asks for another password only after a 401.
-        if scope == "read" and headers.get(b"authorization", b"").lower().startswith(b"basic"):
+        if scope == "read" and is_basic:
             raise _unauthorized(message, scope)
         raise RefusedError(403, "wrong-scope", message)
+    # A browser that has shown the pages would add their password to another site's form.
+    if scope == "admin" and is_basic:
+        raise _unauthorized("A change needs its key as `Authorization: Bearer KEY`.", scope)
     if key.origins and _origin(headers) not in key.origins:
         message = "This key is tied to other origins. `quantab key list` shows which."
         raise RefusedError(403, "wrong-origin", message)

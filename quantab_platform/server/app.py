@@ -1,4 +1,4 @@
-"""The whole ASGI app: the collector in front, and behind it the pages, health, metrics and API docs."""
+"""The whole ASGI app: the collector in front, and behind it the API, the pages, health and metrics."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -10,12 +10,13 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quantab_platform.errors import NotFoundError, QuantabError, StoreError
+from quantab_platform.errors import ConflictError, NotFoundError, QuantabError, StoreError
 from quantab_platform.platform import Platform
-from quantab_platform.server import openapi, pages
+from quantab_platform.server import api, openapi, pages
 from quantab_platform.server.access import authorize, find_credential, hide_keys
 from quantab_platform.server.collector.routes import Collector
 from quantab_platform.server.refusals import Limits, RefusedError, unavailable
+from quantab_platform.server.series import Series
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
     `country_header` names the header in which a proxy gives the country of browsers' events.
     """
     logging.getLogger("uvicorn.access").addFilter(hide_keys)
-    collector = Collector(platform.store, limits or Limits(), country_header)
+    limits = limits or Limits()
+    collector, series = Collector(platform.store, limits, country_header), Series(platform.store, limits)
 
     async def require_read_key(request: Request) -> None:
         headers = dict(request.scope["headers"])
@@ -48,11 +50,13 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
 
     app = FastAPI(openapi_url=None, exception_handlers={QuantabError: _explain})
     app.include_router(_public_routes(collector))
+    app.include_router(api.Api(platform, collector.cache, limits).router)
     app.include_router(pages.create_router(platform), dependencies=[Depends(require_read_key)])
 
     @app.get("/metrics", dependencies=[Depends(require_read_key)])
-    def metrics() -> Response:
-        return Response(generate_latest(collector.registry), media_type=CONTENT_TYPE_LATEST)
+    async def metrics() -> Response:
+        content = generate_latest(collector.registry) + await series.text(collector.cache.state.experiments)
+        return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     return App(collector.wrap(app), collector.cache.try_refresh)
 
@@ -101,6 +105,8 @@ async def _explain(_request: Request, error: Exception) -> Response:
         refusal = unavailable()
     elif isinstance(error, NotFoundError):
         refusal = RefusedError(404, "not-found", str(error))
+    elif isinstance(error, ConflictError):
+        refusal = RefusedError(409, "conflict", str(error))
     else:
         refusal = RefusedError(400, "invalid-request", str(error))
     return JSONResponse(refusal.to_dict(), refusal.status, refusal.headers)

@@ -1,6 +1,6 @@
 """The API's OpenAPI document, generated from the routes and their dataclasses, and a plain page of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from importlib.resources import files
 from inspect import getdoc
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from quantab_platform.domain.codec import about
+from quantab_platform.server.api import ENDPOINTS, Endpoint
 from quantab_platform.server.collector.protocols import ROUTES
 from quantab_platform.server.collector.protocols.route import Route
 from quantab_platform.version import __version__
@@ -21,7 +22,10 @@ _REFUSALS = {
     400: "The body is not valid gzip or JSON, has the wrong shape, or is nested too deep.",
     401: "The key is missing, unknown or revoked.",
     403: "The key has another scope, or is tied to other origins.",
+    404: "There is no such experiment.",
     408: "The body came too slowly.",
+    409: "The change is refused, and nothing was stored.",
+    412: "The decision is not the one in `expect`. The body is the gate's document.",
     413: "The body has too many bytes or rows.",
     415: "The body is compressed by something other than gzip.",
     429: "The key is past its rate. Retry after the seconds in Retry-After.",
@@ -70,7 +74,7 @@ def _operation(summary: str, success: str, *statuses: int, keys: tuple[str, ...]
 
 def _of_route(route: Route) -> Json:
     summary = f"{route.summary} {'Needs a write key.' if route.scope else 'Takes any key.'}"
-    statuses = _REFUSALS if route.method == "POST" else (401, 403, 503)
+    statuses = (400, 401, 403, 408, 413, 415, 429, 503) if route.method == "POST" else (401, 403, 503)
     operation = _operation(summary, "Success.", *statuses, keys=tuple(_KEYS))
     if route.path.endswith("{name}"):
         operation["parameters"] = [
@@ -84,10 +88,29 @@ def _of_route(route: Route) -> Json:
     return {route.method.lower(): operation}
 
 
+def _of_endpoint(endpoint: Endpoint) -> Json:
+    admin, named = endpoint.scope == "admin", "{key}" in endpoint.path
+    operation = _operation(
+        f"{endpoint.summary} Needs {'an admin' if admin else 'a read'} key.",
+        "Success.",
+        *sorted((400, 401, 403, 503, *endpoint.refusals)),
+        keys=("bearer",) if admin else ("bearer", "basic"),
+    )
+    text = {"schema": {"type": "string"}}
+    operation["parameters"] = [
+        *([{"name": "key", "in": "path", "required": True, **text}] if named else []),
+        *({"name": each.name, "in": "query", **text} for each in fields(endpoint.query)),
+    ]
+    if endpoint.takes:
+        operation["requestBody"] = _content(endpoint.takes, _name(endpoint.takes))
+    return dict.fromkeys(map(str.lower, endpoint.methods), operation)
+
+
 @cache
 def specification() -> Json:
     routes = [route for route in ROUTES.values() if route.summary]
     classes = [cls for route in routes for cls in (route.takes, route.gives) if cls]
+    classes += [endpoint.takes for endpoint in ENDPOINTS if endpoint.takes]
     _, schemas = TypeAdapter.json_schemas(
         [(cls, "validation", TypeAdapter(cls)) for cls in (*classes, ErrorSchema)],
         ref_template="#/components/schemas/{model}",
@@ -98,10 +121,16 @@ def specification() -> Json:
         "/healthz": _operation("Whether the process is alive.", "It is."),
         "/readyz": _operation("Whether the store takes writes.", "It does.", 503),
         "/metrics": _operation(
-            "Counters. Needs a read key.", "Prometheus text.", 401, 403, 503, keys=("bearer", "basic")
+            "The collector's counters and each experiment's state. Needs a read key.",
+            "Prometheus text.",
+            401,
+            403,
+            503,
+            keys=("bearer", "basic"),
         ),
     }
     paths = {route.path: _of_route(route) for route in routes}
+    paths |= {endpoint.path: _of_endpoint(endpoint) for endpoint in ENDPOINTS}
     return {
         "openapi": "3.1.0",
         "info": {"title": "quantab collector", "version": __version__},

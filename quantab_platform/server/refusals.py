@@ -20,6 +20,7 @@ class Limits:
     upload_seconds: float = 30.0
     store_seconds: float = 10.0
     stale_seconds: float = 2.0  # then the last good config is served: the browser script waits for 3
+    status_seconds: float = 5.0  # then `/metrics` goes without the looks: Prometheus waits for 10
     # For all requests in progress together.
     open_requests: int = 4_096
     open_bytes: int = 64 * MIB

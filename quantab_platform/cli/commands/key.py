@@ -8,11 +8,12 @@ from quantab_platform.cli.common import JsonOption, open_platform, print_json, p
 from quantab_platform.domain.key import DEFAULT_RATE
 from quantab_platform.domain.times import brief_time
 
-app = typer.Typer(help="Manage the keys that the collector and pages accept.")
+app = typer.Typer(help="Manage the keys that the collector, the pages and the API accept.")
 
 _USES = {
     "write": "Send it as `Authorization: Bearer KEY`, or as data-key on the browser script.",
     "read": "Keep it secret. It is the password for the pages of `quantab serve`, with any user name.",
+    "admin": "Keep it secret: it can ramp, stop and ship. Send it as `Authorization: Bearer KEY`.",
 }
 
 
@@ -20,7 +21,10 @@ _USES = {
 def create(
     name: Annotated[str, typer.Argument(help="What the key is for, such as website.")],
     scope: Annotated[
-        Literal["write", "read"], typer.Option(help="write sends events; read opens the pages and /metrics.")
+        Literal["write", "read", "admin"],
+        typer.Option(
+            help="write sends events; read sees pages, gates and /metrics; admin also changes experiments."
+        ),
     ] = "write",
     origin: Annotated[
         list[str] | None,

@@ -186,9 +186,9 @@ def test_the_api_docs_are_true_and_need_nothing_from_outside(site):
     specification = call(site.url, "/openapi.json").json()
     OpenAPI.model_validate(specification)
     for path, operations in specification["paths"].items():
-        ((method, operation),) = operations.items()
-        status = call(site.url, path, b"{}" if method == "post" else None).status
-        assert status == (401 if operation["security"] else 200), path
+        for method, operation in operations.items():
+            status = call(site.url, path, None if method == "get" else b"{}", method=method.upper()).status
+            assert status == (401 if operation["security"] else 200), path
     documented = specification["components"]["schemas"]["Receipt"]["properties"]
     assert site.post({"batch": []}, "/v1/batch").json().keys() == {*documented, "success"}
     page = call(site.url, "/docs").content.decode()
