@@ -23,10 +23,9 @@ _LABELS = {
     "measures": "metrics",
     "pauses": "paused",
     "stopped_at": "stopped",
-    "unshipped_at": "ship undone",
     "id_column": "id",
     "live_aa": "live A/A",
-    **dict.fromkeys(("key", "phases", "guardrails", "inherited", "end_moved")),
+    **dict.fromkeys(("key", "phases", "guardrails", "inherited", "unshipped_at", "end_moved")),
 }
 
 
@@ -139,9 +138,9 @@ def _experiment_fields(experiment: Experiment) -> dict[str, Any]:
         "start": experiment.start or "first exposure",
         "end": experiment.end or "open",
         "paused": [f"{_text(pause.start)} to {_text(pause.end)}" for pause in experiment.pauses],
-        "stopped": None if experiment.shipped else experiment.stopped_at,
+        "stopped": experiment.rolled_back_at,
         "shipped": experiment.shipped,
-        "window closed": experiment.stopped_at if experiment.shipped else None,
+        "window closed": experiment.stopped_at if experiment.shipped or experiment.unshipped_at else None,
         "stop reason": experiment.stop_reason,
         "id": experiment.id_column,
         "lookback": experiment.lookback,

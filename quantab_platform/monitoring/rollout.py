@@ -83,7 +83,7 @@ def advance(commit: Commit, look: Analysis) -> str | None:
         experiments.save(commit, new, f"{'ship' if new.shipped else 'ramp'}: analysis {evidence.id}")
     cause = kinds.move(evidence, old, new)
     outbox.tell(commit, cause, new)
-    return f"{cause.title}."
+    return f"The rollout {'shipped' if new.shipped else 'advanced'} on analysis {evidence.id}."
 
 
 def _has_move(experiment: Experiment, now: datetime) -> bool:

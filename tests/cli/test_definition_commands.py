@@ -81,10 +81,11 @@ def test_guardrails_are_changed_listed_and_removed(run):
     run(f"apply {Path(__file__).parents[2] / 'config/full.toml'}")
     run("guardrail set lazy-images page_load:p90 --tolerance 2% --clear notify")
     run("guardrail remove lazy-images inp:p75")
-    assert run("guardrail list").splitlines() == [
+    assert run("guardrail list lazy-images").splitlines() == [
         "experiment   metric              tolerance  on breach  notify",
         "lazy-images  page_load:p90       2%         stop       -",
         "lazy-images  page_load:over3000  0.5pp      alert      -",
+        "lazy-images  page_load:p75       10%        alert      -",
     ]
     assert run("guardrail list assignment-check --json") == {"guardrails": []}
 
