@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
-from quantab_platform.analysis.health import is_stale
+from quantab_platform.analysis.health import is_quiet
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import save
 from quantab_platform.domain.experiment import Experiment
@@ -115,11 +115,15 @@ def _basis(connection: Connection, experiment: Experiment, now: datetime) -> _Ba
 
 
 def _went_stale(experiment: Experiment, look: Analysis, now: datetime) -> bool:
-    return any(
-        is_stale(experiment, since, now) and not is_stale(experiment, since, look.created)
-        for metric in look.health.metrics.values()
-        for since in metric.fresh_until.values()
-    )
+    def quiet(at: datetime) -> list[bool]:
+        return [
+            is_quiet(experiment, look.metrics[name], health, since, look.start, at)
+            for name, health in look.health.metrics.items()
+            for since in health.fresh_until.values()
+            if since and look.start
+        ]
+
+    return quiet(now) != quiet(look.created)
 
 
 def _inputs(store: Store, key: str) -> str | None:
