@@ -32,6 +32,7 @@ from quantab_platform.store.imports import imports
 Progress = Callable[[int, int | None], object]
 
 SHOWN_REJECTS = 5
+_NAME_THE_VALUE = "value: name its column with --column value=NAME"
 _REQUIRED = {
     "events": ("user_id", "metric", "value", "timestamp"),
     "exposures": ("user_id", "experiment", "variant", "timestamp"),
@@ -85,8 +86,10 @@ class FileImport:
         if self._file.is_empty_list():
             return layout
         # Whether the events need a value is known only once their metrics are.
-        if set(layout.missing(_REQUIRED[self._kind])) - {"value"}:
-            header.require(layout, _REQUIRED[self._kind])
+        required = _REQUIRED[self._kind]
+        if set(layout.missing(required)) - {"value"}:
+            hints = {"value": f"{_NAME_THE_VALUE}, unless the events have no number"}
+            header.require(layout, required, hints if "metric" in layout else None)
         if ("variant" in layout) == ("experiment" in layout):
             return layout
         if "experiment" in layout.constants:
@@ -133,8 +136,7 @@ class FileImport:
         self._uses = replace(uses, counted=uses.counted | presumed)
         if names and not any(map(self._uses.is_counted, names)):
             otherwise = "".join(f"; or, {numberless.advice(name)}" for name in undeclared[:1])
-            cure = f"value: name its column with --column value=NAME{otherwise}"
-            header.require(self._layout, ["value"], {"value": cure})
+            header.require(self._layout, ["value"], {"value": _NAME_THE_VALUE + otherwise})
 
     def _rename_all(self, field: str) -> None:
         """Give every row the option's metric or experiment, unless a column shows that there are several."""
