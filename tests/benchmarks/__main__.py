@@ -30,10 +30,10 @@ def _module(topic):
 
 
 def _cases(arguments):
-    """Every size on plain data, and every other shape at the usual size, unless both were chosen."""
+    """Plain data at both sizes, and the other shapes at the usual one. Tenfold runs only if asked for."""
     for topic in arguments.topics or TOPICS:
         shapes = getattr(_module(topic), "SHAPES", ("plain", "ties", "active"))
-        for size in arguments.size or getattr(_module(topic), "SIZES", SIZES):
+        for size in arguments.size or getattr(_module(topic), "SIZES", SIZES[:2]):
             wanted = arguments.shape or (shapes if size == "usual" else ["plain"])
             yield from ((topic, size, shape) for shape in wanted if shape in shapes)
 

@@ -1,4 +1,4 @@
-"""Segments, the effect curve, a report, a plan and variance reduction, each beside a default analysis."""
+"""Each feature that reads a stored experiment, beside a default analysis."""
 
 from datetime import timedelta
 
@@ -9,7 +9,6 @@ from tests.benchmarks import stored
 from tests.benchmarks.harness import Row, measure
 from tests.support.data import START
 
-AT_MOST_FIVE_TIMES = 1 / 5
 MEASURES = ["page_load:p50", "page_load:p90"]
 # The same users and events, entered so late that about half of the events are history.
 WITH_HISTORY = "late-entry"
@@ -25,20 +24,31 @@ def run(size, shape, folder):
             "segments, 2 devices": lambda: platform.analyze(stored.KEY, by="device"),
             "segments, 5 pages": lambda: platform.analyze(stored.KEY, by="page"),
             "effect curve": lambda: platform.analyze(stored.KEY, curves=True),
-            "HTML report with a guardrail": lambda: platform.report(stored.KEY).write(home / "report.html"),
+            "per user": lambda: platform.analyze(stored.KEY, measures=["time_per_user:mean"]),
+            "like for like, 10 cells": lambda: platform.analyze(
+                stored.KEY, measures=["alike:p50", "alike:p90"]
+            ),
             "plan": lambda: platform.plan("page_load:p90", "2%"),
             "variance reduction": lambda: _reduced(platform.analyze(WITH_HISTORY)),
         }
         platform.analyze(stored.KEY)
         default = measure(lambda: platform.analyze(stored.KEY), repeats)
         timed = {work: measure(feature, repeats) for work, feature in features.items()}
+        guarded = {
+            "check, one guardrail": lambda: platform.check(stored.KEY),
+            "analyze with a guardrail": lambda: platform.analyze(stored.KEY),
+            "HTML report with a guardrail": lambda: platform.report(stored.KEY).write(home / "report.html"),
+        }
+        platform.guardrails.add(stored.KEY, "page_load:p90", "5%")
+        timed |= {work: measure(feature, repeats) for work, feature in guarded.items()}
+        platform.guardrails.remove(stored.KEY, "page_load:p90")
     return [
         Row(
             work,
             "default analysis",
             ours.seconds,
             default.seconds,
-            AT_MOST_FIVE_TIMES,
+            1 / 2 if work.startswith(("per user", "like for like")) else 1 / 5,
             ours.peak_mb,
             default.peak_mb,
         )
@@ -52,13 +62,14 @@ def _reduced(analysis):
 
 
 def _prepare(platform, home):
-    if platform.guardrails.list(stored.KEY):
-        return
     late = home / "late-entry.parquet"
+    if late.exists():
+        return
     duckdb.sql(
         f"SELECT DISTINCT user_id, variant, TIMESTAMP '{LATE_ENTRY:%Y-%m-%d}' AS timestamp "
         f"FROM read_parquet('{home}/exposures-*.parquet') WHERE experiment = '{stored.KEY}'"
     ).write_parquet(str(late))
     platform.experiments.create(WITH_HISTORY, {"control": 50, "treatment": 50}, MEASURES)
     platform.ingest.exposures([late], experiment=WITH_HISTORY)
-    platform.guardrails.add(stored.KEY, "page_load:p90", "5%")
+    platform.metrics.add("time_per_user", base="page_load", per_user="sum")
+    platform.metrics.add("alike", base="page_load", within=["device", "page"])
