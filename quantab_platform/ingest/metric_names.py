@@ -58,3 +58,9 @@ class KnownMetrics:
         if name.lower() in PAGE_METRICS or usual_unit(name):
             return True
         return name in self.defined and self.defined[name].is_time_or_size
+
+
+def is_unawaited_ttfb(metric: object, navigation: object) -> bool:
+    """Whether a web vital is the TTFB of a page for which nobody waited. Its 0 lowers percentiles."""
+    is_ttfb = isinstance(metric, str) and metric.lower() == "ttfb"
+    return is_ttfb and navigation in ("back-forward-cache", "soft-navigation", "prerender")

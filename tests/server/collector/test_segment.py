@@ -96,6 +96,15 @@ def test_a_web_vitals_id_revises_and_a_products_id_does_not(site):
     assert site.values() == [80, 10, 11]
 
 
+def test_a_restored_page_has_no_ttfb(site):
+    reports = {"navigate": 120, "back-forward-cache": 0, "soft-navigation": 0}
+    batch = [
+        track("TTFB", {"id": how, "value": value, "navigationType": how}) for how, value in reports.items()
+    ]
+    site.post({"batch": batch}, "/v1/batch")
+    assert site.values() == [120]
+
+
 def test_an_exposures_name_is_used_when_only_it_is_ours(site):
     site.platform.experiments.create("lazy", ["control", "treatment"])
     both = {

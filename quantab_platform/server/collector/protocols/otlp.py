@@ -9,6 +9,7 @@ from quantab_platform.domain.ids import NOBODY
 from quantab_platform.domain.metric import REQUEST_FAILED, REQUEST_TIME
 from quantab_platform.domain.units import convert
 from quantab_platform.ingest.fields import UnreadableError
+from quantab_platform.ingest.metric_names import is_unawaited_ttfb
 from quantab_platform.server.collector.protocols import otlp_encodings
 from quantab_platform.server.collector.protocols.otlp_encodings import Attributes, Event, Signal, Span
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route
@@ -84,8 +85,7 @@ class _Rows:
     def _add_vital(self, event: Event, index: int) -> bool:
         name, value, event_id, navigation = map(event.attributes.get, _VITAL)
         metric = name.lower() if isinstance(name, str) else name
-        # The visitor waited for no first byte in these, so their TTFB is 0.
-        if metric == "ttfb" and navigation in ("back-forward-cache", "soft-navigation", "prerender"):
+        if is_unawaited_ttfb(metric, navigation):
             return True
         if (row := self._measurement(event.attributes)) is None:
             return False

@@ -8,7 +8,7 @@ from typing import Any
 
 from quantab_platform.domain.codec import about, optional
 from quantab_platform.ingest import fields
-from quantab_platform.ingest.metric_names import WEB_VITALS
+from quantab_platform.ingest.metric_names import WEB_VITALS, is_unawaited_ttfb
 from quantab_platform.ingest.numberless import StreamUses
 from quantab_platform.ingest.requests import clock_skew_us
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route, json_reply
@@ -118,6 +118,10 @@ def _first(candidates: list[object], known: Collection[str]) -> object:
 
 def _value(event: object, properties: Mapping[str, Any], uses: StreamUses) -> dict[str, object] | None:
     """A track call's value as a field of its row, which a plain call lacks. None skips the call."""
+    if any(
+        is_unawaited_ttfb(name, properties.get("navigationType")) for name in (event, properties.get("name"))
+    ):
+        return None
     if _is_numeric(properties.get("value")):
         return {"value": properties["value"]}
     if not isinstance(event, str) or event not in uses.asked:
