@@ -165,6 +165,7 @@ def _check_share(check: _Checker, share: float, *arguments: Any, **options: Any)
     found = check(*arguments, **options)
     if share == 1:
         return found
+    share *= found.method.parameters.get("user_sample", 1)
     return replace(
         found, method=replace(found.method, parameters={**found.method.parameters, "user_sample": share})
     )

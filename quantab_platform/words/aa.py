@@ -23,7 +23,7 @@ def describe_aa(check: AACheck) -> str:
 def aa_facts(check: AACheck) -> list[tuple[str, str]]:
     facts = [("data", f"{counted(check.users, 'user')}, {counted(check.events, 'event')}")]
     if share := check.method.parameters.get("user_sample"):
-        facts.append(("sample", f"{percent(share, 2)} of the arm's users, taken whole by a hash of their id"))
+        facts.append(("sample", f"{percent(share, 2)} of the users, each taken whole and at random"))
     if check.fails_at is not None and check.splits:
         limit = (
             f"{check.fails_at:,} would fail" if check.fails_at <= check.splits else "too few splits to fail"

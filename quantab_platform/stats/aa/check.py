@@ -13,7 +13,13 @@ from quantab_platform.errors import InputError
 from quantab_platform.stats import activity, registry, sequential
 from quantab_platform.stats.aa.batched import SplitScores, adjustment_stands
 from quantab_platform.stats.aa.result import AACheck, failing_hits, rate_interval
-from quantab_platform.stats.aa.splits import BeyondWindowError, SplitReducer, Splitter, Undivided
+from quantab_platform.stats.aa.splits import (
+    BeyondWindowError,
+    SplitReducer,
+    Splitter,
+    Undivided,
+    sample_users,
+)
 from quantab_platform.stats.compare import compare_plainly
 from quantab_platform.stats.methods import history, per_arm
 from quantab_platform.stats.methods.cluster_score.inversion import Search
@@ -100,6 +106,9 @@ class Trials:
             else activity.limited(everything, self._statistic, options)
         )
         data = cast(ArrayReducer, self._limited.reducer).data[0]
+        # No shortcut knows of cells or failures, so each split of those costs a whole comparison.
+        self._in_full = bool(options.within or options.failed)
+        data, self._share = sample_users(data, self.seed) if self._in_full else (data, 1.0)
         self._options = options = replace(options, max_events_per_user="off")
         self._whole, level = (
             everything if data is everything.data[0] else Undivided(data),
@@ -118,6 +127,8 @@ class Trials:
         described = compare_plainly(self._whole, self._statistic, self._options, self._spec.name)
         parameters = {**described.method.parameters, **(self._ties.parameters if self._ties else {})}
         parameters |= self._limited.parameters
+        if self._share < 1:
+            parameters["user_sample"] = self._share
         if gain := self._plan[1] if self._plan else self._gain_of_a_mean():
             parameters["variance_reduction"] = gain
         return AACheck(
@@ -148,7 +159,7 @@ class Trials:
     def p_values(self, splits: int) -> tuple[Floats, Floats]:
         """Give the method's p-value in each split, and the naive method's. NaN stands for none."""
         found = np.full((splits, 2), np.nan)
-        if self._options.within or self._options.failed:
+        if self._in_full:
             return np.array([_p_value(self.compare(split)) for split in range(splits)]), found[:, 1]
         if self._spec.name == "cluster-score" and self._ties:
             level, adjustment = self._statistic.parameter, self._plan[0] if self._plan else None

@@ -37,6 +37,8 @@ from quantab_platform.stats.score import Shares
 
 Words = NDArray[np.uint64]
 
+SAMPLE_EVENTS = 200_000
+"""The most events, about, of a check that must compare every split in full."""
 # Sums over all users are taken for this many splits, and this many users, in one matrix product.
 _BATCH = 64
 _CHUNK = 1 << 12
@@ -163,13 +165,8 @@ class Splitter:
         rows = rows[np.argsort(data.values[rows])]
         users, values = data.users[rows], data.values[rows]
         signatures = mix((counts << 32 | below).view(np.uint64)) + _fingerprints(users, values, data.size)
-        prints = _fingerprints(data.users, data.values, data.size)
-        if data.history is not None:
-            prints += mix(_fingerprints(data.history.users, data.history.values, data.size))
-            if data.history.tenure is not None:
-                prints += mix(np.round(data.history.tenure * 1e6).astype(np.uint64))
         # Two kinds whose first 32 bits agree get interleaved, and merely count as more kinds.
-        order = np.argsort(signatures & ~_LOW_HALF | prints & _LOW_HALF)
+        order = np.argsort(signatures & ~_LOW_HALF | _user_prints(data) & _LOW_HALF)
         starts = np.flatnonzero(np.diff(signatures[order], prepend=~signatures[order[:1]]))
         copies = np.diff(starts, append=data.size)
         ranked = np.argsort(copies > 1, kind="stable")
@@ -182,6 +179,27 @@ class Splitter:
             counts[examples], below[examples], copies[ranked], values[kept], kinds[users[kept]]
         )
         return np.concatenate([order[~shared], order[shared]]), window
+
+
+def sample_users(data: ArmData, seed: int) -> tuple[ArmData, float]:
+    """Draw whole users who have about `SAMPLE_EVENTS` events, history included. Give their share too."""
+    events = len(data.values) + (len(data.history.values) if data.history else 0)
+    if events <= SAMPLE_EVENTS:
+        return data, 1.0
+    share, chosen = SAMPLE_EVENTS / events, np.empty(data.size, bool)
+    # As with splits, the draws meet the users in an order that depends on their events alone.
+    chosen[_user_prints(data).argsort()] = np.random.default_rng(seed).random(data.size) < share
+    return subset(data, chosen), share
+
+
+def _user_prints(data: ArmData) -> Words:
+    """Hash each user's values, history and tenure."""
+    prints = _fingerprints(data.users, data.values, data.size)
+    if data.history is not None:
+        prints += mix(_fingerprints(data.history.users, data.history.values, data.size))
+        if data.history.tenure is not None:
+            prints += mix(np.round(data.history.tenure * 1e6).astype(np.uint64))
+    return prints
 
 
 def _fingerprints(users: Codes, values: Floats, size: int) -> Words:
@@ -202,14 +220,17 @@ def subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
     """Give the data of the users whose codes are marked, under new codes."""
     codes = chosen.cumsum(dtype=np.int32) - 1
 
-    def events(source: ArmData | ArmHistory) -> tuple[Codes, Floats]:
-        rows = np.flatnonzero(chosen[source.users])
-        return codes[source.users[rows]], source.values[rows]
+    def rows_of(source: ArmData | ArmHistory) -> NDArray[np.intp]:
+        return np.flatnonzero(chosen.take(source.users))
 
-    history = data.history
+    def events(source: ArmData | ArmHistory, rows: NDArray[np.intp]) -> tuple[Codes, Floats]:
+        return codes.take(source.users.take(rows)), source.values.take(rows)
+
+    history, rows = data.history, rows_of(data)
     if history is not None:
-        history = ArmHistory(*events(history), None if history.tenure is None else history.tenure[chosen])
-    return ArmData(*events(data), int(chosen.sum()), history, cells.take(data.dimensions, chosen[data.users]))
+        tenure = None if history.tenure is None else history.tenure[chosen]
+        history = ArmHistory(*events(history, rows_of(history)), tenure)
+    return ArmData(*events(data, rows), int(chosen.sum()), history, cells.take(data.dimensions, rows))
 
 
 class SplitReducer:

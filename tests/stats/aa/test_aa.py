@@ -8,9 +8,9 @@ from scipy import stats
 from quantab_platform import Sample, compare
 from quantab_platform.errors import InputError
 from quantab_platform.stats import registry
-from quantab_platform.stats.aa import check
+from quantab_platform.stats.aa import check, splits
 from quantab_platform.stats.aa.result import AACheck, failing_hits, rate_interval
-from quantab_platform.stats.options import Options
+from quantab_platform.stats.options import FAILED, Options
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory
 from quantab_platform.stats.results import Inference, Interval
 from quantab_platform.stats.sample import History
@@ -173,3 +173,20 @@ def test_ordinary_splits_leave_the_events_alone(case, monkeypatch):
         return len(divided)
 
     assert np.median([count_divided(seed) for seed in range(11)]) <= 3
+
+
+@pytest.mark.parametrize("options", [{"within": ("page",)}, {"failed": FAILED}])
+def test_a_check_that_compares_in_full_takes_a_sample_of_whole_users(options, monkeypatch):
+    monkeypatch.setattr(splits, "SAMPLE_EVENTS", 4000)
+    rng = np.random.default_rng(1)
+    users, values, pages = np.arange(20_000) // 4, rng.lognormal(size=20_000), rng.integers(2, size=20_000)
+
+    def run(rows, ids, **options):
+        sample = Sample(ids[rows], values[rows], dimensions={"page": pages[rows]})
+        return check.check_sample(sample, "p50", Options(seed=1, **options), splits=20)
+
+    found = run(slice(None), users, **options)
+    assert (found.method.parameters["user_sample"], found.splits) == (0.2, 20)
+    assert found.events == 4 * found.users == pytest.approx(4000, rel=0.15)
+    assert run(rng.permutation(20_000), -users, **options) == found
+    assert run(slice(None), users).events == 20_000
