@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,22 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.ordering import Bucketed, Weighted, distribution
-from quantab_platform.stats.reduce.passes import chunks, dot, rows_between, rows_where, tally
+from quantab_platform.stats.reduce.passes import chunks, rows_between, rows_where, tally
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Floats,
     Ints,
     MeanMoments,
     Moments,
-    Sums,
     ValueWindow,
     counted,
 )
 from quantab_platform.stats.reduce.user_codes import Codes, encode, listed, mix
+
+# The columns of `_sums` that come before those for covariates.
+_OWN_SUMS = 4
+# A narrow band's thresholds are taken together, up to this many events in all.
+_BATCH_CELLS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,18 @@ class _Band:
     owners: Ints
     """For each event inside, its user's index among `members`."""
     values: Floats
+
+    def added(self, thresholds: Floats, step: float) -> Floats:
+        """Count each member's events inside the band and at or below a threshold, with a row for each."""
+        if self._tied is not None:
+            return counted(self.values[:1], thresholds[:, None], step) * self._tied
+        parts, members = counted(self.values, thresholds[:, None], step), len(self.members)
+        return np.array([np.bincount(self.owners, row, members) for row in parts], np.float64)
+
+    @cached_property
+    def _tied(self) -> Ints | None:
+        """Each member's events, if the band holds only one value."""
+        return np.bincount(self.owners) if len(self.values) and np.ptp(self.values) == 0 else None
 
 
 class ArmColumns:
@@ -83,38 +99,45 @@ class ArmColumns:
         """Give the moments at each threshold, and Σrᵢxᵢ for each row x of `covariates`."""
         distinct, order = np.unique(thresholds, return_inverse=True)
         covariates = np.empty((0, self.size)) if covariates is None else covariates
-        sums: dict[int, Sums] = {}
+        sums = np.empty((len(distinct), _OWN_SUMS + len(covariates)))
         for band in self._bands(distinct, step):
             counts, columns = self.counts[band.members].astype(np.float64), covariates[:, band.members]
             inside = band.below[band.members] - level * counts
             others = self._outside(band, level, covariates)
-            for position, added in zip(band.positions, _added(band, distinct, step), strict=True):
-                sums[position] = _joined(_sums(inside + added, counts, columns), others)
-        return Moments.of([sums[position] for position in order.tolist()], len(covariates))
+            batch = max(_BATCH_CELLS // max(len(band.values), 1), 1)
+            for start in range(0, len(band.positions), batch):
+                positions = band.positions[start : start + batch]
+                residuals = inside + band.added(distinct[positions], step)
+                sums[positions] = _joined(_sums(residuals, counts, columns), others)
+        total, squares, by_events, largest = sums[order, :_OWN_SUMS].T
+        return Moments(total, squares, by_events, largest, sums[order, _OWN_SUMS:])
 
     def residuals(self, threshold: float, level: float, step: float) -> Floats:
         """Give every user's sᵢ − level·nᵢ."""
         thresholds = np.array([threshold])
         band = next(self._bands(thresholds, step))
         residuals = band.below - level * self.counts
-        residuals[band.members] += next(_added(band, thresholds, step))
+        residuals[band.members] += band.added(thresholds, step)[0]
         return residuals
 
     def mean_moments(self) -> MeanMoments:
         if not len(self.values):
             return MeanMoments(0.0, 0.0, 0.0, 0.0)
         mean = float(self.values.mean())
-        totals = self.totals(lambda chunk: self.values[chunk] - mean)
-        sums = _sums(totals, self.counts, np.empty((0, 0)))
-        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest, _only(self.values))
+        moments = self._about(mean, self.totals(lambda chunk: self.values[chunk] - mean))
+        return replace(moments, only=_only(self.values))
 
     def moments_of(self, terms: Callable[[slice], Floats]) -> MeanMoments:
         """Do as `mean_moments` does for other numbers, which should have a mean near zero."""
         totals = self.totals(terms)
         mean = float(totals.sum()) / max(len(self.values), 1)
-        totals -= mean * self.counts
-        sums = _sums(totals, self.counts, np.empty((0, 0)))
-        return MeanMoments(mean, sums.squares, sums.by_events, sums.largest)
+        return self._about(mean, totals - mean * self.counts)
+
+    def _about(self, mean: float, residuals: Floats) -> MeanMoments:
+        [[_, squares, by_events, largest]] = _sums(
+            residuals[None], self.counts, np.empty((0, self.size))
+        ).tolist()
+        return MeanMoments(mean, squares, by_events, largest)
 
     def totals(self, terms: Callable[[slice], Floats]) -> Floats:
         """Add up each user's terms, which are given for a chunk of events at a time."""
@@ -158,15 +181,15 @@ class ArmColumns:
         keep[ordered[staying + n.cumsum(axis=0) - n]] = True
         return keep
 
-    def _outside(self, band: _Band, level: float, covariates: Floats) -> Sums:
+    def _outside(self, band: _Band, level: float, covariates: Floats) -> Floats:
         """Sum over the users with no event in a band, whose residuals are the same at all its thresholds."""
 
-        def part(chunk: slice) -> Sums:
+        def part(chunk: slice) -> Floats:
             counts = self.counts[chunk].astype(np.float64)
             residuals = band.below[chunk] - level * counts
             first, last = band.members.searchsorted([chunk.start, chunk.stop])
             residuals[band.members[first:last] - chunk.start] = 0
-            return _sums(residuals, counts, covariates[:, chunk])
+            return _sums(residuals[None], counts, covariates[:, chunk])
 
         return reduce(_joined, map(part, chunks(self.size)))
 
@@ -236,32 +259,23 @@ def _only(values: Floats) -> float | None:
     return None if varied or top < 0 else top
 
 
-def _added(band: _Band, thresholds: Floats, step: float) -> Iterator[Floats]:
-    """For each of the band's thresholds, count each member's events inside the band and at or below it."""
-    members = len(band.members)
-    if len(band.values) and band.values.min() == band.values.max():
-        tied = np.bincount(band.owners, minlength=members).astype(np.float64)
-        return (tied * float(counted(band.values[:1], t, step)[0]) for t in thresholds[band.positions])
-    return (
-        np.bincount(band.owners, counted(band.values, t, step), members).astype(np.float64, copy=False)
-        for t in thresholds[band.positions]
-    )
+def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> Floats:
+    """Give the fields of `Moments`, side by side, for each row of residuals."""
+    sums = np.empty((len(residuals), _OWN_SUMS + len(covariates)))
+    sums[:, 0] = residuals.sum(axis=1)
+    # BLAS would start threads of its own, which spin against ours.
+    sums[:, 1] = np.einsum("ti,ti->t", residuals, residuals)
+    sums[:, 2] = np.einsum("ti,i->t", residuals, counts)
+    sums[:, 3] = np.maximum(residuals.max(axis=1, initial=0), -residuals.min(axis=1, initial=0)) ** 2
+    sums[:, _OWN_SUMS:] = np.einsum("ti,ji->tj", residuals, covariates)
+    return sums
 
 
-def _sums(residuals: Floats, counts: NDArray[Any], covariates: Floats) -> Sums:
-    largest = max(residuals.max(initial=0), -residuals.min(initial=0)) ** 2
-    products = np.array([dot(residuals, other) for other in covariates])
-    return Sums(float(residuals.sum()), dot(residuals, residuals), dot(residuals, counts), largest, products)
-
-
-def _joined(first: Sums, second: Sums) -> Sums:
-    return Sums(
-        first.total + second.total,
-        first.squares + second.squares,
-        first.by_events + second.by_events,
-        max(first.largest, second.largest),
-        first.by_covariates + second.by_covariates,
-    )
+def _joined(first: Floats, second: Floats) -> Floats:
+    """Give the `_sums` of two sets of users together."""
+    sums = first + second
+    sums[:, 3] = np.maximum(first[:, 3], second[:, 3])
+    return sums
 
 
 def _groups(keys: NDArray[np.uint64]) -> tuple[Ints, Ints]:

@@ -113,7 +113,7 @@ class ArrayReducer:
         return pooled_quantiles(self._distributions(), levels, step)
 
     def common_values(self, low: float, high: float, *, origin: float, width: float, least: int) -> Cells:
-        self._distributions()
+        self._distributions()  # Made side by side here, and not in turn there.
         return common_values(self._arms, low, high, origin, width, least)
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float = 0.0) -> Pair[Moments]:

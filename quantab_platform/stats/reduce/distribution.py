@@ -142,10 +142,12 @@ def _settled(
     if not step:
         return plain
     events = sum(part.events for part in parts)
-    targets = np.clip(levels, 0, 1) * events
-    return np.array(
-        [_solve(parts, *pair, step) for pair in zip(targets.tolist(), plain.tolist(), strict=True)]
-    )
+    pairs = [
+        (min(max(level, 0.0), 1.0) * events, start)
+        for level, start in zip(np.asarray(levels).tolist(), plain.tolist(), strict=True)
+    ]
+    solved = {pair: _solve(parts, *pair, step) for pair in set(pairs)}
+    return np.array([solved[pair] for pair in pairs])
 
 
 def _solve(parts: Sequence[Distribution], target: float, start: float, step: float) -> float:
@@ -155,7 +157,10 @@ def _solve(parts: Sequence[Distribution], target: float, start: float, step: flo
         return low
     point, precision = start, max(step * 1e-11, 2 * math.ulp(start))
     for _ in range(_MAX_ROUNDS):
-        count, slope = map(sum, zip(*(part.count(point, step) for part in parts), strict=True))
+        count = slope = 0.0
+        for part in parts:
+            own, rise = part.count(point, step)
+            count, slope = count + own, slope + rise
         low, high = (point, high) if count < target else (low, point)
         move = (target - count) / slope if slope else math.inf
         if abs(move) <= precision or high - low <= precision:

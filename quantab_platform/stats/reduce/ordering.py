@@ -27,6 +27,7 @@ _MARGIN = 4
 # After this many passes, or for more than this share of the events, one sort of them all is cheaper.
 _MOST_PASSES = 24
 _MOST_OPEN = 0.25
+# A range with under this share of the events is quicker to find by their buckets.
 _NARROW = 0.03
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTE = np.uint64(0xFF)

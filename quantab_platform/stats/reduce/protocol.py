@@ -30,10 +30,10 @@ Numbers: TypeAlias = Sequence[float] | Floats
 LEAST_SLACK = 1e-9
 
 
-def counted(values: Floats, threshold: float, step: float) -> Floats:
+def counted(values: Floats, threshold: float | Floats, step: float) -> Floats:
     """Give the part of each event that counts as at or below a threshold."""
     if step:
-        return np.clip((threshold - values) / step + 0.5, 0, 1)
+        return ((threshold - values) / step + 0.5).clip(0, 1)
     return (values <= threshold).astype(np.float64)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
-from quantab_platform.stats.reduce.passes import for_both, rows_between, tally
-from quantab_platform.stats.reduce.protocol import Cells, Floats, Pair
+from quantab_platform.stats.reduce.distribution import Distribution
+from quantab_platform.stats.reduce.passes import chunks, for_both, rows_between, tally
+from quantab_platform.stats.reduce.protocol import Cells, Floats, Ints, Pair
 
 # A pass that counts every cell is tried before sorting more than this share of the events.
 _DEAR_SHARE = 0.02
@@ -29,25 +30,54 @@ def common_values(
     dear = sum(part.lumped(low, high) for part in parts) > _DEAR_SHARE * sum(part.events for part in parts)
     if dear and high - low < _MOST_CELLS * width and _fullest(arms, low, high, cell) < least:
         return Cells(np.empty(0), np.empty(0, np.int64))
-    spans, candidates = [], []
     for part in parts:
         part.open([low], [high])
-        start, stop = part.values.searchsorted(low, "left"), part.values.searchsorted(high, "right")
-        spans.append((part, start, part.values[start:stop]))
-        # One arm holds half of a common cell's events, so two neighbours of a sparse sample fall in it.
-        stride = (least + 1) // 4 if part.counts is None else 0
-        sampled = cell(part.values[start : stop : max(stride, 1)])
-        candidates.append(sampled[1:][sampled[1:] == sampled[:-1]] if stride else sampled)
-    cells = np.unique(np.concatenate(candidates))
-    counts, smallest = np.zeros(len(cells), np.int64), np.full(len(cells), np.inf)
-    for part, start, values in spans:
-        if len(values) and len(cells):
-            starts, stops = (_first_in(values, at, cell, origin + at * width) for at in (cells, cells + 1))
-            counts += (part.before(start + stops) - part.before(start + starts)).astype(np.int64)
-            smallest = np.where(
-                stops > starts, np.minimum(smallest, values.take(starts, mode="clip")), smallest
-            )
-    return Cells(smallest[counts >= least], counts[counts >= least])
+    spans = [_Span(part, low, high, cell) for part in parts]
+    cells = np.unique(np.concatenate([span.candidates(least) for span in spans]))
+
+    def common(some: Floats) -> tuple[Floats, Ints]:
+        found = [span.contents(some, origin + some * width, width) for span in spans]
+        smallest, counts = np.minimum(found[0][0], found[1][0]), found[0][1] + found[1][1]
+        return smallest[counts >= least], counts[counts >= least]
+
+    return Cells(
+        *map(np.concatenate, zip(*(common(cells[chunk]) for chunk in chunks(len(cells))), strict=True))
+    )
+
+
+class _Span:
+    """The part of a distribution from `low` to `high`, which must be open."""
+
+    def __init__(self, whole: Distribution, low: float, high: float, cell: Callable[[Any], Any]) -> None:
+        self._whole, self._cell, self._start = whole, cell, whole.values.searchsorted(low, "left")
+        self._values = whole.values[self._start : whole.values.searchsorted(high, "right")]
+
+    def candidates(self, least: int) -> Floats:
+        """Give some cells, among which are all that hold half of `least` events here."""
+        # Two neighbours of a sparse sample fall in such a cell.
+        stride = (least + 1) // 4 if self._whole.counts is None else 0
+        cells: Floats = self._cell(self._values[:: max(stride, 1)])
+        return cells[1:][cells[1:] == cells[:-1]] if stride else cells
+
+    def contents(self, cells: Floats, edges: Floats, width: float) -> tuple[Floats, Ints]:
+        """Give each cell's smallest value, which is infinite if it has none, and its number of events."""
+        if not (len(self._values) and len(cells)):
+            return np.full(len(cells), np.inf), np.zeros(len(cells), np.int64)
+        starts, stops = self._first_in(cells, edges), self._first_in(cells + 1, edges + width)
+        counts = self._whole.before(self._start + stops) - self._whole.before(self._start + starts)
+        return np.where(stops > starts, self._values.take(starts, mode="clip"), np.inf), counts.astype(
+            np.int64
+        )
+
+    def _first_in(self, cells: Floats, edges: Floats) -> NDArray[np.intp]:
+        """Find the first value in or after each cell. Rounding can put a value at the edge on either side."""
+        ordered, cell = self._values, self._cell
+        first = ordered.searchsorted(edges)
+        early = (first < len(ordered)) & (cell(ordered.take(first, mode="clip")) < cells)
+        late = (first > 0) & (cell(ordered[first - 1]) >= cells)
+        for index in np.flatnonzero(early | late):
+            first[index] = bisect_left(ordered, cells[index], key=cell)
+        return first
 
 
 def _fullest(arms: Pair[ArmColumns], low: float, high: float, cell: Callable[[Any], Any]) -> int:
@@ -60,13 +90,3 @@ def _fullest(arms: Pair[ArmColumns], low: float, high: float, cell: Callable[[An
         return tally(((cell(part) - first).astype(np.intp) for part in inside), int(last - first) + 1)
 
     return int(np.add(*for_both(count, events)).max())
-
-
-def _first_in(ordered: Floats, cells: Floats, cell: Callable[[Any], Any], edges: Floats) -> NDArray[np.intp]:
-    """Find the first value in or after each cell. Rounding can put a value at the edge on either side."""
-    first = ordered.searchsorted(edges)
-    early = (first < len(ordered)) & (cell(ordered.take(first, mode="clip")) < cells)
-    late = (first > 0) & (cell(ordered[first - 1]) >= cells)
-    for index in np.flatnonzero(early | late):
-        first[index] = bisect_left(ordered, cells[index], key=cell)
-    return first
