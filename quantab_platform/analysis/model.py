@@ -44,6 +44,12 @@ class MetricHealth(Document):
     fresh_until: Mapping[str, datetime | None] = field(default_factory=dict)
 
     @property
+    def whole_until(self) -> datetime | None:
+        """Up to when there are events from every variant."""
+        times = list(self.fresh_until.values())
+        return min(filter(None, times)) if times and all(times) else None
+
+    @property
     def is_rare(self) -> bool:
         """Whether most users have no event in any variant, as with orders or errors."""
         return all(

@@ -112,6 +112,8 @@ def _progress(connection: Connection, experiment: Experiment, gate: Gate | None,
         reasons = gate.reasons if gate is not None else ("The monitor has not looked at it yet.",)
         if now < hold_until:
             reasons += (f"The step is held until {brief_time(hold_until)}.",)
+        elif gate is not None and not reasons and experiment.step_hold:
+            reasons = _unobserved(gate.analysis, hold_until - experiment.step_hold / 4)
         if not experiment.schedule("guardrails").enabled:
             reasons += ("Its guardrails job is off. Set one with `--schedule guardrails=1m`.",)
         state = "waiting" if reasons else "ready"
@@ -122,6 +124,15 @@ def _progress(connection: Connection, experiment: Experiment, gate: Gate | None,
         since=since,
         hold_until=hold_until,
         reasons=reasons,
+    )
+
+
+def _unobserved(look: Analysis, needed: datetime) -> tuple[str, ...]:
+    """A feed may die early in a hold, long before it counts as stale. Then the hold showed nothing."""
+    return tuple(
+        f"The hold needs {name} from every variant up to {brief_time(needed)}, and that has not come."
+        for name, metric in look.health.metrics.items()
+        if metric.whole_until is None or metric.whole_until < needed
     )
 
 

@@ -33,6 +33,13 @@ class Rolling(Watched):
     def rollout(self):
         return self.platform.rollout(self.key)
 
+    def tick(self, after=MINUTE, *, silent=False):
+        """A few users come at the end of any long wait, unless the feed is `silent`."""
+        self.platform.store.now.advance(after)
+        if after > 5 * MINUTE and self.experiment.step_hold and not silent:
+            self.feed(6)
+        return super().tick(0 * MINUTE)
+
     def hold(self, *users, **traffic):
         """Send traffic at this step, let its hold run out, and give the coverage that follows."""
         self.platform.store.now.advance(MINUTE)
@@ -70,9 +77,9 @@ def test_a_good_variant_is_ramped_and_shipped_unattended(platform, receiver):
 @on_sqlite
 def test_a_step_lasts_its_hold_and_waiting_reads_no_events(platform, cli):
     test = Rolling(platform).feed()
-    test.tick()
+    test.tick(50 * MINUTE)
     with scans(platform.store) as found:
-        (run,) = test.tick(58 * MINUTE).runs
+        (run,) = test.tick(9 * MINUTE, silent=True).runs
     assert (run.status, found, test.experiment.coverage) == ("skipped", [], 0.1)
     assert test.rollout.reasons == ("The step is held until 2026-03-02 02:00:00 UTC.",)
     assert platform.status().experiments[0].rollout == test.rollout
@@ -86,7 +93,7 @@ def test_a_step_lasts_its_hold_and_waiting_reads_no_events(platform, cli):
 @pytest.mark.parametrize("options", [{}, {"start": "2026-03-02"}])
 def test_the_first_hold_begins_with_the_first_user(platform, options):
     test = Rolling(platform, **options)
-    test.tick(5 * HOUR)
+    test.tick(5 * HOUR, silent=True)
     test.feed().tick(30 * MINUTE)
     assert test.experiment.coverage == 0.1
     test.tick(30 * MINUTE)
@@ -106,12 +113,22 @@ def test_an_earlier_steps_evidence_passes_no_later_one(platform):
 
 @on_sqlite
 def test_a_stored_pass_that_went_stale_moves_nothing(platform):
-    test = Rolling(platform, quiet_after="30m").feed()
-    test.tick()
+    test = Rolling(platform, quiet_after="10m").feed()
+    test.tick(50 * MINUTE)
     assert test.state == "safe"
-    test.tick(HOUR)
+    test.tick(20 * MINUTE, silent=True)
     assert (test.experiment.coverage, test.rollout.state) == (0.1, "waiting")
     assert "The feed may have stopped" in test.rollout.summary
+
+
+@on_sqlite
+def test_a_hold_without_data_does_not_count(platform):
+    test = Rolling(platform).feed()
+    test.tick(2 * HOUR, silent=True)
+    assert (test.state, test.experiment.coverage) == ("safe", 0.1)
+    assert "The hold needs test from every variant up to 2026-03-02 01:45" in test.rollout.summary
+    test.feed(6).tick()
+    assert test.experiment.coverage == 0.5
 
 
 @on_sqlite
@@ -210,6 +227,7 @@ def test_racing_monitors_make_each_move_once(platform, database_url, clock):
 def test_a_move_and_its_announcement_are_one_commit(platform, clock, monkeypatch):
     test = Rolling(platform).feed()
     clock.advance(2 * HOUR)
+    test.feed()
     with monkeypatch.context() as broken:
         broken.setattr(outbox, "tell", lambda *_: 1 / 0)
         assert platform.monitor.run_once().failed
