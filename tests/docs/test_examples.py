@@ -1,7 +1,7 @@
 """Runs the examples of each page in one shell, in an empty folder, as a reader would.
 
 A block marked `sh` or `python` is run and must succeed. One marked like `toml title="name.toml"` is saved
-under that name. Any other block is only shown.
+under that name. Any other block is only shown. The server of a page gets a free port in place of 8000.
 """
 
 import os
@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from tests.support.postgres import free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,7 +70,8 @@ def run(script, folder):
 
 @pytest.mark.parametrize("page", [each for each in PAGES if script_for(each.read_text("utf-8"))], ids=name_of)
 def test_the_examples_run(page, tmp_path):
-    code, output = run(script_for(page.read_text("utf-8")), tmp_path)
+    text = re.sub(r"(127\.0\.0\.1:|--port )8000", rf"\g<1>{free_port()}", page.read_text("utf-8"))
+    code, output = run(script_for(text), tmp_path)
     assert code == 0, output[-4000:]
 
 
