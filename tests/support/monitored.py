@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from scipy.special import ndtri
 
 from quantab_platform.domain.destination import Destination
+from quantab_platform.monitoring.jobs import inputs
+from quantab_platform.monitoring.jobs.claims import Claims, JobOutcome
 from quantab_platform.store import definitions
 from tests.support.data import add_events, add_exposures
 
@@ -100,3 +102,19 @@ def add_ended(platform, keys, metric="page_load"):
         platform.experiments.create(key, {"a": 50, "b": 50}, [f"{metric}:p50"], end=now + MINUTE)
         add_exposures(store, key, [1, 2], ["a", "b"], now)
     add_events(store, metric, [1, 2], [1.0, 2.0], now)
+
+
+def begin(store, job):
+    """Claim a job and read its inputs. Calling the result ends it, with no work done."""
+    claims = Claims(store, HOUR)
+    claim = claims.take(job)
+    with store.read() as connection:
+        seen = inputs.of(connection, job.experiment, job.id.kind, store.now()) if job.experiment else ""
+    return lambda: claims.finish(claim, JobOutcome(inputs=seen, write=lambda _: ""))
+
+
+def settle(store, agenda):
+    """Mark every due job as done."""
+    while due := agenda.due(sweep=True):
+        for job in due:
+            begin(store, job)()

@@ -9,12 +9,22 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.settings import Settings
 from quantab_platform.monitoring.jobs import inputs, schedule
 from quantab_platform.monitoring.jobs.agenda import Agenda
-from quantab_platform.monitoring.jobs.claims import Claims, JobOutcome
 from quantab_platform.server.refusals import Limits
 from quantab_platform.server.store_cache import StoreCache
 from quantab_platform.store import aa_checks, definitions
 from tests.support.data import add_events, add_exposures
-from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_ended, on_sqlite, statements
+from tests.support.monitored import (
+    DAY,
+    HOUR,
+    MINUTE,
+    SECOND,
+    Watched,
+    add_ended,
+    begin,
+    on_sqlite,
+    settle,
+    statements,
+)
 
 
 @pytest.fixture
@@ -23,21 +33,6 @@ def decoded(monkeypatch):
     keys, decode = [], Experiment.from_dict
     monkeypatch.setattr(Experiment, "from_dict", lambda body: keys.append(body["key"]) or decode(body))
     return keys
-
-
-def begin(store, job):
-    """Claim a job and read its inputs. Calling the result ends it, with no work done."""
-    claims = Claims(store, HOUR)
-    claim = claims.take(job)
-    with store.read() as connection:
-        seen = inputs.of(connection, job.experiment, job.id.kind, store.now()) if job.experiment else ""
-    return lambda: claims.finish(claim, JobOutcome(inputs=seen, write=lambda _: ""))
-
-
-def settle(store, agenda):
-    while due := agenda.due(sweep=True):
-        for job in due:
-            begin(store, job)()
 
 
 def keys_due(agenda):
