@@ -1,5 +1,6 @@
 """The `quantab` command. A subcommand's module is imported only when that subcommand runs."""
 
+import gc
 import io
 import logging
 import sys
@@ -160,6 +161,9 @@ def _choose_store(
 
 
 def main() -> None:
+    # Imports and chunks of rows make many objects and no cycles. Looking for any as often as Python
+    # does by default takes up to a third of a command's time.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not lose the rest of the output.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -177,11 +177,16 @@ class OpenFile:
     def stage(self, fields: Collection[str], *order: str, scale: str | None = None) -> "Staged":
         """Type the rows, and sort them by any `order` and then by position. What all share is kept out."""
         shared = self._shared([name for name in ("metric", "experiment") if name in fields])
+        typed = self.typed(fields, scale)
+        # The text of a value or a time that could not be read is rare, and slows a sort even when absent.
+        for name in _TYPED.keys() & fields if order else ():
+            if not self.space.rows(f"SELECT 1 FROM ({typed}) WHERE {name} IS NOT NULL LIMIT 1"):
+                shared[name] = None
         keys = [key for key in order if key not in shared]
         sort = f"ORDER BY {', '.join((*keys, 'position'))}" if order else ""
         self.space.run(
             f"CREATE TABLE staged AS SELECT * EXCLUDE ({', '.join(('position', *shared))}) "
-            f"FROM ({self.typed(fields, scale)}) {sort}"
+            f"FROM ({typed}) {sort}"
         )
         self.space.run("DROP TABLE cells")
         return Staged(self.space, self.source.name, self.space.size("staged"), shared)
@@ -269,10 +274,10 @@ def column(field: str) -> str:
 
 def _cell(positions: Sequence[int]) -> str:
     def trimmed(name: str) -> str:
-        # `trim` is slow, and few cells need it. \N is how databases dump a NULL.
-        ends = " OR ".join(f"ends_with({name}, {literal(space)})" for space in SPACES)
+        # `trim` is slow, and few cells need it. 160 is the no-break space, and \N a database's NULL.
+        starts = f"{name} < '!' OR ({name} >= chr(160) AND {name} < chr(161))"
         return (
-            f"CASE WHEN {name} < '!' OR starts_with({name}, {literal(SPACES[-1])}) OR {ends} "
+            f"CASE WHEN {starts} OR {name}[-1] IN ({', '.join(map(literal, SPACES))}) "
             f"THEN nullif(trim({name}, {literal(SPACES)}), '') WHEN {name} <> '\\N' THEN {name} END"
         )
 

@@ -70,7 +70,7 @@ def matching(
 ) -> list[tuple[int, Record]]:
     """The rows that match the keys, each with its key's position."""
     found = bulk.lookup(connection, table, keys, fields(table), slots=slots)
-    return [(position, Record(*row)) for position, *row in found]
+    return [(row[0], Record(*row[1:])) for row in found]
 
 
 def still_standing(connection: sa.Connection, kind: Kind, page: Sequence[Record]) -> list[Record]:

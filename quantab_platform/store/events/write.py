@@ -25,6 +25,8 @@ from quantab_platform.store.tables import RECORDS
 
 _READING = ("user_key", "anonymous_key", "label", "value")
 _reading = attrgetter(*_READING)
+_IDS = ("owner_key", "identity", "user_key", "anonymous_key")
+_ids = attrgetter(*_IDS)
 # An anonymous id with more users than this is no device, and a lookup under each of them would be slow.
 _MOST_USERS_OF_A_DEVICE = 500
 
@@ -55,8 +57,11 @@ def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Wr
     incoming.resolve(commit, {kind: users.register(commit, kind, ids[kind], stored[kind]) for kind in ids})
     if import_id is not None:
         imports.add_streams(commit.connection, import_id, incoming.columns["stream_id"])
-    incoming.drop(incoming.superseded(), outcomes, WriteOutcome.DUPLICATE)
-    replaced = _settle(commit, incoming, outcomes, import_id, last_old_key)
+    rivals: set[int] = set()
+    if len(set(incoming.columns["identity"])) < len(incoming):
+        incoming.drop(incoming.superseded(), outcomes, WriteOutcome.DUPLICATE)
+        rivals = incoming.rivals()
+    replaced = _settle(commit, incoming, outcomes, import_id, last_old_key, rivals)
     if len(incoming):
         _insert(commit, incoming, import_id, replaced)
     return outcomes
@@ -116,8 +121,11 @@ class _Incoming:
     def resolve(self, commit: Commit, keys: Mapping[IdKind, Mapping[str, int]]) -> None:
         """Add the keys of streams and users, and a serial for each row."""
         columns = self.columns
-        stream_ids = streams.ensure(commit, self.kind, columns["name"])
-        columns["stream_id"] = list(map(stream_ids.__getitem__, columns.pop("name")))
+        names = columns.pop("name")
+        if _is_constant(names):
+            columns["stream_id"] = [*streams.ensure(commit, self.kind, names[:1]).values()] * len(names)
+        else:
+            columns["stream_id"] = list(map(streams.ensure(commit, self.kind, names).__getitem__, names))
         columns["owner_key"] = columns["user_key"] = list(map(keys[IdKind.USER].get, columns.pop("user_id")))
         if "anonymous_id" in columns:
             columns["anonymous_key"] = list(map(keys[IdKind.ANONYMOUS].get, columns.pop("anonymous_id")))
@@ -129,8 +137,6 @@ class _Incoming:
 
     def superseded(self) -> set[int]:
         """The rows that plainly lose to another row of this batch: it has the same key, and is soon after."""
-        if len(set(self.columns["identity"])) == len(self):
-            return set()
         keys, times = list(zip(*(self.columns[name] for name in KEY), strict=True)), self.client_times()
         latest = {keys[row]: row for row in np.argsort(times, kind="stable").tolist()}
         earlier, at = set(range(len(self))).difference(latest.values()), times.tolist()
@@ -139,11 +145,10 @@ class _Incoming:
     def rivals(self) -> set[int]:
         """The rows that share their identity and one of their ids with another row of this batch."""
         columns, found = self.columns, set[int]()
-        if len(set(columns["identity"])) < len(self):
-            for name in {"owner_key", "anonymous_key"}.intersection(columns):
-                keys = list(zip(columns["stream_id"], columns[name], columns["identity"], strict=True))
-                if len(counts := Counter(keys)) < len(keys):
-                    found.update(row for row, key in enumerate(keys) if key[1] and counts[key] > 1)
+        for name in {"owner_key", "anonymous_key"}.intersection(columns):
+            keys = list(zip(columns["stream_id"], columns[name], columns["identity"], strict=True))
+            if len(counts := Counter(keys)) < len(keys):
+                found.update(row for row, key in enumerate(keys) if key[1] and counts[key] > 1)
         return found
 
     def keys(self, places: Sequence[tuple[int, int]]) -> dict[str, list[Any]]:
@@ -164,7 +169,7 @@ class _Incoming:
 
     def readings(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
         """Each row's values for these columns, with the time as the sender gave it."""
-        columns = {**self.columns, "time_us": self.client_times().tolist()}
+        columns = {**self.columns, "time_us": self.client_times().tolist() if "time_us" in names else ()}
         return list(zip(*(columns.get(name, repeat(None)) for name in names), strict=False))
 
     def client_times(self) -> Integers:
@@ -207,6 +212,11 @@ class _Incoming:
             serials=np.fromiter(self.columns["serial"], np.int64, len(self)),
             labels={name: Labels.of(texts) for name, texts in self.labels.items()},
         )
+
+
+def _is_constant(column: Sequence[object]) -> bool:
+    """Whether every cell is the same, as a file's metric often is. It is much quicker than a set."""
+    return column.count(column[0]) == len(column)
 
 
 def _as_json(labels: Mapping[str, Sequence[str | None]]) -> list[str | None] | None:
@@ -263,19 +273,42 @@ def _look_up(
 ) -> tuple[dict[int, tuple[int | None, int]], dict[int, list[Record]]]:
     """The plain repeats, each with its holder and serial; and for other rows, what they may revise."""
     # An id that is new in this commit has no stored rows to look for.
-    places = [place for place in enumerate(incoming.columns["owner_key"]) if place[1] <= last_old_key]
+    places = [(row, key) for row, key in enumerate(incoming.columns["owner_key"]) if key <= last_old_key]
     repeated, matched = _repeats(commit, incoming, places)
     if others := _across_a_login(commit, incoming, last_old_key, repeated):
         repeated_there, matched_there = _repeats(commit, incoming, others)
         places, repeated, matched = places + others, repeated | repeated_there, matched | matched_there
     for row in rivals:
         repeated.pop(row, None)
-    stored: dict[int, list[Record]] = {row: [] for row in matched.difference(repeated)}
+    stored: dict[int, list[Record]] = {row: [] for row in sorted(matched.difference(repeated))}
     places = [place for place in places if place[0] in stored] if stored else []
     found = rows.matching(commit.connection, RECORDS[incoming.kind], incoming.keys(places), slots=True)
     for position, record in found:
         stored[places[position][0]].append(record)
     return repeated, stored
+
+
+def _plainly_revised(
+    incoming: _Incoming, stored: dict[int, list[Record]], rivals: set[int], outcomes: list[WriteOutcome]
+) -> list[Record]:
+    """Settle the usual revision at once, take it out of `stored`, and return the versions that lost.
+
+    It has the ids of the one stored row that it matches, is no older, and no other row has a part in it.
+    """
+    if not stored:
+        return []
+    matches = Counter(old.serial for versions in stored.values() for old in versions)
+    ids, revised = incoming.readings(_IDS), []
+    times, values = incoming.client_times().tolist(), incoming.columns.get("value")
+    for row, versions in list(stored.items()):
+        old = versions[0]
+        if len(versions) == 1 == matches[old.serial] and row not in rivals and _ids(old) == ids[row]:
+            later_us = times[row] - old.client_us
+            if 0 <= later_us <= REVISION_US:
+                revised.append(stored.pop(row)[0])
+                if not later_us and (values is None or values[row] == old.value):
+                    outcomes[incoming.columns["position"][row]] = WriteOutcome.DUPLICATE
+    return revised
 
 
 def _settle(
@@ -284,12 +317,13 @@ def _settle(
     outcomes: list[WriteOutcome],
     import_id: int | None,
     last_old_key: int,
+    rivals: set[int],
 ) -> list[Record]:
     """Decide between each event's incoming and stored versions, and return the stored ones that lost."""
-    rivals = incoming.rivals()
     repeated, stored = _look_up(commit, incoming, last_old_key, rivals)
+    replaced = _plainly_revised(incoming, stored, rivals, outcomes)
     contested, losers, claimed = rivals.union(stored), set(repeated), list(repeated.values())
-    slots, placed, replaced, waiting = Slots(), {}, [], []
+    slots, placed, waiting = Slots(), {}, []
     decided: dict[tuple[int, int, str], int] = {}
     # Latest first, so that no row has to give up a slot that it has just taken.
     for row, record in incoming.latest_first(contested, commit, import_id):
@@ -315,9 +349,10 @@ def _settle(
                 if (new.client_us, new.value) == (old.client_us, old.value):
                     outcomes[incoming.columns["position"][row]] = WriteOutcome.DUPLICATE
         decided.setdefault(new.key, row)
-    if contested:
+    if replaced or waiting:
         rows.remember(commit, replaced + waiting)
         rows.remove(commit.connection, incoming.kind, replaced)
+    if placed:
         incoming.move(placed)
     claims.add(commit.connection, import_id, claimed)
     incoming.drop(losers, outcomes, WriteOutcome.DUPLICATE)
@@ -332,7 +367,8 @@ def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced
         shared["skew_us"] = 0
     if import_id is not None:
         shared["import_id"] = import_id
-    by_stream = groups(np.array(columns["stream_id"]))
+    ids = columns["stream_id"]
+    by_stream = groups(np.full(len(ids), ids[0]) if _is_constant(ids) else np.array(ids))
     if len(by_stream) == 1:
         shared["stream_id"] = columns.pop("stream_id")[0]
     bulk.insert(commit.connection, table, columns, shared)
