@@ -14,6 +14,8 @@ from quantab_platform.stats.results import Note
 
 # An ordinary user has at most this multiple of the 99th percentile of events a user.
 _HEADROOM = 3
+# With few events the headroom shrinks towards this share of them, or a capped bot could still own the tail.
+_LARGEST_SHARE = 0.005
 # In a small experiment, this many users are left out of that percentile, or a bot would set its own limit.
 _SUSPECTS = 3
 # Stricter than an analysis, so that the note stays rare enough to be read.
@@ -68,9 +70,11 @@ def _limit(arms: Pair[Activity], setting: int | None) -> int | None:
     if users <= 2 * _SUSPECTS:
         return None
     rank = min(math.ceil(0.99 * users), users - _SUSPECTS)
-    limit = _HEADROOM * int(sizes[order][counts[order].cumsum().searchsorted(rank)])
-    left = float(np.square(np.minimum(sizes, limit), dtype=np.float64) @ counts)
-    return limit if 2 * left < sum(arm.squares for arm in arms) else None
+    busy = int(sizes[order][counts[order].cumsum().searchsorted(rank)])
+    kept = np.minimum(sizes, _HEADROOM * busy).astype(np.float64)
+    if 2 * float(kept**2 @ counts) >= sum(arm.squares for arm in arms):
+        return None
+    return int(np.clip(_LARGEST_SHARE * float(kept @ counts), busy, _HEADROOM * busy))
 
 
 class Pace(NamedTuple):
