@@ -137,6 +137,7 @@ def test_without_guardrails_it_never_moves(platform):
     assert "will not move without a guardrail" in platform.experiments.show("test").notes[0]
     assert test.hold() == 0.1
     assert "There are no guardrails" in test.rollout.summary
+    assert any("health. The rollout is waiting" in run.detail for run in platform.jobs.history("test"))
 
 
 @on_sqlite

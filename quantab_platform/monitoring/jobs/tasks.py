@@ -52,7 +52,7 @@ def _save_look(look: Analysis, commit: Commit) -> str:
     states = Counter(standing.state for standing in breaches.record(commit, look).standings)
     found = ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
     moved = rollout.advance(commit, look)
-    return f"{found}. {moved}" if moved else found
+    return f"{found.rstrip('.')}. {moved}" if moved else found
 
 
 def _save_glance(experiment: Experiment, fresh: Freshness, commit: Commit) -> str:
