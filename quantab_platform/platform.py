@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from quantab_platform.monitoring.jobs.service import Jobs
     from quantab_platform.monitoring.monitor import Monitor
     from quantab_platform.monitoring.rollout import Rollout
-    from quantab_platform.monitoring.status import Status
+    from quantab_platform.monitoring.status import Status, StatusReader
     from quantab_platform.reporting.report import Report
     from quantab_platform.results import Results
 
@@ -184,11 +184,15 @@ class Platform:
         with self.store.read() as connection:
             return progress(connection, experiment(connection, key), self.store.now())
 
-    def status(self) -> "Status":
-        """Experiments, guardrails, feeds and jobs at a glance."""
-        from quantab_platform.monitoring.status import status
+    @cached_property
+    def _status(self) -> "StatusReader":
+        from quantab_platform.monitoring.status import StatusReader
 
-        return status(self.store)
+        return StatusReader(self.store)
+
+    def status(self) -> "Status":
+        """What is wrong now, and the experiments, feeds and jobs at a glance."""
+        return self._status.read()
 
     def aa(
         self,

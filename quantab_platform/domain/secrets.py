@@ -3,15 +3,18 @@
 import re
 from collections.abc import Mapping
 
-from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable
+from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, shell_word
 from quantab_platform.errors import InputError
 
 _REFERENCE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
 # Our own advice spells the placeholder PASSWORD, which should stay readable.
 _PASSWORD = re.compile(r"(://[^\s:/]{0,256}:)(?!PASSWORD@)[^\s]{0,1024}(?=@)")
-_SECRET_PARAMETER = re.compile(r"(?i)([?&;]\w{0,32}(?:password|pwd|token|secret)=)[^\s&;'\"]+")
+_SECRET_NAME = r"[?&;]\w{0,32}(?:password|pwd|token|secret)="
+_SECRET_PARAMETER = re.compile(rf"(?i)({_SECRET_NAME})[^\s&;'\"]+")
 _HIDDEN = "***"
+# In text that is one URL and nothing else, a password may hold spaces and quotes too.
+_SECRETS_OF_URL = (re.compile(rf"(?i)({_SECRET_NAME})[^&]+"), re.compile(r"(?s)(://[^:/]*:).+(?=@)"))
 
 
 def is_reference(text: str) -> bool:
@@ -39,6 +42,13 @@ def conceal(text: str) -> str:
 def scrub(message: str) -> str:
     """Hide the passwords and tokens of any URL that a message quotes."""
     return _SECRET_PARAMETER.sub(rf"\1{_HIDDEN}", _PASSWORD.sub(rf"\1{_HIDDEN}", message))
+
+
+def command_on(database_url: str) -> str:
+    """The start of a command on this store, with PASSWORD in the place of any secret."""
+    for secret in _SECRETS_OF_URL:
+        database_url = secret.sub(r"\1PASSWORD", database_url)
+    return f"quantab --db {shell_word(database_url)}"
 
 
 def check_url(what: str, text: str) -> None:

@@ -8,24 +8,28 @@ from sqlalchemy import Connection
 
 from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis, MetricHealth
+from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, State
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.shown import Shown
-from quantab_platform.domain.text import shell_word
-from quantab_platform.domain.times import from_us
+from quantab_platform.domain.times import to_us
 from quantab_platform.guardrails.look import with_holds
+from quantab_platform.monitoring import concerns, feeds
+from quantab_platform.monitoring.alerts.kinds import AFTER_STOP, FEED_QUIET, failed_aa, of_look
+from quantab_platform.monitoring.concerns import Concern, Situation
+from quantab_platform.monitoring.feeds import Feed, Rejected
 from quantab_platform.monitoring.jobs.service import JobStatus, statuses
 from quantab_platform.monitoring.rollout import Rollout, progress
+from quantab_platform.reporting.advising import stored_recommendation
 from quantab_platform.stats.results import Interval
-from quantab_platform.store import definitions
+from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Store
-from quantab_platform.store.events import streams
+from quantab_platform.store.events import streams, users
 from quantab_platform.store.monitor import alerts, guardrail_states, looks
-from quantab_platform.store.monitor.alerts import Alert, Delivery
+from quantab_platform.store.monitor.alerts import Alert, Cause
 from quantab_platform.store.monitor.guardrail_states import GuardrailState
 from quantab_platform.words import sentences
-from quantab_platform.words.numbers import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +54,17 @@ class GuardrailStatus(Document):
 class ExperimentStatus(Document):
     """One experiment, with what its latest look found at `looked_at`.
 
-    `fresh_until` is, for each metric, the time up to which that look had events from every variant.
+    `fresh_until` is, for each metric, the time up to which that look had events from every variant. `start`
+    and `end` are those of its present phase.
     """
 
     key: str
     state: State
+    description: str | None
     owner: str | None
+    runbook: str | None
+    start: datetime | None
+    end: datetime | None
     coverage: float
     rollout: Rollout | None
     shipped: str | None
@@ -63,119 +72,168 @@ class ExperimentStatus(Document):
     looked_at: datetime | None
     fresh_until: dict[str, datetime | None]
     trustworthy: bool | None
+    recommendation: Recommendation
     guardrails: list[GuardrailStatus]
     problems: list[str]
+    concerns: list[Concern]
 
-
-@dataclass(frozen=True, kw_only=True)
-class Feed(Document):
-    """One metric's events or one experiment's exposures. It is `quiet` if a running experiment misses it."""
-
-    kind: str
-    name: str
-    rows: int
-    newest: datetime | None
-    quiet: bool
+    json_names = dict.fromkeys(("concerns",))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status(Document, Shown):
-    """The whole store: `problems` need someone's attention, and `alerts` are the open ones."""
+    """The whole store: `concerns` need someone's attention, worst first, and `alerts` are the open ones."""
 
     at: datetime
-    problems: list[str]
+    concerns: list[Concern]
     experiments: list[ExperimentStatus]
     feeds: list[Feed]
+    rejects: list[Rejected]
     jobs: list[JobStatus]
     alerts: list[Alert]
 
-    json_extras = ("ok",)
+    json_extras = ("ok", "problems")
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not self.concerns
+
+    @property
+    def problems(self) -> list[str]:
+        """Each concern in a line."""
+        return list(map(str, self.concerns))
+
+    @property
+    def unchecked(self) -> list[str]:
+        """The running experiments that have had no look, so that nothing is known to be right either."""
+        return [each.key for each in self.experiments if each.state == "running" and not each.looked_at]
 
 
-def status(store: Store, *, only_running: bool = False) -> Status:
-    now = store.now()
-    with store.read() as connection:
-        experiments = definitions.experiments(connection)
-        scheduled = statuses(connection, now)
-        running = {experiment.key for experiment in experiments if experiment.state(now) == "running"}
-        # The failed check of an experiment that is over never recovers, so once seen it is left out.
-        open_alerts = [
-            alert
-            for alert in alerts.find(connection, only_open=True)
-            if alert.state == "open" or alert.experiment in running
-        ]
-        listed = [each for each in experiments if each.key in running or not only_running]
-        shown = [of_experiment(connection, experiment, now) for experiment in listed]
-        return Status(
-            at=now,
-            problems=[*_breaches(shown), *_problems(open_alerts, scheduled, alerts.pending(connection))],
-            experiments=shown,
-            feeds=_feeds(connection, experiments, now),
-            jobs=scheduled,
-            alerts=open_alerts,
-        )
+class StatusReader:
+    """The reader of a store's status. It remembers finished experiments, which are many and seldom change."""
 
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._finished: dict[str, tuple[object, ExperimentStatus]] = {}
 
-def _breaches(experiments: Sequence[ExperimentStatus]) -> Iterator[str]:
-    """Acknowledging an alert does not end the harm."""
-    for experiment in experiments:
-        breached = [each for each in experiment.guardrails if each.state == "breached"]
-        if breached and experiment.state == "running":
-            subjects = ", ".join(f"{each.measure} in {each.variant}" for each in breached)
-            yield (
-                f"{experiment.key} is still running with {counted(len(breached), 'breached guardrail')}: "
-                f"{subjects}. Roll it back with `quantab experiment stop {shell_word(experiment.key)}`."
+    def read(self, *, only_running: bool = False) -> Status:
+        now = self._store.now()
+        with self._store.read() as connection:
+            experiments = definitions.experiments(connection)
+            running = [each for each in experiments if each.state(now) == "running"]
+            keys = {each.key for each in running}
+            open_alerts = alerts.find(connection, only_open=True)
+            shown = list(
+                self._of_each(connection, running if only_running else experiments, open_alerts, now)
             )
-        elif experiment.rollout and experiment.rollout.state == "halted":
-            yield f"{experiment.key}: {experiment.rollout.summary}"
+            scheduled, arrived = statuses(connection, now), streams.listing(connection)
+            rejects = feeds.rejected(connection, arrived, now)
+            found = [
+                *(concern for each in shown for concern in each.concerns),
+                *concerns.of_jobs(scheduled, open_alerts, keys),
+                *concerns.of_deliveries(open_alerts, alerts.pending(connection)),
+                *concerns.of_rejects(rejects),
+            ]
+            return Status(
+                at=now,
+                concerns=concerns.worst_first(found, scheduled),
+                experiments=shown,
+                feeds=feeds.feeds(connection, arrived, running, now),
+                rejects=rejects,
+                jobs=scheduled,
+                # The failed check of an experiment that is over never recovers, so once seen it is left out.
+                alerts=[each for each in open_alerts if each.state == "open" or each.experiment in keys],
+            )
 
-
-def _problems(
-    open_alerts: Sequence[Alert], scheduled: Sequence[JobStatus], waiting: Sequence[Delivery]
-) -> Iterator[str]:
-    if unseen := sum(alert.state == "open" for alert in open_alerts):
-        yield f"{counted(unseen, 'open alert')}. See `quantab alerts list`."
-    if overdue := sum(job.state == "overdue" for job in scheduled):
-        yield f"{counted(overdue, 'overdue job')}. Is `quantab monitor` or `quantab serve` running?"
-    if failing := sum(job.failures > 0 for job in scheduled):
-        yield f"{counted(failing, 'failing job')}. See `quantab jobs --failed`."
-    given_up = [
-        each
-        for alert in open_alerts
-        for each in alert.deliveries
-        if (alert.state, each.state) == ("open", "cancelled")
-    ]
-    for name, error in {each.destination: each.error for each in (*given_up, *waiting) if each.error}.items():
-        yield f"Alerts are not reaching {name}. {error}"
+    def _of_each(
+        self,
+        connection: Connection,
+        experiments: Sequence[Experiment],
+        open_alerts: Sequence[Alert],
+        now: datetime,
+    ) -> Iterator[ExperimentStatus]:
+        analysed, looked = analyses.latest_ids(connection, "analysis"), looks.latest_marks(connection)
+        # An erasure rewrites stored results in place.
+        erased = users.last_erasure_us(connection)
+        alerting = {
+            alert.experiment for alert in open_alerts if alert.state == "open" or alert.kind == AFTER_STOP
+        }
+        for experiment in experiments:
+            key = experiment.key
+            if not experiment.is_finished(now) or key in alerting:
+                self._finished.pop(key, None)
+                yield of_experiment(connection, experiment, now)
+                continue
+            mark, known = (experiment, analysed.get(key), looked.get(key), erased), self._finished.get(key)
+            if known is None or known[0] != mark:
+                known = self._finished[key] = mark, of_experiment(connection, experiment, now)
+            yield known[1]
 
 
 def of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
     latest = looks.latest(connection, experiment.key)
     look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
+    looked_at = latest.at if latest else None
     states = guardrail_states.current(connection, experiment.key)
     in_phase = [state for state in states if state.phase == experiment.phase_count]
+    guardrails = [
+        _guardrail(guardrail, variant, in_phase, look)
+        for guardrail in experiment.guardrails
+        for variant in experiment.variant_names[1:]
+    ]
+    breached = {(each.measure, each.variant): each.since for each in guardrails if each.state == "breached"}
+    situation = Situation(
+        experiment=experiment,
+        now=now,
+        look=look,
+        looked_at=looked_at,
+        breaches=breached,
+        faults=_faults(connection, experiment, look, looked_at, now),
+        rollout=progress(connection, experiment, now),
+        alerts=alerts.find(connection, experiment=experiment.key, only_open=True),
+    )
+    window = experiment.window()
     return ExperimentStatus(
         key=experiment.key,
         state=experiment.state(now),
+        description=experiment.description,
         owner=experiment.owner,
+        runbook=experiment.runbook,
+        start=window.start,
+        end=window.end,
         coverage=experiment.coverage,
-        rollout=progress(connection, experiment, now),
+        rollout=situation.rollout,
         shipped=experiment.shipped,
         stop_reason=experiment.stop_reason,
-        looked_at=latest.at if latest else None,
+        looked_at=looked_at,
         fresh_until={name: _fresh_until(each) for name, each in look.health.metrics.items()} if look else {},
         trustworthy=look.trustworthy if look else None,
-        guardrails=[
-            _guardrail(guardrail, variant, in_phase, look)
-            for guardrail in experiment.guardrails
-            for variant in experiment.variant_names[1:]
-        ],
+        recommendation=stored_recommendation(connection, experiment, now, look),
+        guardrails=guardrails,
         problems=[problem.message for problem in look.health.problems] if look else [],
+        concerns=situation.concerns(),
     )
+
+
+def _faults(
+    connection: Connection,
+    experiment: Experiment,
+    look: Analysis | None,
+    looked_at: datetime | None,
+    now: datetime,
+) -> list[Cause]:
+    """What the monitor would alert on now, whether or not it has."""
+    if not (look and looked_at) or look.phase != experiment.phase_count or look.health.importing:
+        return list(failed_aa(connection, experiment))
+
+    def is_unread(metric: str) -> bool:
+        """Whether a feed only seems quiet, because no monitor has looked at the events that it has had."""
+        stream = streams.find(connection, "events", look.metrics[metric].stream)
+        has_more = experiment.source or (stream and stream.received_us > to_us(looked_at))
+        return bool(has_more) and is_stale(experiment, looked_at, now)
+
+    found = of_look(connection, experiment, look, now)
+    return [fault for fault in found if not (fault.kind == FEED_QUIET and is_unread(fault.subject))]
 
 
 def _fresh_until(metric: MetricHealth) -> datetime | None:
@@ -198,26 +256,12 @@ def _guardrail(
             sentence = sentences.describe_standing(standing, metric, withheld=not look.trustworthy)
             return replace(
                 found,
+                # An acknowledgement may have released a breach since the state was recorded.
+                state=standing.state,
+                since=state.at if standing.state == state.state else None,
                 summary=f"{sentence} Method: {standing.result.method.name}.",
                 harm=standing.harm,
                 allowed_harm=standing.allowed_harm(metric),
                 harm_is_relative=standing.relative,
             )
     return found
-
-
-def _feeds(connection: Connection, experiments: Sequence[Experiment], now: datetime) -> list[Feed]:
-    readers: dict[str, list[Experiment]] = {}
-    for experiment in experiments:
-        if experiment.state(now) == "running" and experiment.source is None:
-            for measure in experiment.all_measures:
-                readers.setdefault(definitions.metric(connection, measure.metric).stream, []).append(
-                    experiment
-                )
-    feeds = []
-    for stream in streams.listing(connection):
-        newest = None if stream.newest_us is None else from_us(stream.newest_us)
-        waiting = readers.pop(stream.name, []) if stream.kind == "events" else []
-        quiet = any(newest is None or is_stale(experiment, newest, now) for experiment in waiting)
-        feeds.append(Feed(kind=stream.kind, name=stream.name, rows=stream.rows, newest=newest, quiet=quiet))
-    return [Feed(kind="events", name=name, rows=0, newest=None, quiet=True) for name in readers] + feeds

@@ -14,10 +14,15 @@ from quantab_platform.store import analyses, definitions
 from quantab_platform.store.database import Store
 
 
-def stored_recommendation(connection: Connection, experiment: Experiment, now: datetime) -> Recommendation:
-    """By the latest stored analysis and look, and the experiment as it is now. It reads no events."""
+def stored_recommendation(
+    connection: Connection, experiment: Experiment, now: datetime, look: Analysis | None = None
+) -> Recommendation:
+    """By the latest stored analysis and look, and the experiment as it is now. It reads no events.
+
+    A caller that has already read that `look`, with the breaches that hold, may pass it.
+    """
     bodies = analyses.listing(connection, experiment.key, "analysis", limit=1)
-    look = latest_look(connection, experiment.key)
+    look = look or latest_look(connection, experiment.key)
     return _recommend(connection, experiment, Analysis.from_dict(bodies[0]) if bodies else None, look, now)
 
 

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse, Response
 
 from quantab_platform.domain.text import check_choice, check_name
 from quantab_platform.platform import Platform
+from quantab_platform.server.first_steps import first_steps
 from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.database import Store, commit_number
 from quantab_platform.store.monitor import guardrail_states
@@ -78,19 +79,16 @@ def create_router(platform: Platform) -> APIRouter:
 
     Reporting is imported at the first view, so that a server which only collects starts without it.
     """
-    router, reports = APIRouter(), Reports(platform.store)
+    router, reports, reading = APIRouter(), Reports(platform.store), threading.Lock()
 
     @router.get("/")
     def overview() -> Response:
-        from quantab_platform.reporting.html.pages import overview_page
+        from quantab_platform.reporting.html import site
 
-        status = platform.status()
-        latest = {
-            each.key: analysis
-            for each in status.experiments
-            for analysis in platform.results.list(each.key, kind="analysis", limit=1)
-        }
-        return HTMLResponse(overview_page(status.to_dict(), latest), headers=_headers())
+        # Readers at once would each parse every analysis, and take the collector's core.
+        with reading:
+            page = site.overview_page(platform.status(), first_steps(platform.store))
+        return HTMLResponse(page, headers=page_headers(site.POLICY))
 
     @router.get("/experiments/{key:path}")
     def experiment(key: str, by: str | None = None, format: str | None = None) -> Response:
@@ -116,8 +114,12 @@ def create_router(platform: Platform) -> APIRouter:
 def _headers() -> dict[str, str]:
     from quantab_platform.reporting.html.pages import POLICY
 
+    return page_headers(POLICY)
+
+
+def page_headers(policy: str) -> dict[str, str]:
     return {
-        "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
+        "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
         "Cache-Control": "no-store",
         "Referrer-Policy": "no-referrer",
         "X-Content-Type-Options": "nosniff",

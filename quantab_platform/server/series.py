@@ -57,9 +57,9 @@ class Series:
         return generate_latest(_Gauges([*samples, ("status_readable", {}, looked is not None)]))
 
     def _read(self, callers: list[None]) -> list[list[_Sample]]:
-        from quantab_platform.monitoring.status import status
+        from quantab_platform.monitoring.status import StatusReader
 
-        return [list(_of_status(status(self._store, only_running=True)))] * len(callers)
+        return [list(_of_status(StatusReader(self._store).read(only_running=True)))] * len(callers)
 
 
 class _Gauges(Collector):

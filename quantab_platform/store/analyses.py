@@ -70,6 +70,12 @@ def listing(
     ]
 
 
+def latest_ids(connection: sa.Connection, kind: str) -> dict[str, int]:
+    """By experiment."""
+    query = sa.select(analyses.c.experiment, sa.func.max(analyses.c.id)).where(analyses.c.kind == kind)
+    return dict(connection.execute(query.group_by(analyses.c.experiment)).all())
+
+
 def first_commit(connection: sa.Connection, experiment: str) -> int | None:
     """The commit that the experiment's first stored analysis read."""
     query = sa.select(analyses.c.body).where(analyses.c.experiment == experiment)

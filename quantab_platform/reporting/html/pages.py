@@ -3,16 +3,14 @@
 import base64
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any
 from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
 
-from quantab_platform.analysis.model import Analysis
 from quantab_platform.domain.text import printable, shell_word
 from quantab_platform.domain.times import brief_time, parse_time
 from quantab_platform.reporting.content import ReportContent
@@ -28,17 +26,12 @@ POLICY = "; ".join(
 
 def report_page(report: ReportContent, dimensions: Sequence[str] | None = None) -> str:
     """With `dimensions`, the page is being served, and links to the overview, segments and downloads."""
-    return _environment().get_template("report.html").render(report=report, dimensions=dimensions)
-
-
-def overview_page(status: Mapping[str, Any], latest: Mapping[str, Analysis]) -> str:
-    """`status` is what `quantab status --json` prints, and `latest` each experiment's newest analysis."""
-    return _environment().get_template("overview.html").render(status=status, latest=latest)
+    return environment().get_template("report.html").render(report=report, dimensions=dimensions)
 
 
 @cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    found = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -47,17 +40,17 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(aa=aa, curves=curves, figures=figures, health=health)
-    environment.globals.update(numbers=numbers, segments=segments, sentences=sentences)
-    environment.globals.update(style=Markup(_STYLE), policy=POLICY)
-    environment.filters.update(
+    found.globals.update(aa=aa, curves=curves, figures=figures, health=health)
+    found.globals.update(numbers=numbers, segments=segments, sentences=sentences)
+    found.globals.update(style=Markup(_STYLE), policy=POLICY)
+    found.filters.update(
         time=lambda moment: "never" if moment is None else brief_time(parse_time(moment)),
         commands=_with_commands,
         shell_word=shell_word,
         url_part=lambda text: quote(text, safe=""),
     )
-    environment.tests["web_address"] = lambda text: text.lower().startswith(("https://", "http://"))
-    return environment
+    found.tests["web_address"] = lambda text: text.lower().startswith(("https://", "http://"))
+    return found
 
 
 def _with_commands(message: str) -> Markup:

@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING
 
 from quantab_platform.domain.times import brief_time
 from quantab_platform.reporting.terminal.layout import INDENT, Text, paragraphs, table, wrap
+from quantab_platform.words import overview
+from quantab_platform.words.overview import ago
 
 if TYPE_CHECKING:
+    from quantab_platform.monitoring.concerns import Concern
     from quantab_platform.monitoring.jobs.service import JobStatus
     from quantab_platform.monitoring.status import ExperimentStatus, Status
     from quantab_platform.store.monitor.alerts import Alert
@@ -14,19 +17,30 @@ if TYPE_CHECKING:
 
 def render_status(status: "Status") -> Text:
     feeds = [
-        (feed.name, feed.kind, feed.rows, feed.newest and brief_time(feed.newest), feed.quiet)
-        for feed in status.feeds
+        (feed.name, feed.kind, feed.rows, ago(feed.newest, status.at), feed.quiet) for feed in status.feeds
+    ]
+    rejects = [
+        (each.source, ago(each.newest, status.at), reason.rows, reason.example)
+        for each in status.rejects
+        for reason in each.reasons
     ]
     return paragraphs(
-        status.problems or ["No open alerts, and no job is failing or overdue."],
-        alert_table(status.alerts) if status.alerts else [],
-        *map(_describe, status.experiments),
+        [overview.headline(status)],
+        *map(_concern, status.concerns),
+        *(_describe(each) for group in overview.groups(status).values() for each in group),
         []
         if status.experiments
         else ["There are no experiments. Register one with `quantab experiment create`."],
-        table(("feed", "kind", "rows", "newest", "quiet"), feeds, empty="No data has arrived."),
+        table(("feed", "kind", "rows", "newest", "quiet"), feeds, empty="No row has been stored."),
+        table(("rejected from", "newest", "rows", "reason"), rejects) if rejects else [],
         job_table(job for job in status.jobs if job.state != "finished"),
     )
+
+
+def _concern(concern: "Concern") -> list[str]:
+    """Its first line is left whole, so that the command in it can be copied."""
+    remarks = filter(None, (*concern.details, overview.alert_note(concern)))
+    return [f"{'URGENT: ' if concern.urgent else ''}{concern}", *(wrap(each, INDENT) for each in remarks)]
 
 
 def job_table(scheduled: "Iterable[JobStatus]") -> list[str]:
@@ -68,6 +82,10 @@ def _describe(experiment: "ExperimentStatus") -> list[str]:
         f"looked at {brief_time(experiment.looked_at)}" if experiment.looked_at else "not looked at yet",
     ]
     lines = [wrap(f"{experiment.key}: {', '.join(filter(None, facts))}")]
+    advice = experiment.recommendation
+    lines += [wrap(experiment.description, INDENT)] if experiment.description else []
+    if experiment.state != "scheduled":
+        lines.append(wrap(f"{advice.headline}. {advice.sentence}", INDENT))
     for each in experiment.guardrails:
         lines.append(
             wrap(

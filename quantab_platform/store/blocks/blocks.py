@@ -209,3 +209,16 @@ def _serials_by_day(connection: sa.Connection, retractions: list[Block]) -> dict
         parts[block.day].append(rows.serials)
         parts[LOOSE].append(rows.serials)
     return {day: np.concatenate(serials) for day, serials in parts.items()}
+
+
+def rows_since(connection: sa.Connection, since_us: int) -> float:
+    """About how many rows of any stream are from this time on, taking a block's to be evenly spread."""
+    query = sa.select(blocks.c.rows, blocks.c.first_us, blocks.c.last_us).where(
+        blocks.c.last_us >= since_us, ~blocks.c.retraction
+    )
+    return float(
+        sum(
+            rows * min(1, (last_us - since_us + 1) / (last_us - first_us + 1))
+            for rows, first_us, last_us in connection.execute(query)
+        )
+    )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -22,6 +23,7 @@ TEXT_LIMIT = 2_000
 ERASED = "(erased)"
 # A reject's content is JSON, unless it was cut short.
 _ANONYMOUS_ID = re.compile(r'"anonymous_id": ("(\\.|[^"\\])*"?|[^,}]*)')
+_HOUR_US = 3_600_000_000
 _TEXTS = ("source", "reason", "content", "user_id", "anonymous_id")
 
 
@@ -45,6 +47,17 @@ class StoredReject(Document):
     @property
     def received(self) -> datetime:
         return from_us(self.received_us)
+
+
+class Tally(NamedTuple):
+    """The `rows` that one source had rejected for one reason within an hour."""
+
+    source: str
+    import_id: int | None
+    reason: str
+    rows: int
+    first_us: int
+    last_us: int
 
 
 def storable(text: str) -> str:
@@ -107,6 +120,21 @@ def listing(
     else:
         query = query.where(rejects.c.import_id == import_id).order_by(rejects.c.line, rejects.c.id)
     return [StoredReject(*row) for row in connection.execute(query)]
+
+
+def tallies(connection: sa.Connection, since_us: int) -> list[Tally]:
+    """Newest first, and of no more rejects than requests may leave, since a file may leave millions."""
+    columns = (rejects.c.id, rejects.c.source, rejects.c.import_id, rejects.c.reason, rejects.c.received_us)
+    hour = (rejects.c.received_us // _HOUR_US).label("hour")
+    newest = sa.select(*columns, hour).order_by(rejects.c.id.desc()).limit(KEPT_FROM_REQUESTS).subquery().c
+    group = (newest.source, newest.import_id, newest.reason)
+    query = (
+        sa.select(*group, sa.func.count(), sa.func.min(newest.received_us), sa.func.max(newest.received_us))
+        .where(newest.received_us >= since_us)
+        .group_by(*group, newest.hour)
+        .order_by(sa.func.max(newest.id).desc())
+    )
+    return [Tally(*row) for row in connection.execute(query)]
 
 
 def count(connection: sa.Connection, import_id: int | None = None) -> int:

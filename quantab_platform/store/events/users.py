@@ -110,3 +110,7 @@ def _digest(salt: str, text: str) -> str:
 def erased_since(connection: sa.Connection, since_us: int) -> int:
     count = sa.func.count(tombstones.c.digest.distinct())
     return connection.execute(sa.select(count).where(tombstones.c.erased_us >= since_us)).scalar_one()
+
+
+def last_erasure_us(connection: sa.Connection) -> int:
+    return connection.scalar(sa.select(sa.func.max(tombstones.c.erased_us))) or 0

@@ -38,6 +38,12 @@ def latest_commit(connection: Connection, key: str) -> int:
     )
 
 
+def latest_marks(connection: Connection) -> dict[str, tuple[int, int]]:
+    """By experiment, what tells its latest look from any other: its time and its commit."""
+    query = select(latest_looks.c.experiment, latest_looks.c.at_us, latest_looks.c.commit_number)
+    return {key: (at_us, commit) for key, at_us, commit in connection.execute(query)}
+
+
 def save_latest(connection: Connection, key: str, look: LatestLook) -> None:
     values = {"at_us": to_us(look.at), "commit_number": look.commit_number, "body": look.analysis}
     if not connection.execute(update(latest_looks).where(latest_looks.c.experiment == key), values).rowcount:
