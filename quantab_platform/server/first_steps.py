@@ -1,6 +1,7 @@
 """The commands that take a served store from empty to a first result."""
 
 from quantab_platform.domain.secrets import command_on
+from quantab_platform.domain.times import iso
 from quantab_platform.store.database import Store
 
 _ROWS = (
@@ -19,7 +20,7 @@ def command(store: Store) -> str:
 
 def first_steps(store: Store) -> list[tuple[str, str]]:
     """Each step's purpose and command. The example has its own names, so it mixes with no real data."""
-    quantab = command(store)
+    quantab, now = command(store), iso(store.now().replace(microsecond=0))
     return [
         ("Register a metric.", f"{quantab} metric add example_time --unit ms"),
         (
@@ -27,6 +28,6 @@ def first_steps(store: Store) -> list[tuple[str, str]]:
             f"{quantab} experiment create example --variant old --variant new --metric example_time:p90",
         ),
         ("Make a file with a row for each page load.", _ROWS),
-        ("Load it.", f"{quantab} ingest events example.csv --metric example_time"),
+        ("Load it.", f"{quantab} ingest events example.csv --metric example_time --timestamp {now}"),
         ("Read the result.", f"{quantab} analyze example"),
     ]

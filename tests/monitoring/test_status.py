@@ -118,7 +118,7 @@ def test_rejects_are_a_problem_until_rows_get_through(platform, clock):
     watched.tick(8 * DAY)
     (concern,) = platform.status().concerns
     assert concern.details == ("3 rows: value 'x2' is not a number", "1 row: user_id is missing")
-    assert "every one was rejected" in page(platform)
+    assert "1 row: user_id is missing" in page(platform)
     watched.feed()
     assert platform.status().ok
 
@@ -136,7 +136,7 @@ def test_a_file_that_lost_many_rows_is_a_problem_for_a_day(platform, clock, tmp_
     (file := tmp_path / "loads.csv").write_text(
         "user_id,value\n" + "".join(f"{u},{u}\n" for u in range(50)) + ",5\n"
     )
-    platform.ingest.events(file, metric="load")
+    platform.ingest.events(file, metric="load", timestamp=START)
     assert "1 row from" in platform.status().problems[0]
     clock.advance(DAY + MINUTE)
     assert (platform.status().ok, len(platform.status().rejects)) == (True, 1)

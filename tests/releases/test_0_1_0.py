@@ -23,6 +23,8 @@ RELEASED = {
 }
 STORED = {each["command"]: each for each in pinned.read_lines(FOLDER / "stored.jsonl")}
 ANALYSES = STORED["results list --limit 1000"]["output"]["analyses"]
+# These sentences are worded anew from the present state, so they have a test of their own.
+PROBLEMS = STORED["status"]["output"].pop("problems")
 KEYS = FACTS["keys"]
 # The release took user u9 and visitor u9 for one person.
 BOTH_KINDS = "user export u9"
@@ -73,6 +75,15 @@ def test_all_that_the_release_showed_is_still_shown(quantab):
     ]
 
     assert lost == []
+
+
+def test_what_needed_attention_still_does(upgraded):
+    status, (_, *others) = upgraded.status(), PROBLEMS
+    unseen = {each["id"] for each in STORED["status"]["output"]["alerts"] if each["state"] == "open"}
+
+    assert len(unseen) == 2
+    assert unseen <= {alert for concern in status.concerns for alert in concern.alerts}
+    assert set(others) <= set(status.problems)
 
 
 def test_a_text_that_was_both_kinds_of_id_keeps_all_its_rows(quantab):

@@ -26,12 +26,12 @@ POLICY = "; ".join(
 
 def report_page(report: ReportContent, dimensions: Sequence[str] | None = None) -> str:
     """With `dimensions`, the page is being served, and links to the overview, segments and downloads."""
-    return environment().get_template("report.html").render(report=report, dimensions=dimensions)
+    return templates().get_template("report.html").render(report=report, dimensions=dimensions)
 
 
 @cache
-def environment() -> jinja2.Environment:
-    found = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -40,17 +40,17 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    found.globals.update(aa=aa, curves=curves, figures=figures, health=health)
-    found.globals.update(numbers=numbers, segments=segments, sentences=sentences)
-    found.globals.update(style=Markup(_STYLE), policy=POLICY)
-    found.filters.update(
+    environment.globals.update(aa=aa, curves=curves, figures=figures, health=health)
+    environment.globals.update(numbers=numbers, segments=segments, sentences=sentences)
+    environment.globals.update(style=Markup(_STYLE), policy=POLICY)
+    environment.filters.update(
         time=lambda moment: "never" if moment is None else brief_time(parse_time(moment)),
         commands=_with_commands,
         shell_word=shell_word,
         url_part=lambda text: quote(text, safe=""),
     )
-    found.tests["web_address"] = lambda text: text.lower().startswith(("https://", "http://"))
-    return found
+    environment.tests["web_address"] = lambda text: text.lower().startswith(("https://", "http://"))
+    return environment
 
 
 def _with_commands(message: str) -> Markup:

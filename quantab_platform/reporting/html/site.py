@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from quantab_platform.reporting.html.pages import environment
+from quantab_platform.reporting.html.pages import templates
 from quantab_platform.words import overview
 
 if TYPE_CHECKING:
@@ -43,4 +43,4 @@ def error_page(title: str, paragraphs: Sequence[str], links: Sequence[tuple[str,
 
 
 def _render(template: str, **context: Any) -> str:
-    return environment().get_template(template).render(context, style=Markup(_STYLE), policy=POLICY)
+    return templates().get_template(template).render(context, style=Markup(_STYLE), policy=POLICY)
