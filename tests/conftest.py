@@ -67,12 +67,11 @@ def store(platform):
 
 @pytest.fixture
 def cli(database_url):
-    """Runs `quantab --db URL ...` in this process, on the real clock."""
+    """Runs `quantab ...` on the store in this process, on the real clock. Its hints have no `--db`."""
     from quantab_platform.cli.main import app
 
     def run(*arguments, **options):
-        return CliRunner().invoke(
-            app, ["--db", database_url, *map(str, arguments)], catch_exceptions=False, **options
-        )
+        runner = CliRunner(env={"QUANTAB_DATABASE_URL": database_url})
+        return runner.invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
 
     return run

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from quantab_platform.domain.codec import encode
-from quantab_platform.domain.secrets import scrub
+from quantab_platform.domain.secrets import command_on, scrub
 from quantab_platform.domain.text import printable
 from quantab_platform.reporting.terminal.layout import Text, cell_text, paragraphs, table
 
@@ -24,6 +25,10 @@ DEFAULT_DATABASE_URL = "sqlite:///quantab.db"
 _SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 database_url: ContextVar[str] = ContextVar("database_url", default=DEFAULT_DATABASE_URL)
+# Whether `--db` was typed, and so must be typed again. The environment's choice carries over by itself.
+db_was_typed: ContextVar[bool] = ContextVar("db_was_typed", default=False)
+# A message gives a command in backticks, or indented under a line that ends in a colon.
+_COMMAND = re.compile(r"(?:(?<=`)|(?<=:\n  ))quantab(?=\s+(?!--db|demo|compare|proportions)\w)")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 ExperimentKey = Annotated[str, typer.Argument(metavar="KEY", help="The experiment's key.")]
@@ -56,12 +61,17 @@ def print_json(document: object) -> None:
 
 def say(text: str = "") -> None:
     """Print to standard output. Line breaks are kept, and other control characters are spelled out."""
-    typer.echo(_safe_lines(text))
+    typer.echo(_on_this_store(_safe_lines(text)))
 
 
 def warn(text: str) -> None:
     """Print to standard error, which keeps standard output to the one document that `--json` promises."""
-    typer.echo(_safe_lines(scrub(text)), err=True)
+    typer.echo(_on_this_store(_safe_lines(scrub(text))), err=True)
+
+
+def _on_this_store(text: str) -> str:
+    """Give each command in the text the `--db` of this one, or it would act on another store."""
+    return _COMMAND.sub(lambda _: command_on(database_url.get()), text) if db_was_typed.get() else text
 
 
 def _safe_lines(text: str) -> str:
@@ -76,7 +86,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, emp
 def print_text(text: Text) -> None:
     """Print laid-out text, with its tables' headers in bold."""
     blocks = ((typer.style(line, bold=True) if line.heading else line for line in b) for b in text.blocks)
-    typer.echo("\n\n".join(map("\n".join, blocks)))
+    typer.echo(_on_this_store("\n\n".join(map("\n".join, blocks))))
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
@@ -84,7 +94,8 @@ def print_fields(fields: Mapping[str, object]) -> None:
     width = max(map(len, fields))
     for label, value in fields.items():
         if value is not None and value != "":
-            typer.echo(f"{typer.style(printable(label).ljust(width), bold=True)}  {cell_text(value)}")
+            name = typer.style(printable(label).ljust(width), bold=True)
+            typer.echo(f"{name}  {_on_this_store(cell_text(value))}")
 
 
 @contextmanager

@@ -144,6 +144,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback(no_args_is_help=True, context_settings={"help_option_names": ["--help", "-h"]})
 def _choose_store(
+    ctx: typer.Context,
     db: Annotated[
         str,
         typer.Option(envvar="QUANTAB_DATABASE_URL", metavar="URL", help="The store: SQLite or PostgreSQL."),
@@ -157,6 +158,9 @@ def _choose_store(
     Exit codes: 0 fine, 1 failed, 2 wrong usage, 3 found something wrong, 4 undecided (check only).
     """
     common.database_url.set(db)
+    source = ctx.get_parameter_source("db")
+    is_typed = source is not None and source.name == "COMMANDLINE"
+    common.db_was_typed.set(is_typed and ctx.invoked_subcommand not in SECTIONS["Try it"])
     common.log_to_stderr(logging.WARNING)
 
 

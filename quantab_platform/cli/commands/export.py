@@ -28,4 +28,5 @@ def export(
     for file in done.files:
         options = "".join(f" --dimension {name}" for name in file.dimensions)
         say(f"Wrote {file.rows:,} {file.kind}. Load them with:")
+        # Said by itself, it is not given this command's --db: the files are for another store.
         say(f"  quantab ingest {file.kind} {shell_word(str(file.path))}{options}")
