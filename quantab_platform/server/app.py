@@ -10,15 +10,12 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quantab_platform.errors import ConflictError, NotFoundError, QuantabError, StoreError
 from quantab_platform.platform import Platform
-from quantab_platform.server import api, openapi, pages
+from quantab_platform.server import api, failures, openapi, pages
 from quantab_platform.server.access import authorize, find_credential, hide_keys
 from quantab_platform.server.collector.routes import Collector
-from quantab_platform.server.refusals import Limits, RefusedError, unavailable
+from quantab_platform.server.refusals import Limits
 from quantab_platform.server.series import Series
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,8 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
         state = await collector.cache.latest(credential.digest) if credential else collector.cache.state
         authorize(state, credential, "read", headers)
 
-    app = FastAPI(openapi_url=None, exception_handlers={QuantabError: _explain})
-    app.include_router(_public_routes(collector))
+    app = FastAPI(openapi_url=None, exception_handlers=failures.HANDLERS)
+    app.include_router(_public_routes(collector, limits))
     app.include_router(api.Api(platform, collector.cache, limits).router)
     app.include_router(pages.create_router(platform), dependencies=[Depends(require_read_key)])
 
@@ -61,7 +58,7 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
     return App(collector.wrap(app), collector.cache.try_refresh)
 
 
-def _public_routes(collector: Collector) -> APIRouter:
+def _public_routes(collector: Collector, limits: Limits) -> APIRouter:
     router = APIRouter()
     script = files("quantab_platform.server").joinpath("static/quantab.js").read_bytes()
 
@@ -91,22 +88,7 @@ def _public_routes(collector: Collector) -> APIRouter:
         )
 
     @router.get("/docs")
-    def docs() -> HTMLResponse:
-        return HTMLResponse(openapi.page())
+    def docs(request: Request) -> HTMLResponse:
+        return HTMLResponse(openapi.page(str(request.url.replace(query="")).removesuffix("/docs"), limits))
 
     return router
-
-
-async def _explain(_request: Request, error: Exception) -> Response:
-    if isinstance(error, RefusedError):
-        refusal = error
-    elif isinstance(error, StoreError):
-        logger.error("%s", error)
-        refusal = unavailable()
-    elif isinstance(error, NotFoundError):
-        refusal = RefusedError(404, "not-found", str(error))
-    elif isinstance(error, ConflictError):
-        refusal = RefusedError(409, "conflict", str(error))
-    else:
-        refusal = RefusedError(400, "invalid-request", str(error))
-    return JSONResponse(refusal.to_dict(), refusal.status, refusal.headers)

@@ -1,5 +1,7 @@
 """The commands that take a served store from empty to a first result."""
 
+import os
+
 from quantab_platform.domain.secrets import command_on
 from quantab_platform.domain.times import iso
 from quantab_platform.store.database import Store
@@ -15,7 +17,10 @@ def command(store: Store) -> str:
     if store.path:
         return command_on(f"sqlite:///{store.path.resolve()}")
     url = store.engine.url.set(drivername=store.engine.url.get_backend_name())
-    return command_on(url.render_as_string(hide_password=False))
+    address = url.render_as_string(hide_password=False)
+    # A password cannot be printed, so the environment is the better way to it.
+    is_inherited = url.password and address == os.environ.get("QUANTAB_DATABASE_URL")
+    return "quantab" if is_inherited else command_on(address)
 
 
 def first_steps(store: Store) -> list[tuple[str, str]]:

@@ -11,9 +11,13 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from quantab_platform.domain.codec import about
+from quantab_platform.domain.key import DEFAULT_RATE
+from quantab_platform.domain.text import shell_word
+from quantab_platform.server.access import BURST_SECONDS
 from quantab_platform.server.api import ENDPOINTS, Endpoint
 from quantab_platform.server.collector.protocols import ROUTES
 from quantab_platform.server.collector.protocols.route import Route
+from quantab_platform.server.refusals import MIB, Limits
 from quantab_platform.version import __version__
 
 Json = dict[str, Any]
@@ -139,7 +143,40 @@ def specification() -> Json:
     }
 
 
-def page() -> str:
-    """The reference as HTML that needs no script and no outside resource."""
+def page(address: str, limits: Limits) -> str:
+    """The reference as HTML that needs no outside resource, with an example for the server at `address`."""
     template = files("quantab_platform.server").joinpath("static/docs.html").read_text(encoding="utf-8")
-    return Environment(autoescape=True).from_string(template).render(specification())
+    context = {"address": shell_word(address), "limits": _limits(limits)}
+    return Environment(autoescape=True).from_string(template).render(specification() | context)
+
+
+def _limits(limits: Limits) -> list[tuple[str, str, str]]:
+    """Each limit, its value, and what happens past it."""
+    return [
+        ("Body, before and after decompression", _size(limits.body_bytes), "413"),
+        ("Body whose key is only in Segment's writeKey", _size(limits.keyless_body_bytes), "413"),
+        ("Rows in a request", f"{limits.rows:,}", "413"),
+        ("Nesting of JSON", f"{limits.nesting} levels", "400"),
+        ("Time to send the body", f"{limits.upload_seconds:g} s", "408"),
+        (
+            "Rate of a key, unless it has its own --rate",
+            f"{DEFAULT_RATE:,} rows a second, with {BURST_SECONDS} seconds' worth at once",
+            "429",
+        ),
+        ("Uploads in progress", f"{limits.open_requests:,}, or {_size(limits.open_bytes)} of bodies", "503"),
+        ("Wait for the store", f"{limits.store_seconds:g} s", "503"),
+        (
+            "Unregistered metrics, and experiments, from one key",
+            f"{limits.new_names:,} of each",
+            "The row is rejected.",
+        ),
+        (
+            "Values of one dimension from one key",
+            f"{limits.dimension_values:,}",
+            "The row is kept, without its own value.",
+        ),
+    ]
+
+
+def _size(count: int) -> str:
+    return f"{count / MIB:,g} MiB" if count >= MIB else f"{count / 1024:,g} KiB"

@@ -34,6 +34,7 @@ def serve(
     """
     from quantab_platform.server import create_app
     from quantab_platform.server import serve as runner
+    from quantab_platform.server.first_steps import command
 
     log_to_stderr()
     with open_platform() as platform, runner.listen(host, port) as listener, ExitStack() as cleanup:
@@ -44,9 +45,11 @@ def serve(
             cleanup.callback(platform.monitor.stop)
         warn(f"Listening on {runner.address(listener)} with the store {platform.store.where}")
         scopes = {key.scope for key in platform.keys.list() if key.revoked_at is None}
+        # This terminal is taken, so these are typed in another, perhaps in another folder.
+        create = f"{command(platform.store)} key create"
+        if not scopes & {"read", "admin"}:
+            warn(f"To open the pages, make a read key as their password:\n  {create} read-pages --scope read")
         if "write" not in scopes:
-            warn("To send events, make a write key: quantab key create NAME")
-        if "read" not in scopes:
-            warn("To open the pages, make a read key: quantab key create NAME --scope read")
+            warn(f"To send events, make a write key:\n  {create} send-events")
         runner.run(application, listener)
     warn("Stopped.")

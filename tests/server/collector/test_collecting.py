@@ -196,8 +196,7 @@ def test_the_api_docs_are_true_and_need_nothing_from_outside(site):
     assert (
         page.index("<code>metric</code>") < page.index("<code>user_id</code>") < page.index("<code>os</code>")
     )
-    assert "//" not in page
-    assert "<script" not in page
+    assert "//" not in page.replace(site.url, "")
 
 
 def test_it_mounts_under_a_prefix_with_no_lifespan(sqlite_url):
