@@ -1,7 +1,6 @@
 """What a failed request is answered with: JSON for a program, and for a browser a page with a way on."""
 
 import logging
-from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlencode
@@ -25,7 +24,8 @@ _HOW_TO_SIGN_IN = (
 
 async def _explain(request: Request, error: Exception) -> Response:
     refusal = _refusal(error)
-    if "text/html" not in request.headers.get("accept", ""):
+    # Some HTTP libraries accept HTML by default, so the API never gives it.
+    if "text/html" not in request.headers.get("accept", "") or _own_path(request).startswith("/v1/"):
         return JSONResponse(refusal.to_dict(), refusal.status, refusal.headers)
     from quantab_platform.reporting.html import site
 
@@ -34,9 +34,7 @@ async def _explain(request: Request, error: Exception) -> Response:
 
 
 # After answering any other exception, Starlette raises it again for the server to log.
-HANDLERS: dict[Any, Callable[[Request, Exception], Awaitable[Response]]] = dict.fromkeys(
-    (QuantabError, HTTPException, Exception), _explain
-)
+HANDLERS: dict[Any, Any] = dict.fromkeys((QuantabError, HTTPException, Exception), _explain)
 
 
 def _refusal(error: Exception) -> RefusedError:
@@ -60,11 +58,16 @@ def _refusal(error: Exception) -> RefusedError:
     return RefusedError(500, "internal-error", message)
 
 
+def _own_path(request: Request) -> str:
+    """The path below any mount, still escaped, since a key's own slash is no step in it."""
+    path: str = (request.scope.get("raw_path") or request.url.path.encode()).decode("latin-1")
+    return path.removeprefix(request.scope.get("root_path", ""))
+
+
 def _words(request: Request, refusal: RefusedError) -> tuple[str, tuple[str, ...], list[tuple[str, str]]]:
     """A page's title, paragraphs and links. The links are relative, so they hold under any prefix."""
-    path, prefix = request.scope["raw_path"].decode("latin-1"), request.scope.get("root_path", "")
-    root = "../" * (path.removeprefix(prefix).count("/") - 1) or "./"
-    here = f"./{path.rpartition('/')[2]}"
+    path = _own_path(request)
+    root, here = "../" * (path.count("/") - 1) or "./", f"./{path.rpartition('/')[2]}"
     # A key in the address would outrank the password, and be refused again.
     query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "key"])
     again, home = f"{here}?{query}" if query else here, ("All experiments", root)

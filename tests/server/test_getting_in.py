@@ -92,6 +92,7 @@ def test_a_browser_gets_a_page_where_a_program_gets_json(site):
         assert (page.status, data.status, list(data.json())) == (status, status, ["code", "message"])
         assert words in page.content.decode()
         assert page.headers["WWW-Authenticate"] == data.headers["WWW-Authenticate"]
+    assert call(site.url, "/v1/experiments", headers=BROWSER).json()["code"] == "unauthorized"
     assert read not in call(site.url, f"/?key={read}&q=a", headers=BROWSER).content.decode()
 
 
