@@ -1,4 +1,4 @@
-"""Two experiments on generated page loads, sent through the real product on a simulated clock."""
+"""Two experiments on generated page loads and orders, sent through the real product on a simulated clock."""
 
 import csv
 from collections.abc import Callable, Mapping
@@ -21,12 +21,17 @@ from quantab_platform.stats.scenario import Scenario
 from quantab_platform.store.database import utc_now
 
 METRIC = "page_load"
+MEASURES = (f"{METRIC}:p50", f"{METRIC}:p90")
 VARIANTS = {"control": 50, "treatment": 50}
 TOLERANCE = "5%"
 
-# A finished test with a small slowdown, whose users also visited in the week before it.
+# A finished test that slows one of its pages, whose users also visited in the week before it.
 FINISHED = "lazy-images"
-FINISHED_SCENARIO = Scenario(effect=0.035, history_events=Scenario.events_per_user)
+FINISHED_SCENARIO = Scenario(history_events=Scenario.events_per_user)
+PAGES = ("/", "/search", "/product", "/cart")
+SLOW_PAGE, SLOWDOWN = "/product", 0.2
+# The chance of an order, for a user whose pages take the median time. Slower users order less.
+CONVERSION, ORDER_RATE = "conversion", 0.12
 # A rollout with a bad regression. The scenario is the traffic between two looks of the monitor.
 ROLLOUT = "heavy-carousel"
 ROLLOUT_SCENARIO = Scenario(users=250, effect=0.2)
@@ -69,20 +74,21 @@ def run_demo(folder: Path, seed: int = 1, progress: Callable[[int, int], None] =
     """Build a store, data files and a report in `folder`, in place of those of an earlier demo."""
     _prepare(folder)
     rng = np.random.default_rng(seed)
-    clock = _Clock(utc_now().replace(microsecond=0) - MOST_LOOKS * LOOK_EVERY)
+    clock = _Clock(utc_now().replace(microsecond=0) - MOST_LOOKS * LOOK_EVERY - 2 * _WEEK)
     url = sa.URL.create("sqlite", database=str(folder / _STORE))
     with Platform(url, clock=lambda: clock.now) as platform:
         platform.metrics.add(METRIC, unit="ms", cap=60_000)
-        _load_finished(platform, folder, rng)
+        platform.metrics.add(CONVERSION, base="order", per_user="any")
+        _load_finished(platform, folder, rng, clock)
         progress(1, 4)
-        aa = platform.aa(FINISHED, seed=seed)
+        aa = platform.aa(FINISHED, MEASURES, seed=seed)
         analysis = platform.analyze(FINISHED)
         platform.check(FINISHED)
         progress(2, 4)
         looks = _watch_rollout(platform, folder, rng, clock)
         progress(3, 4)
         report = folder / "report.html"
-        platform.report(FINISHED, by="device").write(report)
+        platform.report(FINISHED, by="page").write(report)
         stopped = platform.experiments.get(ROLLOUT).stopped_at is not None
     return Demo(database_url=str(url), report=report, analysis=analysis, aa=aa, looks=looks, stopped=stopped)
 
@@ -99,17 +105,20 @@ def _prepare(folder: Path) -> None:
         (folder / f"{_STORE}{suffix}").unlink(missing_ok=True)
 
 
-def _create(platform: Platform, key: str, description: str, start: datetime, end: datetime | None) -> None:
-    measures = [f"{METRIC}:p50", f"{METRIC}:p90"]
-    platform.experiments.create(key, VARIANTS, measures, description=description, start=start, end=end)
-
-
-def _load_finished(platform: Platform, folder: Path, rng: np.random.Generator) -> None:
+def _load_finished(platform: Platform, folder: Path, rng: np.random.Generator, clock: _Clock) -> None:
     """Load the finished test: users enter in the first of two weeks, and load pages until the end."""
-    end = platform.store.now()
-    start = end - 2 * _WEEK
-    _create(platform, FINISHED, "Load images below the fold lazily", start, end)
+    start, end = clock.now, clock.now + 2 * _WEEK
+    platform.experiments.create(
+        FINISHED,
+        VARIANTS,
+        MEASURES,
+        watch=[f"{CONVERSION}:mean"],
+        description="Load images below the fold lazily",
+        start=start,
+        end=end,
+    )
     platform.guardrails.add(FINISHED, f"{METRIC}:p90", TOLERANCE)
+    clock.now = end
 
     arms = FINISHED_SCENARIO.draw(rng)
     everyone = np.arange(2 * FINISHED_SCENARIO.users)
@@ -122,25 +131,43 @@ def _load_finished(platform: Platform, folder: Path, rng: np.random.Generator) -
 
     users, values = _pooled(*(arm.history for arm in arms))
     times = rng.integers(to_us(start - _WEEK), to_us(start), len(users))
-    history = _write(folder / "history.csv", "u", users, times, _page_loads(users, values))
-    users, values = _pooled(*arms)
-    times = rng.integers(entries[users], to_us(end))
-    platform.ingest.events(
-        [history, _write(folder / "events.csv", "u", users, times, _page_loads(users, values))]
+    history = _write(
+        folder / "history.csv", "u", users, times, _page_loads(users, values, rng.choice(PAGES, len(users)))
     )
+    users, values = _pooled(*arms)
+    times, pages = rng.integers(entries[users], to_us(end)), rng.choice(PAGES, len(users))
+    values = values * np.where((users >= FINISHED_SCENARIO.users) & (pages == SLOW_PAGE), 1 + SLOWDOWN, 1)
+    events = _write(folder / "events.csv", "u", users, times, _page_loads(users, values, pages))
+
+    typical = np.exp(np.bincount(users, np.log(values)) / np.bincount(users))
+    buyers = np.flatnonzero(
+        rng.random(len(everyone)) < ORDER_RATE * np.sqrt(FINISHED_SCENARIO.median / typical)
+    )
+    orders = {
+        "metric": np.full(len(buyers), "order"),
+        "value": rng.integers(10, 200, len(buyers)),
+        "device": _devices(buyers),
+    }
+    times = rng.integers(entries[buyers], to_us(end))
+    platform.ingest.events([history, events, _write(folder / "orders.csv", "u", buyers, times, orders)])
 
 
 def _watch_rollout(
     platform: Platform, folder: Path, rng: np.random.Generator, clock: _Clock
 ) -> tuple[Standing, ...]:
     """Send new users' page loads and look at the guardrail, over and over, until it stops the experiment."""
-    _create(platform, ROLLOUT, "Add a carousel to the home page", clock.now, None)
+    platform.experiments.create(
+        ROLLOUT, VARIANTS, MEASURES, description="Add a carousel to every page", start=clock.now
+    )
     platform.guardrails.add(ROLLOUT, f"{METRIC}:p90", TOLERANCE, on_breach="stop")
     looks: list[Standing] = []
     while len(looks) < MOST_LOOKS and platform.experiments.get(ROLLOUT).stopped_at is None:
         users, values = _pooled(*ROLLOUT_SCENARIO.draw(rng))
         times = rng.integers(to_us(clock.now), to_us(clock.now + LOOK_EVERY), len(users))
-        columns = {**_page_loads(users, values), "variant": _variants(users, ROLLOUT_SCENARIO)}
+        columns = {
+            **_page_loads(users, values, rng.choice(PAGES, len(users))),
+            "variant": _variants(users, ROLLOUT_SCENARIO),
+        }
         traffic = _write(folder / "rollout.csv", f"r{len(looks)}-", users, times, columns)
         clock.now += LOOK_EVERY
         platform.ingest.events(traffic, experiment=ROLLOUT)
@@ -157,11 +184,16 @@ def _variants(users: Ints, scenario: Scenario) -> NDArray[np.str_]:
     return np.array(list(VARIANTS))[users // scenario.users]
 
 
-def _page_loads(users: Ints, values: NDArray[np.float64]) -> dict[str, NDArray[Any]]:
+def _devices(users: Ints) -> NDArray[np.str_]:
+    return _DEVICES[users % len(_DEVICES)]
+
+
+def _page_loads(users: Ints, values: NDArray[np.float64], pages: NDArray[np.str_]) -> dict[str, NDArray[Any]]:
     return {
         "metric": np.full(len(users), METRIC),
         "value": np.rint(values).astype(np.int64),
-        "device": _DEVICES[users % len(_DEVICES)],
+        "device": _devices(users),
+        "page": pages,
     }
 
 

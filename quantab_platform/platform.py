@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Self
 
 import sqlalchemy as sa
 
-from quantab_platform.domain.times import parse_time
 from quantab_platform.store.database import Clock, Store, utc_now
 
 if TYPE_CHECKING:
@@ -155,13 +154,13 @@ class Platform:
         from quantab_platform.analysis.run import analyze
         from quantab_platform.reporting.advising import advised
 
-        request = Request(
+        request = Request.of(
+            by,
+            where,
+            since,
+            until,
             measures=tuple([measures] if isinstance(measures, str) else measures),
             method=method,
-            by=by if isinstance(by, str) else ",".join(by or ()) or None,
-            where=where or {},
-            since=parse_time(since) if since else None,
-            until=parse_time(until) if until else None,
             within=tuple([within] if isinstance(within, str) else within),
             phase=phase,
             curves=curves,
@@ -232,12 +231,21 @@ class Platform:
         )
 
     def report(
-        self, key: str, by: str | None = None, phase: int | None = None, *, keep: bool = True
+        self,
+        key: str,
+        by: str | Sequence[str] | None = None,
+        phase: int | None = None,
+        *,
+        where: Mapping[str, str] | None = None,
+        since: str | datetime | None = None,
+        until: str | datetime | None = None,
+        keep: bool = True,
     ) -> "Report":
         """Analyse an experiment for a report, which `.write(path)` saves as HTML, CSV or JSON."""
+        from quantab_platform.analysis.model import Request
         from quantab_platform.reporting.report import build_report
 
-        return build_report(self.store, key, by, phase, keep=keep)
+        return build_report(self.store, key, Request.of(by, where, since, until, phase=phase), keep=keep)
 
     def export(
         self,

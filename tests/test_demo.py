@@ -28,14 +28,18 @@ def runs(tmp_path_factory):
 def test_the_analysis_is_of_the_files_and_finds_the_planted_slowdown(runs):
     folder, found, _ = runs
     rows = pd.read_csv(folder / "events.csv").merge(pd.read_csv(folder / "exposures.csv"), on="user_id")
-    for result, level in zip(found["analysis"]["results"], (0.5, 0.9), strict=True):
+    *loads, conversion = found["analysis"]["results"]
+    buyers = pd.read_csv(folder / "orders.csv").merge(pd.read_csv(folder / "exposures.csv"), on="user_id")
+    assert conversion["control"]["estimate"] == pytest.approx((buyers.variant == "control").sum() / 6000)
+    assert {each["value"] for each in found["analysis"]["harmed"]} == {"/product"}
+    for result, level in zip(loads, (0.5, 0.9), strict=True):
         for arm in ("control", "treatment"):
             assert result[arm]["estimate"] == pytest.approx(
                 np.quantile(rows.value[rows.variant == arm], level)
             )
-        # The width of a 95% interval is four standard errors.
+        # A quarter of the loads are 20% slower. The width of a 95% interval is four standard errors.
         relative = result["relative"]
-        assert abs(relative["estimate"] - 0.035) < relative["high"] - relative["low"]
+        assert abs(relative["estimate"] - (1.2**0.25 - 1)) < relative["high"] - relative["low"]
 
 
 def test_the_naive_method_is_shown_to_fail_where_the_default_holds(runs):

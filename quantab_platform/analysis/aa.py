@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from quantab_platform.analysis.context import open_evidence
+from quantab_platform.analysis.model import Analysis
 from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Measure, Metric
@@ -121,6 +122,18 @@ def record_aa(commit: Commit, report: AAReport) -> None:
         aa_checks.record(
             commit, str(report.experiment), f"{check.metric}:{check.statistic}", check.status, check.to_dict()
         )
+
+
+def is_outgrown(check: AACheck, analysis: Analysis) -> bool:
+    """Whether a check lacked data, and control now has over twice the users that it saw."""
+    name = str(check.metric)
+    if check.status != "insufficient-data" or name not in analysis.health.metrics:
+        return False
+    found = analysis.health.metrics[name]
+    control = next(
+        iter((found.exposed_users if analysis.metrics[name].per_user else found.measured_users).values())
+    )
+    return bool(control * check.method.parameters.get("user_sample", 1) > 2 * check.users)
 
 
 def _is_own(experiment: Experiment, measure: Measure, check: AACheck) -> bool:

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from quantab_platform.analysis.context import Context
 from quantab_platform.analysis.model import Health, HealthCheck, MetricHealth
+from quantab_platform.analysis.problems import DROPPED, in_words
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
@@ -94,7 +95,7 @@ def marked(result: Result, health: Health, metric: Metric) -> Result:
         failed.add("rare-share")
     if not failed:
         return result
-    message = f"The data failed a check ({', '.join(sorted(failed))}), so the verdict is withheld."
+    message = f"The data failed a check ({in_words(failed)}), so the verdict is withheld."
     return result.with_notes(Note("untrustworthy", message))
 
 
@@ -189,6 +190,10 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
+def _dropped(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {DROPPED.get(reason, reason)}" for reason, count in counts.items())
+
+
 def _split_problems(context: Context, health: Health) -> Iterator[Note]:
     key = shell_word(context.experiment.key)
     if health.srm.status == "fail":
@@ -263,7 +268,7 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
     if health.exposures_dropped:
         yield Note(
             "unusable-exposures",
-            f"Some of the source's exposures are left out ({_listed(health.exposures_dropped)}). "
+            f"Some of the source's exposures are left out ({_dropped(health.exposures_dropped)}). "
             "Each needs a variant, and a time from 1980 until a day from now.",
         )
     if health.newest_exposure is None:
@@ -296,7 +301,7 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
         lost = {reason: count for reason, count in lost.items() if reason not in _USUAL_LOSSES}
     if exposed and not counted:
         why = (
-            f"all were dropped ({_listed(metric.dropped)})"
+            f"all were dropped ({_dropped(metric.dropped)})"
             if metric.dropped
             else "none has arrived. Check its name with `quantab metric list`"
         )

@@ -1,6 +1,6 @@
 """An analysis: its results, with the health of their data and all that is needed to compute them again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Literal, Self
@@ -11,7 +11,7 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.shown import Shown
-from quantab_platform.domain.times import brief_time
+from quantab_platform.domain.times import brief_time, parse_time
 from quantab_platform.errors import InputError
 from quantab_platform.stats.results import Interval, Note, Result
 
@@ -241,6 +241,24 @@ class Request(Document):
                 f"--since ({brief_time(self.since)}) must come before --until ({brief_time(self.until)})."
             )
 
+    @classmethod
+    def of(
+        cls,
+        by: str | Sequence[str] | None,
+        where: Mapping[str, str] | None,
+        since: str | datetime | None,
+        until: str | datetime | None,
+        **others: Any,
+    ) -> Self:
+        """A request from arguments as callers give them."""
+        return cls(
+            by=(by if isinstance(by, str) else ",".join(by or ())) or None,
+            where=where or {},
+            since=parse_time(since) if since else None,
+            until=parse_time(until) if until else None,
+            **others,
+        )
+
     @property
     def dimensions(self) -> list[str]:
         return self.by.split(",") if self.by else []
@@ -259,7 +277,7 @@ class Analysis(Document, Shown):
     `commit` is the last commit that it saw, and `definition` the experiment's version at that commit.
     `metrics` are the definitions that it used, by name. The window's `end` is None while it is open. `harmed`
     has the segment that carries a result's harm, where one stands out. `recommendation` is the one that was
-    given with it, by `analyze` or a report.
+    given with it, by `analyze` or a report. With curves, it lists the `dimensions` that its events have.
     """
 
     id: int | None = None
@@ -283,6 +301,7 @@ class Analysis(Document, Shown):
     harmed: tuple[Segment, ...] = ()
     curves: tuple[Mapping[str, Any], ...] = ()
     notes: tuple[Note, ...] = ()
+    dimensions: tuple[str, ...] = ()
     outlook: Outlook | None = None
     recommendation: Recommendation | None = None
 

@@ -1,5 +1,6 @@
 """What each problem with an experiment's data does: to verdicts, to guardrails, to the gate and to alerts."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 
@@ -34,6 +35,34 @@ EFFECTS = {
     "stale": Effect(gate="undecided"),
     "no-exposures": Effect(gate="undecided"),
 }
+
+
+_NAMES = {
+    "split-drift": "steady split",
+    "measured-share": "share of users measured",
+    "rare-share": "share of users with this metric",
+    "aa-failed": "A/A",
+    "live-aa-difference": "live A/A",
+    "import-unfinished": "unfinished import",
+    "multiple-exposures": "users in several variants",
+}
+# Why an event or an exposure does not count, in words.
+DROPPED = {
+    "outside_window": "outside the window",
+    "unusable_time": "without a usable time",
+    "missing_variant": "without a variant",
+    "missing_id": "without the experiment's id",
+    "not_exposed": "from users who were not exposed",
+    "excluded_user": "from users who were left out",
+    "before_exposure": "before the user's exposure",
+    "after_window": "after the metric's window",
+    "paused": "while the experiment was stopped",
+}
+
+
+def in_words(codes: Iterable[str]) -> str:
+    """Name the checks that failed, for people."""
+    return ", ".join(_NAMES.get(code, code.replace("-", " ")) for code in sorted(codes))
 
 
 def effect(code: str) -> Effect:

@@ -19,6 +19,7 @@ from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.reduce.protocol import Reducer, WithDimensions
 from quantab_platform.stats.results import Result
 from quantab_platform.store import analyses
 from quantab_platform.store.database import Commit, Store
@@ -93,6 +94,7 @@ def compute(
             segment_tests=tuple(tests),
             harmed=tuple(found.harmed) if health.trustworthy else (),
             curves=tuple(found.curves),
+            dimensions=tuple(sorted(found.dimensions)),
         )
         exposed, late = context.evidence.exposed(), context.choices.end_is_late
         return replace(analysis, outlook=outlook(analysis, context.experiment, exposed, end_is_late=late))
@@ -164,6 +166,7 @@ class _Findings:
     results: list[Result] = field(default_factory=list)
     counts: dict[str, EventCounts] = field(default_factory=dict)
     curves: list[dict[str, object]] = field(default_factory=list)
+    dimensions: set[str] = field(default_factory=set)
     harmed: list[Segment] = field(default_factory=list)
     cells: list[tuple[Metric, Sequence[Measure], Cells]] = field(default_factory=list)
 
@@ -186,6 +189,8 @@ def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
         found.results += results
         found.harmed += harmed(compare, metric, events, results)
         found.curves += compare.curves(metric, events) if request.curves and has_curve(metric) else []
+        if request.curves:
+            found.dimensions.update(events.reduce(context.experiment.variant_names[-1], _dimensions))
         found.cells += [(metric, group, cells_of(context, metric, events))] if request.by else []
         if not request.where:
             found.counts[metric.name] = whole.counts()
@@ -193,6 +198,10 @@ def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
     place = {str(measure): position for position, measure in enumerate(measures)}
     found.results.sort(key=lambda result: place[f"{result.metric}:{result.statistic}"])
     return found
+
+
+def _dimensions(reducer: Reducer) -> Sequence[str]:
+    return reducer.dimensions if isinstance(reducer, WithDimensions) else ()
 
 
 def save(commit: Commit, analysis: Analysis, *, routine: bool = False) -> Analysis:

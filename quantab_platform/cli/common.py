@@ -30,6 +30,11 @@ db_was_typed: ContextVar[bool] = ContextVar("db_was_typed", default=False)
 # A message gives a command in backticks, or indented under a line that ends in a colon.
 _COMMAND = re.compile(r"(?:(?<=`)|(?<=:\n  ))quantab(?=\s+(?!--db|demo|compare|proportions)\w)")
 
+WhereOption = Annotated[
+    list[str] | None, typer.Option(metavar="DIMENSION=VALUE", help="Use only such events. Repeatable.")
+]
+SinceOption = Annotated[str | None, typer.Option(metavar="TIME", help="Use only events from this time on.")]
+UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Use only events before this time.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 ExperimentKey = Annotated[str, typer.Argument(metavar="KEY", help="The experiment's key.")]
 

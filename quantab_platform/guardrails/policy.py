@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from quantab_platform.analysis.model import Health, Standing
-from quantab_platform.analysis.problems import effect
+from quantab_platform.analysis.problems import effect, in_words
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import brief_time, to_us
 
@@ -40,7 +40,7 @@ def decide(
     blocking, own = {code for code in health.codes if effect(code).blocks_safe}, health.metrics[metric.name]
     if own.compares_unlike_users:
         blocking.add("rare-share")
-    failed = ", ".join(sorted(blocking))
+    failed = in_words(blocking)
     if standing.state == "safe" and failed:
         why = f"Within tolerance, but the data failed a check ({failed})."
         return replace(standing, state="watching", why=why)

@@ -189,7 +189,7 @@ class _Case:
             size=size(leading, metrics[str(leading.metric)]),
             difference=leading.difference,
             relative=leading.relative,
-            method=sentences.describe_method(leading.method, leading.alpha),
+            method=sentences.describe_method(leading.method, leading.alpha, shared=True),
         )
 
     @property
@@ -245,17 +245,10 @@ class _Case:
             yield Finding(Weight.PENDING, f"The guardrails were last checked at {checked}. {check}")
 
     def _of_standing(self, standing: Standing, look: Analysis) -> Finding:
-        result, metric = standing.result, look.metrics[standing.guardrail.measure.metric]
-        text = sentences.describe_standing(
-            standing, metric, withheld=not self.is_trusted, named=True, over=look.is_over
-        )
-        if standing.state == "breached":
-            return Finding(Weight.BREACH, text, result, sentences.severity(standing, metric))
-        if not self.is_trusted or standing.harm is None:
-            name = f"The guardrail on {standing.guardrail.measure} in {self.variant}"
-            why = standing.why or result.reason or ""
-            text = f"{name} is not shown to be safe. {why if self.is_trusted else ''}".strip()
-        return Finding(Weight.DOUBT, text, None, sentences.severity(standing, metric))
+        metric = look.metrics[standing.guardrail.measure.metric]
+        weight = Weight.BREACH if standing.state == "breached" else Weight.DOUBT
+        text = view_words.describe(standing, metric, look)
+        return Finding(weight, text, standing.result, sentences.severity(standing, metric))
 
     def _of_data(self) -> Iterator[Finding]:
         for place, source in enumerate(self.sources):
@@ -290,7 +283,8 @@ class _Case:
 
     def _of_result(self, result: Result, decides: bool) -> Iterator[Finding]:
         tone, text, name = self._tone(result), self._describe(result), sentences.measure_name(result)
-        if tone == "worse":
+        breached = {each.subject for each in self.standings if each.state == "breached" and not each.since}
+        if tone == "worse" and sentences.comparison(result) not in breached:
             is_tolerated = decides and self._only_guards
             yield Finding(Weight.CAVEAT if is_tolerated else Weight.HARM, text, result, _magnitude(result))
         elif tone == "changed":

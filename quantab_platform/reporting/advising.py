@@ -36,15 +36,18 @@ def fresh_look(store: Store, key: str) -> Analysis | None:
         return with_holds(connection, look)
 
 
-def advised(store: Store, analysis: Analysis, look: Analysis | None = None) -> Analysis:
-    """The analysis with its recommendation, unless it is exploratory. Without `look`, one is taken."""
-    if analysis.kind != "analysis":
-        return analysis
-    look = look or fresh_look(store, analysis.experiment)
+def fresh_recommendation(store: Store, analysis: Analysis, look: Analysis | None) -> Recommendation:
     with store.read() as connection:
         experiment = definitions.experiment(connection, analysis.experiment)
-        found = _recommend(connection, experiment, analysis, look, analysis.created)
-    return replace(analysis, recommendation=found)
+        return _recommend(connection, experiment, analysis, look, analysis.created)
+
+
+def advised(store: Store, analysis: Analysis) -> Analysis:
+    """The analysis with its recommendation, unless it is exploratory."""
+    if analysis.kind != "analysis":
+        return analysis
+    look = fresh_look(store, analysis.experiment)
+    return replace(analysis, recommendation=fresh_recommendation(store, analysis, look))
 
 
 def _recommend(

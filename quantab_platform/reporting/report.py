@@ -3,16 +3,19 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from quantab_platform.analysis.model import Request
+from quantab_platform.analysis.model import Analysis, Request
 from quantab_platform.analysis.run import compute, save
+from quantab_platform.analysis.segments import DAY
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError, writing
 from quantab_platform.reporting import spreadsheet
-from quantab_platform.reporting.advising import advised, fresh_look
+from quantab_platform.reporting.advising import fresh_look, fresh_recommendation
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.timeline import read_timeline
 from quantab_platform.store import definitions
@@ -29,7 +32,7 @@ class Report(Shown, ReportContent):
         if format == "json":
             return json.dumps(self.to_dict(), indent=2, allow_nan=False).encode() + b"\n"
         if format == "csv":
-            return spreadsheet.render(self.analysis, self.look)
+            return spreadsheet.render(self)
         from quantab_platform.reporting.html.pages import report_page
 
         return report_page(self).encode()
@@ -68,17 +71,35 @@ def format_for(path: str | Path | None, format: str | None = None) -> str:
     return "html" if extension == "htm" else extension
 
 
-def build_report(
-    store: Store, key: str, by: str | None = None, phase: int | None = None, *, keep: bool = True
-) -> Report:
+def build_report(store: Store, key: str, request: Request | None = None, *, keep: bool = True) -> Report:
     """With `keep`, the report's analysis is stored, so that it can be verified later."""
-    analysis = compute(store, key, Request(by=by and by.lower(), phase=phase, curves=True))
+    request = replace(request or Request(), curves=True)
+    analysis, look = compute(store, key, request), fresh_look(store, key)
+    is_whole = analysis.kind == "analysis"
+    recommendation = fresh_recommendation(store, analysis if is_whole else compute(store, key), look)
+    analysis = replace(analysis, recommendation=recommendation if is_whole else None)
+    look = look if look and look.phase == analysis.phase else analysis
     with store.read() as connection:
         experiment = definitions.experiment(connection, key, analysis.commit)
-        record = read_timeline(connection, experiment, analysis)
-    look = fresh_look(store, key) if analysis.phase == experiment.phase_count else None
-    analysis = advised(store, analysis, look)
+        record = read_timeline(connection, experiment, analysis, look)
+    daily = _by_day(store, experiment, analysis)
     if keep:
         with store.write() as commit:
             analysis = save(commit, analysis)
-    return Report(experiment=experiment, analysis=analysis, look=look or analysis, record=record)
+    return Report(
+        experiment=experiment,
+        recommendation=recommendation,
+        analysis=analysis,
+        look=look,
+        daily=daily,
+        record=record,
+    )
+
+
+def _by_day(store: Store, experiment: Experiment, analysis: Analysis) -> Analysis | None:
+    """The effect on each day. A warehouse would run queries for every one, so there it must be asked for."""
+    if experiment.source:
+        return analysis if analysis.request.by == DAY else None
+    # A guardrail's metric may be defined by a filter that contradicts the one asked for.
+    measures = () if analysis.request.where else tuple(map(str, experiment.all_measures))
+    return compute(store, experiment.key, replace(analysis.request, by=DAY, measures=measures, curves=False))

@@ -3,20 +3,22 @@
 import threading
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from fastapi.responses import HTMLResponse, Response
 
-from quantab_platform.domain.text import check_choice, check_name
+from quantab_platform.domain.text import check_choice, check_name, parse_pairs
+from quantab_platform.errors import InputError
 from quantab_platform.platform import Platform
 from quantab_platform.server.first_steps import first_steps
 from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.database import Store, commit_number
-from quantab_platform.store.monitor import guardrail_states
+from quantab_platform.store.monitor import alerts, guardrail_states
 
 if TYPE_CHECKING:
+    from quantab_platform.analysis.model import Request
     from quantab_platform.reporting.report import Report
 
 # Under a live feed every view would find new events, so a report is reused for a little while regardless.
@@ -37,26 +39,27 @@ class Reports:
 
     def __init__(self, store: Store) -> None:
         self._store, self._building = store, threading.Lock()
-        self._kept: dict[tuple[str, str | None], _Kept] = {}
+        self._kept: dict[tuple[str, str], _Kept] = {}
 
-    def get(self, key: str, by: str | None) -> "Report":
+    def get(self, key: str, request: "Request | None" = None) -> "Report":
         from quantab_platform.reporting.report import build_report
 
-        if report := self._reusable(key, by):
+        asked = repr(request)
+        if report := self._reusable(key, asked):
             return report
         with self._building:
-            if report := self._reusable(key, by):
+            if report := self._reusable(key, asked):
                 return report
             decisions, _ = self._state(key)
-            report = build_report(self._store, key, by, keep=False)
-            self._kept.pop((key, by), None)
-            self._kept[key, by] = _Kept(report, decisions)
+            report = build_report(self._store, key, request, keep=False)
+            self._kept.pop((key, asked), None)
+            self._kept[key, asked] = _Kept(report, decisions)
             if len(self._kept) > _REPORTS_KEPT:
                 del self._kept[next(iter(self._kept))]
             return report
 
-    def _reusable(self, key: str, by: str | None) -> "Report | None":
-        kept, (decisions, commit) = self._kept.get((key, by)), self._state(key)
+    def _reusable(self, key: str, asked: str) -> "Report | None":
+        kept, (decisions, commit) = self._kept.get((key, asked)), self._state(key)
         if kept is None or kept.decisions != decisions:
             return None
         analysis = kept.report.analysis
@@ -70,6 +73,7 @@ class Reports:
                 definitions.experiment(connection, key),
                 guardrail_states.current(connection, key),
                 aa_checks.latest(connection, key),
+                [alert.state for alert in alerts.find(connection, experiment=key)],
             )
             return decisions, commit_number(connection)
 
@@ -91,21 +95,40 @@ def create_router(platform: Platform) -> APIRouter:
         return HTMLResponse(page, headers=page_headers(site.POLICY))
 
     @router.get("/experiments/{key:path}")
-    def experiment(key: str, by: str | None = None, format: str | None = None) -> Response:
+    def experiment(
+        key: str,
+        by: Annotated[list[str] | None, Query()] = None,
+        where: Annotated[list[str] | None, Query()] = None,
+        since: str | None = None,
+        until: str | None = None,
+        phase: str | None = None,
+        format: str | None = None,
+    ) -> Response:
+        from quantab_platform.analysis.model import Request
+        from quantab_platform.analysis.segments import DAY
         from quantab_platform.reporting.html.pages import report_page
         from quantab_platform.reporting.report import MEDIA_TYPES
 
         check_name("experiment key", key)
         with platform.store.read() as connection:
             dimensions = definitions.dimensions(connection)
-        if by is not None:
-            check_choice("dimension", by, dimensions)
+        if phase and not (phase.isdecimal() and len(phase) < 10):
+            raise InputError(f"Cannot read the phase {phase!r}. Give its number, as in ?phase=1.")
+        request = Request.of(
+            by, parse_pairs("filter", where or ()), since, until, phase=int(phase) if phase else None
+        )
+        for name in request.dimensions:
+            check_choice("dimension", name, (*dimensions, DAY))
+        for name in request.where:
+            check_choice("dimension", name, dimensions)
         if format is None:
-            return HTMLResponse(report_page(reports.get(key, by), dimensions), headers=_headers())
+            return HTMLResponse(report_page(reports.get(key, request), served=True), headers=_headers())
         check_choice("format", format, MEDIA_TYPES)
         download = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(key, safe='')}.{format}"}
         return Response(
-            reports.get(key, by).render(format), headers=_headers() | download, media_type=MEDIA_TYPES[format]
+            reports.get(key, request).render(format),
+            headers=_headers() | download,
+            media_type=MEDIA_TYPES[format],
         )
 
     return router

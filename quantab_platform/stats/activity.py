@@ -38,8 +38,7 @@ class Limited(NamedTuple):
     def notes(self) -> tuple[Note, ...]:
         message = (
             f"{self.users:,} very active user{'s were' if self.users != 1 else ' was'} capped at "
-            f"{self.limit or 0:,} evenly spaced events, so that a few cannot decide the comparison. "
-            "Each variant's own figure is of all its events."
+            f"{self.limit or 0:,} evenly spaced events, so that a few cannot decide the comparison."
         )
         return (Note("activity-capped", message),) if self.limit else ()
 

@@ -13,7 +13,7 @@ from quantab_platform.stats.results import Inference, Insufficient, Interval
 from quantab_platform.stats.ties import compare_shares
 
 # No measurement is this large, so such a number owes its size to a failure.
-_TAINTED = FAILED / 10_000
+TAINTED = FAILED / 10_000
 
 
 def refusal(reducer: Reducer, statistic: Statistic, options: Options) -> Insufficient | None:
@@ -40,7 +40,7 @@ def refusal(reducer: Reducer, statistic: Statistic, options: Options) -> Insuffi
 def measured(estimate: float | None, events: int, statistic: Statistic, options: Options) -> float | None:
     """Give an arm's estimate, unless it rests on a failure."""
     weight = events if statistic.kind == "mean" else 1
-    return None if options.failed and abs(estimate or 0) * weight >= _TAINTED else estimate
+    return None if options.failed and abs(estimate or 0) * weight >= TAINTED else estimate
 
 
 def unbounded(found: Inference, control: float | None) -> Inference:
@@ -48,7 +48,7 @@ def unbounded(found: Inference, control: float | None) -> Inference:
 
     def opened(interval: Interval, unit: float) -> Interval:
         low, high = (
-            math.copysign(math.inf, end) if abs(end) * unit >= _TAINTED else end
+            math.copysign(math.inf, end) if abs(end) * unit >= TAINTED else end
             for end in (interval.low, interval.high)
         )
         return replace(interval, low=low, high=high)

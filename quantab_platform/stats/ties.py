@@ -185,7 +185,7 @@ def shortfalls(reducer: Reducer, levels: Numbers, quantiles: Pair[Floats]) -> li
             size = len(unsure[arm])
             users = np.stack([counts.at_or_below[:size], counts.above[size:]])
             sides[arm][:, unsure[arm]] = np.minimum(sides[arm][:, unsure[arm]], users)
-    return [_shortfall(np.array([sides[0][:, j], sides[1][:, j]])) for j in range(len(levels))]
+    return [_shortfall(np.array([sides[0][:, j], sides[1][:, j]]), at) for j, at in enumerate(levels)]
 
 
 def compare_shares(reducer: Reducer, value: float, resolution: float, options: Options) -> MassPoint | None:
@@ -220,13 +220,14 @@ def describe_shares(shares: MassPoint) -> Note:
     )
 
 
-def _shortfall(users: Floats) -> str | None:
+def _shortfall(users: Floats, level: float) -> str | None:
     arm, side = divmod(int(users.argmin()), 2)
     fewest = math.floor(users[arm, side])
     if fewest >= FEWEST_USERS:
         return None
     name, where = ("Control", "Treatment")[arm], ("below", "above")[side]
+    otherwise = "" if level == 0.5 else ", or compare a percentile nearer the median"
     return (
         f"{name} has {fewest} user{'s' * (fewest != 1)} {where} its quantile, and each arm needs "
-        f"{FEWEST_USERS} on each side. Collect more users, or compare a percentile nearer the median."
+        f"{FEWEST_USERS} on each side. Collect more users{otherwise}."
     )

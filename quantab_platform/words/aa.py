@@ -20,6 +20,12 @@ def describe_aa(check: AACheck) -> str:
     return f"{found}, against a promise of at most {promise}."
 
 
+def bins(check: AACheck) -> list[tuple[str, int]]:
+    """The histogram's counts, each under its range of p-values."""
+    size = len(check.histogram)
+    return [(f"p from {n / size:g} to {(n + 1) / size:g}", count) for n, count in enumerate(check.histogram)]
+
+
 def aa_facts(check: AACheck) -> list[tuple[str, str]]:
     facts = [("data", f"{counted(check.users, 'user')}, {counted(check.events, 'event')}")]
     if share := check.method.parameters.get("user_sample"):

@@ -3,26 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from quantab_platform.analysis.model import Analysis, Health, HealthCheck, MetricHealth
+from quantab_platform.analysis.model import Analysis, Health, HealthCheck
+from quantab_platform.analysis.problems import DROPPED
 from quantab_platform.domain.times import brief_time
 from quantab_platform.stats.results import Result
-from quantab_platform.words.numbers import counted, p_statement, percent
+from quantab_platform.words.numbers import p_statement, percent
 
 METHOD = "sequential tests on users, which fail below p = 0.001"
-_DROP_REASONS = {
-    "outside_window": "outside the window",
-    "unusable_time": "without a usable time",
-    "missing_variant": "without a variant",
-    "missing_id": "without the experiment's id",
-    "not_exposed": "from users who were not exposed",
-    "excluded_user": "from users who were left out",
-    "before_exposure": "before the user's exposure",
-    "after_window": "after the metric's window",
-    "paused": "while the experiment was stopped",
-}
-_USED_AS_HISTORY = {
-    "before_exposure": "before the user's exposure, and used as history to narrow the intervals"
-}
+# These were never this experiment's. Where they hide a fault, that is a problem with a message of its own.
+_OTHER_TRAFFIC = ("outside_window", "not_exposed")
 
 
 @dataclass(frozen=True)
@@ -32,11 +21,21 @@ class CheckLine:
     detail: str = ""
 
 
+def tests(health: Health) -> list[tuple[str, HealthCheck]]:
+    """The tests that apply. That of a per-user metric's share does not, since the share is its outcome."""
+    shares = [(f"Share of users with {name}", each.measured_share) for name, each in health.metrics.items()]
+    return [
+        ("Sample ratio", health.srm),
+        ("Split steady over time", health.steady_split),
+        *(each for each in shares if each[1].status != "not-checked"),
+    ]
+
+
 def checks(health: Health) -> list[CheckLine]:
-    tests = [("Sample ratio", health.srm), ("Split steady over time", health.steady_split)]
-    tests += [(f"Share of users with {name}", each.measured_share) for name, each in health.metrics.items()]
-    repeats = [CheckLine(f"A/A check of {measure}", status) for measure, status in health.aa.items()]
-    return [_test_line(name, check) for name, check in tests] + repeats
+    """An A/A check that lacked data says nothing of the data that there is now."""
+    done = {measure: status for measure, status in health.aa.items() if status != "insufficient-data"}
+    repeats = [CheckLine(f"A/A check of {measure}", status) for measure, status in done.items()]
+    return [_test_line(name, check) for name, check in tests(health)] + repeats
 
 
 def users(health: Health) -> list[list[tuple[str, ...]]]:
@@ -53,25 +52,49 @@ def users(health: Health) -> list[list[tuple[str, ...]]]:
     return tables
 
 
-def left_out(health: Health, results: Iterable[Result]) -> list[str]:
-    """A line for each kind of user, exposure or event that does not count as it was sent."""
+def tallies(health: Health, results: Iterable[Result]) -> list[tuple[int, str]]:
+    """Each kind of user, exposure or event that does not count as it was sent, with its number."""
     adjusted = {result.metric for result in results if result.unadjusted}
-    tallies = [
+    found = [
         (health.multiple_exposures, "user", "left out for seeing several variants"),
         *(
             (users, "user", f"left out for the unknown variant {variant!r}")
             for variant, users in health.unknown_variants.items()
         ),
         (health.exposures_missing_id, "exposure", "without the experiment's id"),
-        *((count, "exposure", _DROP_REASONS[reason]) for reason, count in health.exposures_dropped.items()),
+        *((count, "exposure", DROPPED[reason]) for reason, count in health.exposures_dropped.items()),
         (health.exposures_after_stop, "exposure", "after the stop"),
     ]
-    lines = [f"{counted(count, noun)} {what}" for count, noun, what in tallies if count]
-    return lines + [
-        line
-        for name, metric in health.metrics.items()
-        for line in _events_left_out(name, metric, name in adjusted)
-    ]
+    for name, metric in health.metrics.items():
+        for reason, count in metric.dropped.items():
+            if reason == "before_exposure" and name in adjusted:
+                found.append((count, f"{name} event", "from before the user's exposure, used as history"))
+            elif reason not in _OTHER_TRAFFIC:
+                found.append((count, f"{name} event", f"not counted: {DROPPED.get(reason, reason)}"))
+        found += [
+            (count, f"{name} event", f"counted at the cap in {arm}") for arm, count in metric.capped.items()
+        ]
+    return [(count, f"{noun}{'s' * (count != 1)} {what}") for count, noun, what in found if count]
+
+
+def left_out(health: Health, results: Iterable[Result]) -> list[str]:
+    return [f"{count:,} {what}" for count, what in tallies(health, results)]
+
+
+def freshness(health: Health) -> list[str]:
+    """For each metric, until when every variant's users have been sending it."""
+    times = {name: list(filter(None, each.fresh_until.values())) for name, each in health.metrics.items()}
+    return [f"{name} is fresh until {brief_time(min(found))}" for name, found in times.items() if found]
+
+
+def narrowing(analysis: Analysis, phases: int) -> str:
+    """The part of an experiment that an analysis is of: `phase 1 of 2, the events with device=mobile`."""
+    facts = provenance(analysis)
+    events = " ".join(
+        filter(None, (f"with {facts['Filter']}" if "Filter" in facts else None, facts.get("Only")))
+    )
+    phase = f"phase {analysis.phase} of {phases}" if analysis.phase < phases else ""
+    return ", ".join(filter(None, (phase, events and f"the events {events}")))
 
 
 def provenance(analysis: Analysis) -> dict[str, str]:
@@ -97,16 +120,3 @@ def provenance(analysis: Analysis) -> dict[str, str]:
 
 def _test_line(name: str, check: HealthCheck) -> CheckLine:
     return CheckLine(name, check.status, "" if check.p_value is None else p_statement(check.p_value))
-
-
-def _events_left_out(name: str, metric: MetricHealth, adjusted: bool) -> list[str]:
-    reasons = _DROP_REASONS | (_USED_AS_HISTORY if adjusted else {})
-    lines = [
-        f"{counted(count, name + ' event')} not counted: {reasons.get(reason, reason)}"
-        for reason, count in metric.dropped.items()
-        if count
-    ]
-    if any(metric.capped.values()):
-        arms = ", ".join(f"{count:,} in {variant}" for variant, count in metric.capped.items())
-        lines.append(f"{name} events counted at the cap: {arms}")
-    return lines

@@ -9,6 +9,7 @@ from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats.results import Interval, Result
 
 MISSING = "-"
+UNBOUNDED = "no limit"
 # The statistic of a comparison that was given two counts of users, and no events.
 PROPORTION = "proportion"
 _MOST_DECIMALS = 9
@@ -33,7 +34,7 @@ def number(value: float, decimals: int | None = None, *, signed: bool = False) -
     """Format to `decimals` places, or to four digits. Only zero itself is ever shown as zero."""
     sign = "+" if signed and value else ""
     if math.isinf(value):
-        return f"{value:{sign}}"
+        return UNBOUNDED
     places = decimals_for(value, 4) if decimals is None else decimals
     if value and not round(value, places):
         places = decimals_for(value, 1)
@@ -130,6 +131,44 @@ class Scale:
     def interval(self, interval: Interval | None) -> str:
         """A difference with its bounds: `+126 ms [+11, +241]`."""
         return MISSING if interval is None else f"{self.change(interval.estimate)} {self.bounds(interval)}"
+
+
+def agreeing(control: float | None, treatment: float | None, difference: Interval | None) -> float | None:
+    """The treatment's level that agrees with a difference, which may not be the estimates' gap."""
+    if control is None or treatment is None or difference is None:
+        return treatment
+    level = control + difference.estimate
+    return treatment if math.isclose(level, treatment, abs_tol=1e-9 * abs(control)) else level
+
+
+def levels(result: Result, metric: Metric | None) -> tuple[str, str]:
+    """Control's level and the treatment's, as they are shown beside their difference."""
+    scale, control = Scale.of(result, metric), result.control.estimate
+    return scale.level(control), scale.level(agreeing(control, result.treatment.estimate, result.difference))
+
+
+def span(result: Result, metric: Metric | None) -> str:
+    """Both levels: `3,498 ms to 3,674 ms`."""
+    return " to ".join("no value" if level == MISSING else level for level in levels(result, metric))
+
+
+def levelling(result: Result, metric: Metric | None) -> str | None:
+    """Why the treatment's level is not its own estimate, where that shows."""
+    measured, parameters = Scale.of(result, metric).level(result.treatment.estimate), result.method.parameters
+    if levels(result, metric)[1] == measured:
+        return None
+    causes = {
+        "is adjusted for history": result.unadjusted,
+        "caps very active users": parameters.get("users_capped"),
+        "spreads tied values": parameters.get("step"),
+    }
+    cause = (
+        " and ".join(words for words, applies in causes.items() if applies) or "the method estimates itself"
+    )
+    return (
+        f"The level of {result.treatment.variant} is control's plus the difference, which {cause}. "
+        f"As measured, it is {measured}."
+    )
 
 
 def size(result: Result, metric: Metric | None) -> str | None:

@@ -22,13 +22,18 @@ class Breakdown:
     test: SegmentTest | None = None
 
     @property
+    def differs(self) -> bool:
+        return self.test is not None and self.test.p_value < self.test.alpha
+
+    @property
     def finding(self) -> str:
         """Whether the segments really differ."""
+        parts = "days" if self.dimension == "day" else "segments"
         if self.test is None:
-            return "Too few segments have a result to tell whether they differ."
-        found = "differs" if self.test.p_value < self.test.alpha else "does not clearly differ"
+            return f"Too few {parts} have a result to tell whether they differ."
+        found = "differs" if self.differs else "does not clearly differ"
         return (
-            f"The effect {found} among these {self.test.segments} segments "
+            f"The effect {found} among these {self.test.segments} {parts} "
             f"({p_statement(self.test.p_value)}, Cochran's Q)."
         )
 

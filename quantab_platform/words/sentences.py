@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import ClassVar, Literal
 
-from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.analysis.model import Analysis, Segment, Standing, State
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
@@ -27,6 +27,12 @@ LABELS: dict[Tone, str] = {
     "unclear": "No clear change",
     "insufficient": "Not enough data",
     "invalid": "Invalid method",
+}
+STATES: dict[State, str] = {
+    "breached": "Breached",
+    "safe": "Safe",
+    "watching": "Undecided",
+    "insufficient-data": "Not enough data",
 }
 CLEAR = ("worse", "changed", "better")
 
@@ -223,16 +229,18 @@ def ranked(analysis: Analysis) -> list[Result]:
 
 def where_harmed(analysis: Analysis, result: Result) -> str:
     """A sentence to add, if one segment carries this result's harm."""
-    for segment in analysis.harmed:
-        [found] = segment.results
-        if comparison(found) == comparison(result):
-            clause = _clause(found, metric_of(analysis, found), withheld=False, named=False)
-            searched = found.method.parameters["segments_searched"]
-            return (
-                f" The harm is mostly where {segment.dimension} is {segment.value or 'not set'}: there, "
-                f"{_continuing(clause)} (corrected for a search of {searched} segments)."
-            )
-    return ""
+    found = (each for each in analysis.harmed if comparison(each.results[0]) == comparison(result))
+    return "".join(f" {describe_harmed(analysis, segment)}" for segment in found)
+
+
+def describe_harmed(analysis: Analysis, segment: Segment, *, named: bool = False) -> str:
+    [found] = segment.results
+    clause = _clause(found, metric_of(analysis, found), withheld=False, named=named)
+    searched = found.method.parameters["segments_searched"]
+    return (
+        f"The harm is mostly where {segment.dimension} is {segment.value or 'not set'}: there, "
+        f"{_continuing(clause)} (corrected for a search of {searched} segments)."
+    )
 
 
 def metric_of(analysis: Analysis, result: Result) -> Metric | None:
@@ -318,7 +326,7 @@ def _subject(result: Result, metric: Metric | None, named: bool) -> str:
     else:
         subject = f"the mean {name}".strip() if statistic.kind == "mean" else f"{name}{statistic}"
         if statistic.kind == "mean" and metric and metric.per_user == "any":
-            subject = f"the share of users with {name.strip() or 'it'}"
+            subject = f"the share of users with {metric.name}"
     return f"{subject} in {result.treatment.variant}" if named else subject
 
 

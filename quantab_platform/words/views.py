@@ -1,9 +1,10 @@
 """Why one of a guardrail's views decided, in a sentence."""
 
+import math
 from collections.abc import Sequence
 from datetime import datetime
 
-from quantab_platform.analysis.model import Standing
+from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time
@@ -34,8 +35,36 @@ _NAMES = {
 
 def name(standing: Standing) -> str:
     """The view that decided, and which events it looks at."""
-    events = f"the events since {brief_time(standing.since)}" if standing.since else _NAMES[standing.view]
-    return f"{standing.view}: {events}"
+    return f"{standing.view}: {events(standing)}"
+
+
+def events(standing: Standing) -> str:
+    """The events that a standing's numbers are of."""
+    return f"the events since {brief_time(standing.since)}" if standing.since else _NAMES[standing.view]
+
+
+def describe(standing: Standing, metric: Metric, look: Analysis) -> str:
+    """A guardrail against its tolerance, for a reader who also has the measure's own result.
+
+    Its bounds are not that result's interval, so short of a breach it does not say whether there is a change.
+    """
+    if standing.state == "breached":
+        return sentences.describe_standing(standing, metric, named=True, over=look.is_over)
+    measure, variant = standing.subject
+    subject, harm = f"The {standing.guardrail.tolerance} guardrail on {measure} in {variant}", standing.harm
+    state = "safe" if standing.state == "safe" else "not shown to be safe" if look.is_over else "not yet safe"
+    if not look.trustworthy or standing.result.note("untrustworthy"):
+        return f"{subject} cannot be shown safe on data that failed a check."
+    if harm is None or standing.since:
+        return f"{subject} is {state}. {standing.why or standing.result.reason or ''}".strip()
+    scale = sentences.harm_scale(standing, metric)
+    most = "any amount" if math.isinf(harm.high) else scale.change(harm.high)
+    size = f"the harm is about {scale.change(harm.estimate)}, and may be as much as {most}"
+    if standing.state == "safe":
+        size = f"the harm is at most {most}" if harm.high > 0 else "it does no harm"
+    elif harm.estimate > standing.allowed_harm(metric):
+        state = "probably exceeded, though not certainly"
+    return f"{subject} is {state}: {size}. {standing.why or ''}".strip()
 
 
 def recent(standing: Standing, metric: Metric) -> str:

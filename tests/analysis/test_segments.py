@@ -58,7 +58,7 @@ def test_a_fading_effect_shows_by_day_and_by_period(analyze, seen, platform, cli
     analysis = analyze(seen.slower(1.6, seen.treated & (seen.hour < 24)), by="day")
     (test,) = analysis.segment_tests
     assert (test.segments, test.p_value < test.alpha) == (4, True)
-    assert "The effect differs among these 4 segments" in cli("analyze", "test", "--by", "day").stdout
+    assert "The effect differs among these 4 days" in cli("analyze", "test", "--by", "day").stdout
 
     early, late = platform.analyze("test", until=moment(24)), platform.analyze("test", since="2026-03-03")
     assert (early.kind, early.results[0].relative.low > 0.3) == ("exploratory", True)

@@ -19,6 +19,8 @@ CHANGED = (
     "The feed may have stopped",
     # Breaches share alpha among the views, and `safe` is no longer corrected across guardrails.
     r"^check .*(\.(low|high|alpha|p_value|detectable) was|correction|reasons)",
+    # No percentile is nearer the median than the median.
+    r"^analyze new-cdn: .*reason was .*nearer the median",
     # History now narrows the mean.
     r"^analyze lazy-images: .output.results.1..(difference|relative|unadjusted)",
     # Plans credit history, and their always-valid test takes the planned events that they print.

@@ -42,8 +42,10 @@ def stored(platform):
 def advise(platform, after=timedelta(minutes=1)):
     """What `analyze` recommends, which the report and the store must agree with."""
     platform.store.now.advance(after)
-    platform.check("test")
+    gate = platform.check("test")
     found = platform.analyze("test").recommendation
+    if found.action == "ship" and len(found.variants) == 1 and gate.analysis.standings:
+        assert gate.passed
     assert stored(platform) == found
     reported = platform.report("test", keep=False).to_dict()["recommendation"]
     assert (reported["action"], reported["variant"]) == (found.action, found.variant)
@@ -54,7 +56,7 @@ def advise(platform, after=timedelta(minutes=1)):
     ("load", "inp", "running", "ended", "said"),
     [
         (0.8, 1.0, "ship", "ship", "ms faster"),
-        (0.8, 1.12, "wait", "do-not-ship", "may be beyond the 10% tolerance"),
+        (0.8, 1.12, "wait", "do-not-ship", "inp:p50 in b is probably exceeded"),
         (0.8, 1.5, "do-not-ship", "do-not-ship", "guardrail is breached"),
         (1.0, 1.0, "wait", "no-difference", "no clear change"),
         (1.3, 1.0, "do-not-ship", "do-not-ship", "ms slower"),

@@ -18,12 +18,17 @@ LOWEST_CONTRAST = """() => {
   const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(c => c / 255)
     .map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4)
     .reduce((sum, c, i) => sum + c * [0.2126, 0.7152, 0.0722][i], 0.05);
-  return Math.min(...[...document.querySelectorAll("p, a, dt, dd, th, td, h1, h2, span, text")].map(node => {
+  return Math.min(...[...document.querySelectorAll("p, a, dt, dd, th, td, h1, h2, span, text")]
+    .filter(node => !node.closest(".spot")).map(node => {
     const ink = light(getComputedStyle(node)[node.tagName === "text" ? "fill" : "color"]);
     const paper = light(getComputedStyle(node.closest(".card") ?? document.body).backgroundColor);
     return Math.max(ink / paper, paper / ink);
   }));
 }"""
+CUT_OFF = """() => [...document.querySelectorAll("div, td, th")]
+  .filter(node => node.clientWidth && !node.closest(".plot, .entry"))
+  .filter(node => node.scrollWidth > node.clientWidth + 1)
+  .map(node => node.textContent)"""
 OVERLAPPING_LABELS = """() => [...document.querySelectorAll("svg[role=img]")].flatMap(chart => {
   const labels = [...chart.querySelectorAll("text")]
     .map(node => [node.textContent, node.getBoundingClientRect()]);
@@ -85,18 +90,23 @@ def saved(platform, folder, key, by):
     return (folder / "report.html").as_uri()
 
 
-def test_the_file_opens_with_the_verdict_and_draws_every_chart_by_itself(filled, visit, tmp_path):
+def unfold(page):
+    page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+
+
+def test_the_file_opens_with_the_recommendation_and_draws_every_chart_by_itself(filled, visit, tmp_path):
     page = visit(saved(filled, tmp_path, "test", "device"), viewport={"width": 1100, "height": 800})
-    verdict = page.locator("#verdict .sentence")
-    assert "ms slower" in verdict.inner_text()
-    assert verdict.bounding_box()["y"] < 200
+    assert page.locator("#verdict .action").inner_text() == "Don't ship treatment"
+    table = page.locator("#summary").bounding_box()
+    assert table["y"] + table["height"] < 800
     charts = {
         name: page.locator(f"#{name} svg[role=img]").count()
         for name in ("results", "curves", "segments", "history", "guardrails", "aa")
     }
     assert charts == {"results": 2, "curves": 2, "segments": 4, "history": 2, "guardrails": 1, "aa": 2}
-    assert all("cluster-score" in card.inner_text() for card in page.locator("article").all())
+    assert all("cluster-score" in card.text_content() for card in page.locator("article:has(svg)").all())
 
+    page.locator("#summary").get_by_role("link", name="load:p50").click()
     faster, slower = (
         [strip.locator(part).bounding_box()["x"] for part in (".point", ".zero")]
         for strip in page.locator("#results .strip").all()
@@ -107,6 +117,8 @@ def test_the_file_opens_with_the_verdict_and_draws_every_chart_by_itself(filled,
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_it_reads_well_on_a_phone_in_either_scheme(filled, visit, tmp_path, scheme):
     page = visit(saved(filled, tmp_path, "test", "device"), viewport=PHONE, color_scheme=scheme)
+    unfold(page)
+    assert page.evaluate(CUT_OFF) == []
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     assert page.evaluate(LOWEST_CONTRAST) >= 4.5
     assert page.evaluate(OVERLAPPING_LABELS) == []
@@ -114,9 +126,32 @@ def test_it_reads_well_on_a_phone_in_either_scheme(filled, visit, tmp_path, sche
     assert (red < 64) == (scheme == "dark")
 
 
+def test_a_chart_gives_exact_values_on_hover_and_on_tap(filled, visit, tmp_path):
+    page = visit(saved(filled, tmp_path, "test", None), viewport=PHONE, has_touch=True)
+    points = filled.report("test", keep=False).analysis.curves[0]["points"]
+    unfold(page)
+    spots, shown = page.locator("#curves .plot").first.locator(".spot"), page.locator(".spot p:visible")
+    assert shown.count() == 0
+    for point_at, place, name in ((spots.first.tap, 0, "p5"), (spots.last.hover, -1, "p99")):
+        point_at()
+        assert shown.inner_text().startswith(f"{name}: {points[place]['difference']['estimate']:+,.0f} ms [")
+        box = shown.bounding_box()
+        assert 0 <= box["x"] < box["x"] + box["width"] <= PHONE["width"]
+
+
+def test_folded_sections_print_open(filled, visit, tmp_path):
+    page = visit(saved(filled, tmp_path, "test", None), viewport={"width": 720, "height": 1000})
+    are_shown = "parts => parts.map(part => part.checkVisibility())"
+    parts = page.locator(".folded, .folded table")
+    assert not all(parts.evaluate_all(are_shown))
+    page.emulate_media(media="print")
+    assert all(parts.evaluate_all(are_shown))
+    assert page.evaluate(CUT_OFF) == []
+
+
 def test_nothing_is_told_by_colour_alone(filled, visit, tmp_path):
     page = visit(saved(filled, tmp_path, "test", None))
-    assert page.locator("#results .badge").all_inner_texts() == ["Better", "Worse"]
+    assert page.locator("#summary .badge").all_inner_texts() == ["Better", "Worse", "Guardrail: breached"]
     dashes = page.locator("#curves .plot :is(.control, .treatment)").evaluate_all(
         "lines => lines.map(line => getComputedStyle(line).strokeDasharray)"
     )
@@ -132,16 +167,21 @@ def test_served_pages_link_up_and_keep_names_as_text(filled, visit):
             fits = page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
             return fits and page.locator("img, i, script, a[href^=javascript]").count() == 0
 
-        assert "breached" in page.locator("#alerts").inner_text().lower()
-        assert "load p90 in treatment is" in page.locator("#experiments").inner_text()
-        assert is_sound()
+        assert "breach" in page.locator("#now").inner_text().lower()
+        assert "load p90 in treatment is" in page.locator("#experiments").text_content()
+        assert page.locator("img, i").count() == 0
         page.locator("#experiments").get_by_role("link", name=ODD_KEY).click()
         assert page.locator("h1").inner_text() == ODD_KEY
+        unfold(page)
+        assert page.locator("#segments nav a").all_inner_texts() == ["page", "day"]
         page.get_by_role("link", name="page", exact=True).click()
-        assert page.locator("#segments .cell b").inner_text() == MARKUP
+        assert page.locator("#segments .entry b").inner_text() == MARKUP
         assert is_sound()
         with page.expect_download() as download:
             page.get_by_role("link", name="CSV").click()
         assert '"segment"' in download.value.path().read_text().splitlines()[2]
+        page.locator("#segments .entry a").click()
+        assert f"page={MARKUP}" in page.locator("#narrowed").inner_text()
+        assert is_sound()
         page.get_by_role("link", name="All experiments").click()
-        assert "guardrails" in page.locator("#jobs").inner_text()
+        assert "guardrails" in page.locator("#jobs").text_content()

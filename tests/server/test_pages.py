@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from urllib.parse import urljoin
@@ -44,6 +45,23 @@ def test_a_wrong_address_is_explained(platform):
         assert {path: call(url, f"/experiments/{path}", key=key).status for path in wrong} == wrong
 
 
+def test_the_address_narrows_the_report(platform, clock):
+    run_experiment(platform)
+    clock.advance(3600 * SECOND)
+    platform.experiments.phase("test", ["control=10", "treatment=90"])
+    key = platform.keys.create("reader", scope="read").secret
+    users = {"": 0, "phase=1": 400, "phase=1&where=device=mobile&by=day": 200, "phase=1&until=2020-01-01": 0}
+    wrong = {"phase=3": 404, "phase=last": 400, "where=mobile": 400, "where=email=a": 400, "since=soon": 400}
+    with running(create_app(platform)) as url:
+        replies = {
+            query: call(url, f"/experiments/test?format=json&{query}", key=key) for query in users | wrong
+        }
+    assert {
+        query: json.loads(replies[query].content)["results"][0]["control"]["users"] for query in users
+    } == users
+    assert {query: replies[query].status for query in wrong} == wrong
+
+
 def test_links_hold_under_a_prefix(platform):
     run_experiment(platform)
     key, host = platform.keys.create("reader", scope="read").secret, FastAPI()
@@ -61,28 +79,27 @@ def reports(platform):
 
 def test_readers_at_once_share_one_scan(reports):
     with ThreadPoolExecutor(6) as pool:
-        found = list(pool.map(lambda _: reports.get("test", None), range(6)))
+        found = list(pool.map(lambda _: reports.get("test"), range(6)))
     assert all(report is found[0] for report in found)
 
 
 def test_a_report_is_reused_until_it_may_be_out_of_date(platform, reports, clock):
-    first = reports.get("test", None)
+    first = reports.get("test")
     clock.advance(REUSE_WHILE_STILL - SECOND)
-    assert reports.get("test", None) is first
+    assert reports.get("test") is first
     clock.advance(SECOND)
-    second = reports.get("test", None)
+    second = reports.get("test")
     assert second is not first
 
     add_events(platform.store, "load", [0], 900, clock.now)
-    assert reports.get("test", None) is second
+    assert reports.get("test") is second
     clock.advance(REUSE_WHILE_CHANGING)
     assert (
-        reports.get("test", None).analysis.results[0].control.events
-        == first.analysis.results[0].control.events + 1
+        reports.get("test").analysis.results[0].control.events == first.analysis.results[0].control.events + 1
     )
 
 
 def test_a_stop_shows_at_once(platform, reports):
-    reports.get("test", None)
+    reports.get("test")
     platform.experiments.stop("test", "enough")
-    assert reports.get("test", None).experiment.stop_reason == "enough"
+    assert reports.get("test").experiment.stop_reason == "enough"

@@ -8,6 +8,9 @@ from quantab_platform.cli.common import (
     ExitCode,
     ExperimentKey,
     JsonOption,
+    SinceOption,
+    UntilOption,
+    WhereOption,
     finish,
     open_platform,
     print_json,
@@ -39,15 +42,9 @@ def analyze(
             help="Also compare within each of its values, or each day. Repeat it to cross them.",
         ),
     ] = None,
-    where: Annotated[
-        list[str] | None, typer.Option(metavar="DIMENSION=VALUE", help="Use only such events. Repeatable.")
-    ] = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Use only events from this time on.")
-    ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Use only events before this time.")
-    ] = None,
+    where: WhereOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     within: Annotated[
         list[str] | None,
         typer.Option(metavar="DIMENSION", help="Compare at the same mix of this. Repeatable."),

@@ -38,23 +38,28 @@ def demo(
 
 
 def _verdict(found: "Demo") -> list[list[str]]:
-    from quantab_platform.demo import FINISHED, FINISHED_SCENARIO, METRIC
+    from quantab_platform.demo import FINISHED, PAGES, SLOW_PAGE, SLOWDOWN
     from quantab_platform.words import sentences
 
     analysis, first = found.analysis, found.analysis.results[0]
     setting = (
         f"{first.control.users + first.treatment.users:,} generated users loaded "
-        f"{first.control.events + first.treatment.events:,} pages over two weeks. "
-        f"Treatment was made {FINISHED_SCENARIO.effect:.1%} slower. The analysis, not told of that, says:"
+        f"{first.control.events + first.treatment.events:,} pages over two weeks, and some of them ordered. "
+        f"In treatment, {SLOW_PAGE}, one of {len(PAGES)} pages, was made {SLOWDOWN:.0%} slower. "
+        "The analysis, not told of that, says:"
     )
     findings = [
-        sentences.describe(result, analysis.metrics[METRIC], withheld=not analysis.trustworthy, named=True)
+        sentences.describe(
+            result, sentences.metric_of(analysis, result), withheld=not analysis.trustworthy, named=True
+        )
         for result in analysis.results
     ]
+    findings += [sentences.describe_harmed(analysis, segment) for segment in analysis.harmed[:1]]
     method = f"Method: {sentences.describe_method(first.method, first.alpha, shared=True)}."
+    advice = [f"{analysis.recommendation.headline}."] if analysis.recommendation else []
     return [
-        [f"1. Did {FINISHED} slow the site down?", wrap(setting, INDENT)],
-        [wrap(line, 2 * INDENT) for line in (*findings, method)],
+        [f"1. Should {FINISHED} ship?", wrap(setting, INDENT)],
+        [wrap(line, 2 * INDENT) for line in (*advice, *findings, method)],
     ]
 
 
@@ -91,7 +96,8 @@ def _rollout(found: "Demo") -> list[list[str]]:
     for number, look in enumerate(found.looks, 1):
         users = f"{look.result.control.users + look.result.treatment.users:,}"
         change = Scale.relative().fitted(look.harm).interval(look.harm)
-        rows.append((format_duration(number * LOOK_EVERY), users, change, look.state))
+        state = f"{look.state}, by its recent events" if look.since else look.state
+        rows.append((format_duration(number * LOOK_EVERY), users, change, state))
     last = found.looks[-1].result
     outcome = "The breach raised an alert and stopped it." if found.stopped else "It is not yet decided."
     return [
@@ -105,7 +111,7 @@ def _rollout(found: "Demo") -> list[list[str]]:
 
 
 def _next_steps(found: "Demo") -> list[list[str]]:
-    commands = ("status", f"analyze {found.analysis.experiment} --by device", "alerts list")
+    commands = ("status", f"analyze {found.analysis.experiment} --by page", "alerts list")
     prefix = f"{INDENT}quantab --db {shell_word(found.database_url)}"
     return [
         ["Look around:", *(f"{prefix} {command}" for command in commands)],

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from quantab_platform.analysis.aa import AAReport, measure_aa, record_aa
+from quantab_platform.analysis.aa import AAReport, is_outgrown, measure_aa, record_aa
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.experiment import Experiment
@@ -16,8 +16,10 @@ from quantab_platform.monitoring.jobs import inputs
 from quantab_platform.monitoring.jobs.claims import JobOutcome
 from quantab_platform.monitoring.jobs.pacing import Freshness, Pacer
 from quantab_platform.monitoring.jobs.schedule import Job
-from quantab_platform.store import analyses, definitions
+from quantab_platform.stats.aa.result import AACheck
+from quantab_platform.store import aa_checks, analyses, definitions
 from quantab_platform.store.database import Commit, Store
+from quantab_platform.store.monitor import jobs
 
 _IMPORTING = JobOutcome(inputs=None, status="skipped", write=lambda _: "Waiting for an import to finish.")
 
@@ -49,6 +51,7 @@ def perform(store: Store, job: Job, pacer: Pacer) -> JobOutcome:
 
 
 def _save_look(look: Analysis, commit: Commit) -> str:
+    _renew_aa(commit, look)
     states = Counter(standing.state for standing in breaches.record(commit, look).standings)
     found = ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
     moved = rollout.advance(commit, look)
@@ -81,6 +84,7 @@ def _watch_data(commit: Commit, experiment: Experiment, analysis: Analysis) -> N
 
 
 def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -> str:
+    _renew_aa(commit, analysis)
     _watch_data(commit, experiment, analysis)
     previous = _latest_analysis(commit, experiment)
     if previous and _findings(previous) == _findings(analysis):
@@ -103,6 +107,19 @@ def _findings(analysis: Analysis) -> str:
     return inputs.digest(
         analysis.definition, [result.to_dict() for result in analysis.results], health.to_dict()
     )
+
+
+def _renew_aa(commit: Commit, analysis: Analysis) -> None:
+    """Make the A/A job due at once if it ran before its data came. It would otherwise wait a day."""
+    verdicts = aa_checks.latest(commit.connection, analysis.experiment)
+    if any(
+        is_outgrown(AACheck.from_dict(each.body), analysis)
+        for each in verdicts
+        if each.measure in analysis.health.aa
+    ):
+        job = jobs.JobId(analysis.experiment, "aa")
+        if (state := jobs.state(commit.connection, job)) and state.holder is None:
+            jobs.save(commit.connection, job, replace(state, plan=""))
 
 
 def _save_aa(experiment: Experiment, report: AAReport, commit: Commit) -> str:

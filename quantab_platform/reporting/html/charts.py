@@ -7,8 +7,8 @@ colours from the style sheet.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import groupby
+from datetime import datetime, timedelta
+from itertools import groupby, pairwise
 from typing import Self
 
 from quantab_platform.stats.results import Interval
@@ -19,6 +19,9 @@ _PADDING = 0.06
 _OFF_CHART = 400.0
 # The characters of labels that fit across a phone.
 _ROOM = 28
+# Flags that are nearer than this, in percent of the width, share a label.
+_FLAG_ROOM = 14
+_HALF_DAY = 43_200
 # The step between marks from which each prefix is used, and its size.
 _PREFIXES = ((1e11, 1e12, "T"), (1e8, 1e9, "G"), (5e5, 1e6, "M"), (2e4, 1e3, "k"))
 
@@ -59,7 +62,15 @@ class Axis:
         pattern = "%b %d" if by_date else "%b %d %H:%M"
         moments = (first, first + (last - first) / 2, last) if by_date else (first, last)
         marks = tuple((moment.timestamp(), moment.strftime(pattern)) for moment in moments)
-        return cls(first.timestamp(), last.timestamp(), marks)
+        margin = (last - first).total_seconds() / 200
+        return cls(first.timestamp() - margin, last.timestamp() + margin, marks)
+
+    @classmethod
+    def of_days(cls, first: datetime, last: datetime) -> Self:
+        """An axis of Unix seconds, with each day at its midnight."""
+        middle = [first + timedelta((last - first).days // 2)] if (last - first).days > 3 else []
+        marks = tuple((day.timestamp(), f"{day:%b %d}") for day in (first, *middle, last))
+        return cls(first.timestamp() - _HALF_DAY, last.timestamp() + _HALF_DAY, marks)
 
     def place(self, value: float) -> float:
         share = 100 * (value - self.low) / (self.high - self.low)
@@ -79,16 +90,13 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Plot:
-    """`description` says in words what the picture shows. `legend` pairs a style with its name."""
+class Spot:
+    """The stretch of a chart that is nearest to one point, and the point's values in words."""
 
-    description: str
-    x: Axis
-    y: Axis
-    x_title: str
-    y_title: str
-    shapes: Sequence[Shape]
-    legend: Sequence[tuple[str, str]] = ()
+    at: float
+    left: float
+    width: float
+    reading: str
 
 
 @dataclass(frozen=True)
@@ -118,8 +126,50 @@ class Canvas:
                 shapes.append(self.line("estimate", [(x, each.estimate) for x, each in run[:1] + run]))
         return shapes
 
+    def whiskers(self, points: Iterable[tuple[float, Interval | None]]) -> Shape:
+        lines = (self._path([(x, each.low), (x, each.high)]) for x, each in points if each)
+        return Shape("whisker", "".join(lines))
+
+    def dots(self, style: str, points: Iterable[tuple[float, Interval | None]]) -> Shape:
+        """Each estimate as a line of no length, whose round ends stay round however the chart stretches."""
+        return Shape(style, "".join(self._path([(x, each.estimate)] * 2) for x, each in points if each))
+
+    def spots(self, readings: Iterable[tuple[float, str]]) -> list[Spot]:
+        """Divide the width among points, which come from left to right."""
+        placed = [(self.x.place(x), reading) for x, reading in readings]
+        edges = [0, *(round((a + b) / 2, 2) for (a, _), (b, _) in pairwise(placed)), 100]
+        return [
+            Spot(at, left, round(right - left, 2), reading)
+            for (at, reading), (left, right) in zip(placed, pairwise(edges), strict=False)
+        ]
+
+    def flags(self, places: Iterable[float]) -> list[Tick]:
+        """A flag at each place, numbered from 1. One that is close to an earlier one shares its label."""
+        groups: list[list[tuple[int, float]]] = []
+        for count, at in enumerate(map(self.x.place, places), 1):
+            if not groups or at - groups[-1][0][1] >= _FLAG_ROOM:
+                groups.append([])
+            groups[-1].append((count, at))
+        return [
+            Tick(at, "" if count > group[0][0] else f"{count}-{group[-1][0]}" if group[1:] else str(count))
+            for group in groups
+            for count, at in group
+        ]
+
     def _path(self, points: Iterable[tuple[float, float]]) -> str:
         return "M" + "L".join(f"{self.x.place(x):g} {100 - self.y.place(y):g}" for x, y in points)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plot:
+    """`description` says in words what the picture shows, and `title` names what its height is."""
+
+    description: str
+    canvas: Canvas
+    title: str
+    shapes: Sequence[Shape]
+    spots: Sequence[Spot]
+    flags: Sequence[Tick] = ()
 
 
 @dataclass(frozen=True)

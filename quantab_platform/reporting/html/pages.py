@@ -3,30 +3,49 @@
 import base64
 import hashlib
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, partial
 from importlib.resources import files
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import jinja2
 from markupsafe import Markup
 
+from quantab_platform.analysis.model import Request
 from quantab_platform.domain.text import printable, shell_word
-from quantab_platform.domain.times import brief_time, parse_time
+from quantab_platform.domain.times import brief_time, iso, parse_time
+from quantab_platform.reporting import advice, grid
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.html import figures
-from quantab_platform.words import aa, curves, health, numbers, segments, sentences
+from quantab_platform.words import aa, curves, health, numbers, segments, sentences, views
+from quantab_platform.words.experiments import describe_state
+from quantab_platform.words.outlook import describe_outlook
 
-_STYLE = files(__package__).joinpath("templates/style.css").read_text(encoding="utf-8")
+_STYLE = "".join(
+    files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("style.css", "report.css")
+)
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 POLICY = "; ".join(
     ["default-src 'none'", f"style-src 'sha256-{_STYLE_HASH}'", "img-src data:", "base-uri 'none'"]
 )
 
 
-def report_page(report: ReportContent, dimensions: Sequence[str] | None = None) -> str:
-    """With `dimensions`, the page is being served, and links to the overview, segments and downloads."""
-    return templates().get_template("report.html").render(report=report, dimensions=dimensions)
+def report_page(report: ReportContent, *, served: bool = False) -> str:
+    """A page that is `served` links to the overview, to its segments and phases, and to its downloads."""
+    link = partial(_query, report.analysis.request) if served else None
+    return templates().get_template("report.html").render(report=report, link=link)
+
+
+def _query(request: Request, where: Mapping[str, str] | None = None, **changes: object) -> str:
+    """The address of this report with more filters, or other parameters."""
+    parameters = {
+        "by": request.by,
+        "where": [f"{name}={value}" for name, value in {**request.where, **(where or {})}.items()],
+        "since": request.since and iso(request.since),
+        "until": request.until and iso(request.until),
+        "phase": request.phase,
+    } | changes
+    return "?" + urlencode({name: value for name, value in parameters.items() if value}, doseq=True)
 
 
 @cache
@@ -42,6 +61,8 @@ def templates() -> jinja2.Environment:
     )
     environment.globals.update(aa=aa, curves=curves, figures=figures, health=health)
     environment.globals.update(numbers=numbers, segments=segments, sentences=sentences)
+    environment.globals.update(grid=grid, views=views, action_labels=advice.LABELS)
+    environment.globals.update(describe_outlook=describe_outlook, describe_state=describe_state)
     environment.globals.update(style=Markup(_STYLE), policy=POLICY)
     environment.filters.update(
         time=lambda moment: "never" if moment is None else brief_time(parse_time(moment)),

@@ -1,9 +1,9 @@
-"""A gate's decision and a report's verdict as plain text, each with the analysis behind it."""
+"""A gate's decision and a report's recommendation as plain text, each with the analysis behind it."""
 
 from typing import TYPE_CHECKING
 
 from quantab_platform.reporting.terminal.layout import Text, paragraphs, wrap
-from quantab_platform.reporting.terminal.results import render_analysis
+from quantab_platform.reporting.terminal.results import recommendation_lines, render_analysis
 
 if TYPE_CHECKING:
     from quantab_platform.guardrails.gate import Gate
@@ -17,6 +17,6 @@ def render_gate(gate: "Gate") -> Text:
 
 
 def render_report(report: "ReportContent") -> Text:
-    """The report's summary knows of the guardrails too, so it replaces the analysis's own verdict."""
+    """A report on a part of an experiment opens with the recommendation for the whole, too."""
     _, *findings = render_analysis(report.analysis).blocks
-    return paragraphs([wrap(report.summary)], *findings)
+    return paragraphs(recommendation_lines(report.experiment.key, report.recommendation), *findings)

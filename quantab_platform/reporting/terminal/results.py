@@ -12,7 +12,16 @@ from quantab_platform.words import health as health_words
 from quantab_platform.words import sentences
 from quantab_platform.words import views as view_words
 from quantab_platform.words.curves import CurveView, views
-from quantab_platform.words.numbers import PROPORTION, Scale, changes, confidence, counted, p_value
+from quantab_platform.words.numbers import (
+    PROPORTION,
+    Scale,
+    changes,
+    confidence,
+    counted,
+    levelling,
+    levels,
+    p_value,
+)
 from quantab_platform.words.outlook import describe_outlook
 from quantab_platform.words.segments import SHARED_NOTES, Breakdown, breakdowns
 
@@ -29,10 +38,7 @@ def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Me
 def render_analysis(analysis: Analysis) -> Text:
     """The recommendation or verdict, then the results or guardrails, segments, health and provenance."""
     withheld = not analysis.trustworthy
-    findings = [
-        _standing(standing, sentences.metric_of(analysis, standing.result), withheld)
-        for standing in analysis.standings
-    ] or [
+    findings = [_standing(standing, analysis) for standing in analysis.standings] or [
         _result(
             result, sentences.metric_of(analysis, result), withheld, sentences.where_harmed(analysis, result)
         )
@@ -79,9 +85,10 @@ def _result(result: Result, metric: Metric | None, withheld: bool, more: str = "
     ]
 
 
-def _standing(standing: Standing, metric: Metric | None, withheld: bool) -> list[str]:
+def _standing(standing: Standing, look: Analysis) -> list[str]:
+    metric, withheld = sentences.metric_of(look, standing.result), not look.trustworthy
     said = [
-        sentences.describe_standing(standing, metric, withheld=withheld),
+        sentences.describe_standing(standing, metric, withheld=withheld, over=look.is_over),
         sentences.describe_reach(standing, metric),
     ]
     return [
@@ -102,14 +109,14 @@ def _title(result: Result, mark: str) -> str:
 
 
 def _numbers(result: Result, metric: Metric | None, *extra: tuple[str, str]) -> list[str]:
-    scale = Scale.of(result, metric)
     arms = [
-        (arm.variant, scale.level(arm.estimate), counted(arm.users, "user"), counted(arm.events, "event"))
-        for arm in (result.control, result.treatment)
+        (arm.variant, level, counted(arm.users, "user"), counted(arm.events, "event"))
+        for arm, level in zip((result.control, result.treatment), levels(result, metric), strict=True)
     ]
     shown = [arm[:-1] if result.statistic == PROPORTION else arm for arm in arms]
     facts = [
         *changes(result, metric),
+        *([("levels", said)] if (said := levelling(result, metric)) else []),
         *extra,
         ("method", sentences.describe_method(result.method, result.alpha)),
     ]
@@ -122,7 +129,7 @@ def _curve(view: CurveView, withheld: bool) -> list[str]:
     return [
         wrap(f"{view.metric.name} at each percentile{': UNTRUSTWORTHY' if withheld else ''}"),
         *([] if withheld else [wrap(view.sentence, INDENT)]),
-        *columns([view.headings, *view.rows], right=(1, 2), indent=INDENT),
+        *columns([view.headings, *view.rows] if view.points else [], right=(1, 2), indent=INDENT),
         *fields([("method", f"{sentences.describe_method(view.curve.method)}; {band}")]),
     ]
 

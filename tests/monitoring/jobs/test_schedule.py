@@ -196,3 +196,19 @@ def test_status_notices_that_no_monitor_is_running(platform, clock):
     assert platform.status().ok
     clock.advance(10 * MINUTE)
     assert [job.state for job in platform.status().jobs] == ["overdue"]
+
+
+def test_an_aa_check_that_ran_before_the_data_runs_again_once_it_is_there(platform):
+    test = Watched(platform, schedules={})
+
+    def statuses():
+        test.tick()
+        test.tick()
+        return [run.detail for run in platform.jobs.history() if run.job.kind == "aa"]
+
+    assert statuses() == ["test:p50 insufficient-data"]
+    test.feed()
+    assert len(statuses()) == 2
+    assert platform.analyze("test").health.aa == {"test:p50": "pass"}
+    test.feed(900)
+    assert len(statuses()) == 2
