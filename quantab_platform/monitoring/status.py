@@ -253,7 +253,9 @@ def _guardrail(
     for standing in look.standings:
         if standing.subject == subject:
             metric = look.metrics[guardrail.measure.metric]
-            sentence = sentences.describe_standing(standing, metric, withheld=not look.trustworthy)
+            sentence = sentences.describe_standing(
+                standing, metric, withheld=not look.trustworthy, over=look.is_over
+            )
             return replace(
                 found,
                 # An acknowledgement may have released a breach since the state was recorded.

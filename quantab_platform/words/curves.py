@@ -47,6 +47,8 @@ class CurveView:
     @property
     def sentence(self) -> str:
         """Name the stretches of percentiles at which the band leaves zero."""
+        if self._is_withheld:
+            return f"No verdict on {self.metric.name} in {self.treatment}: the data cannot be trusted."
         words = direction_words("p50", self.metric)
         spans: dict[str, list[str]] = {}
         for sign, points in self._stretches():
@@ -67,7 +69,12 @@ class CurveView:
 
     @property
     def shows_harm(self) -> bool:
-        return any(sign and judged(sign, self.metric) == "worse" for sign, _ in self._stretches())
+        signs = () if self._is_withheld else (sign for sign, _ in self._stretches())
+        return any(sign and judged(sign, self.metric) == "worse" for sign in signs)
+
+    @property
+    def _is_withheld(self) -> bool:
+        return any(each.note("untrustworthy") for each in self.results)
 
     @property
     def headings(self) -> tuple[str, str, str, str]:

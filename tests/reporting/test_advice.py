@@ -139,6 +139,18 @@ def test_a_gain_that_is_only_a_change_of_mix_is_not_shipped(platform):
     found = advise(platform)
     assert (found.action, "faster" in found.sentence) == ("wait", True)
     assert "Like for like" in found.reasons[0]
+    assert b"Like for like: " in platform.report("test").render()
+
+
+def test_a_watched_metric_that_compares_unlike_users_forbids_nothing(platform):
+    create(platform, watch=["inp:p50"])
+    feed(platform, "load", 0.8)
+    for first, users, factor in ((0, 100, 1), (USERS, 250, 3)):
+        add_events(
+            platform.store, "inp", np.arange(users) + first, LOADS[:users] * factor, platform.store.now()
+        )
+    found = advise(platform)
+    assert (found.action, "compare unlike users" in " ".join(found.reasons)) == ("ship", True)
 
 
 def test_fewer_events_hold_it_back_unless_they_are_by_design(platform):

@@ -180,3 +180,15 @@ def test_per_user_and_like_for_like_metrics_are_the_stores(twins, request_):
             second.users,
             pytest.approx(second.method.parameters),
         )
+
+
+def test_a_report_recommends_the_same_and_reads_days_only_on_request(twins):
+    twins.load(*frames(Scenario(users=500, effect=-0.5)))
+    twins.both(lambda platform: platform.metrics.add("load", unit="ms"))
+    twins.create(["load:p50"], quiet_after="365d")
+
+    local, remote = twins.both(lambda platform: platform.report(KEY))
+
+    assert remote.recommendation.action == local.recommendation.action == "ship"
+    assert (remote.daily, b"Ship treatment" in remote.render()) == (None, True)
+    assert twins.remote.report(KEY, "day").daily.segments
