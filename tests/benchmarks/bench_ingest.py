@@ -15,7 +15,7 @@ from tests.support.data import START
 ROWS = {"small": 100_000, "usual": 2_000_000, "tenfold": 20_000_000}
 # SQLite's page cache is 2 MB by default. With one that holds the whole index, row order matters less.
 BASELINES = (
-    ("pandas read_csv and to_sql, same unique key", "2000", 2),
+    ("pandas read_csv and to_sql, same unique key", "2000", 2.5),
     ("the same, with a 500 MB page cache", "500000", None),
 )
 
