@@ -7,7 +7,7 @@ from datetime import datetime
 from sqlalchemy import Connection
 
 from quantab_platform.analysis.health import is_stale
-from quantab_platform.analysis.model import Analysis, MetricHealth
+from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, State
@@ -206,7 +206,7 @@ def of_experiment(connection: Connection, experiment: Experiment, now: datetime)
         shipped=experiment.shipped,
         stop_reason=experiment.stop_reason,
         looked_at=looked_at,
-        fresh_until={name: _fresh_until(each) for name, each in look.health.metrics.items()} if look else {},
+        fresh_until={name: each.whole_until for name, each in look.health.metrics.items()} if look else {},
         trustworthy=look.trustworthy if look else None,
         recommendation=stored_recommendation(connection, experiment, now, look),
         guardrails=guardrails,
@@ -234,11 +234,6 @@ def _faults(
 
     found = of_look(connection, experiment, look, now)
     return [fault for fault in found if not (fault.kind == FEED_QUIET and is_unread(fault.subject))]
-
-
-def _fresh_until(metric: MetricHealth) -> datetime | None:
-    times = list(metric.fresh_until.values())
-    return min(filter(None, times)) if times and all(times) else None
 
 
 def _guardrail(
