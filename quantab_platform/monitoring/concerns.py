@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis, Standing
+from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.text import shell_word
@@ -89,6 +90,7 @@ class Situation:
     looked_at: datetime | None
     breaches: Mapping[tuple[str, str], datetime | None]
     faults: Sequence[Cause]
+    recommendation: Recommendation
     rollout: Rollout | None
     alerts: Sequence[Alert]
 
@@ -155,6 +157,11 @@ class Situation:
         )
 
     def _of_faults(self) -> Iterator[Concern]:
+        key, advice = self.experiment.key, self.recommendation
+        # Some flaws raise no alert, and only an analysis finds others.
+        if self._is_running and advice.action == "fix-data" and not self.faults:
+            headline = f"{key}: its data needs fixing."
+            yield Concern(kind="bad-data", experiment=key, headline=headline, details=(advice.sentence,))
         for fault in self.faults:
             raised = [
                 each for each in self.alerts if (each.kind, each.subject) == (fault.kind, fault.subject)

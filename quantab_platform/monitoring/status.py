@@ -1,4 +1,4 @@
-"""Experiments, guardrails, feeds, jobs and alerts at a glance. It reads what is stored, and no events."""
+"""What is wrong now, and the experiments, feeds and jobs. It reads what is stored, and no events."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -189,6 +189,7 @@ def of_experiment(connection: Connection, experiment: Experiment, now: datetime)
         looked_at=looked_at,
         breaches=breached,
         faults=_faults(connection, experiment, look, looked_at, now),
+        recommendation=stored_recommendation(connection, experiment, now, look),
         rollout=progress(connection, experiment, now),
         alerts=alerts.find(connection, experiment=experiment.key, only_open=True),
     )
@@ -208,7 +209,7 @@ def of_experiment(connection: Connection, experiment: Experiment, now: datetime)
         looked_at=looked_at,
         fresh_until={name: each.whole_until for name, each in look.health.metrics.items()} if look else {},
         trustworthy=look.trustworthy if look else None,
-        recommendation=stored_recommendation(connection, experiment, now, look),
+        recommendation=situation.recommendation,
         guardrails=guardrails,
         problems=[problem.message for problem in look.health.problems] if look else [],
         concerns=situation.concerns(),

@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from quantab_platform.errors import QuantabError
 from quantab_platform.platform import Platform
-from quantab_platform.server import api, failures, openapi, pages
+from quantab_platform.server import api, failures, first_steps, openapi, pages
 from quantab_platform.server.access import authorize, find_credential, hide_keys
 from quantab_platform.server.collector.routes import Collector
 from quantab_platform.server.refusals import Limits
@@ -46,7 +49,7 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
         authorize(state, credential, "read", headers)
 
     app = FastAPI(openapi_url=None, exception_handlers=failures.HANDLERS)
-    app.include_router(_public_routes(collector, limits))
+    app.include_router(_public_routes(collector))
     app.include_router(api.Api(platform, collector.cache, limits).router)
     app.include_router(pages.create_router(platform), dependencies=[Depends(require_read_key)])
 
@@ -55,10 +58,21 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
         content = generate_latest(collector.registry) + await series.text(collector.cache.state.experiments)
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/docs")
+    async def docs(request: Request) -> HTMLResponse:
+        quantab = None
+        # Its commands name the store only to a reader who has signed in.
+        with suppress(QuantabError):
+            await require_read_key(request)
+            quantab = first_steps.command(platform.store)
+        address = str(request.url.replace(query="")).removesuffix("/docs")
+        page = await run_in_threadpool(openapi.page, address, quantab, limits)
+        return HTMLResponse(page, headers={"Cache-Control": "no-store"})
+
     return App(collector.wrap(app), collector.cache.try_refresh)
 
 
-def _public_routes(collector: Collector, limits: Limits) -> APIRouter:
+def _public_routes(collector: Collector) -> APIRouter:
     router = APIRouter()
     script = files("quantab_platform.server").joinpath("static/quantab.js").read_bytes()
 
@@ -86,9 +100,5 @@ def _public_routes(collector: Collector, limits: Limits) -> APIRouter:
         return JSONResponse(
             openapi.specification() | {"servers": [{"url": request.scope.get("root_path") or "/"}]}
         )
-
-    @router.get("/docs")
-    def docs(request: Request) -> HTMLResponse:
-        return HTMLResponse(openapi.page(str(request.url.replace(query="")).removesuffix("/docs"), limits))
 
     return router

@@ -143,10 +143,13 @@ def specification() -> Json:
     }
 
 
-def page(address: str, limits: Limits) -> str:
-    """The reference as HTML that needs no outside resource, with an example for the server at `address`."""
+def page(address: str, quantab: str | None, limits: Limits) -> str:
+    """The reference as HTML that needs no outside resource, with an example for the server at `address`.
+
+    `quantab` is how a command on its store starts, if the reader may know.
+    """
     template = files("quantab_platform.server").joinpath("static/docs.html").read_text(encoding="utf-8")
-    context = {"address": shell_word(address), "limits": _limits(limits)}
+    context = {"address": shell_word(address), "quantab": quantab, "limits": _limits(limits)}
     return Environment(autoescape=True).from_string(template).render(specification() | context)
 
 

@@ -24,7 +24,13 @@ def headline(status: "Status") -> str:
         return f"{counted(others, 'problem')}, {'not' if others == 1 else 'none'} urgent."
     if status.unchecked:
         return f"Waiting for the monitor's first look at {counted(len(status.unchecked), 'experiment')}."
-    return "Nothing is wrong." if status.experiments else "No experiments yet."
+    if not status.experiments:
+        return "No experiments yet."
+    decided = sum(
+        each.state == "running" and each.recommendation.action in ("ship", "do-not-ship")
+        for each in status.experiments
+    )
+    return f"No problems, and {counted(decided, 'experiment')} to decide on." if decided else "No problems."
 
 
 def groups(status: "Status") -> dict[str, list["ExperimentStatus"]]:

@@ -76,6 +76,30 @@ def test_acknowledging_does_not_mend_a_running_experiment(platform, feed, tone):
 
 
 @on_sqlite
+def test_users_who_still_get_a_harm_are_urgent_whatever_the_state(platform, clock):
+    Watched(platform, "shipped").feed(slowdown=2)
+    stopped = Watched(platform, "stopped").feed()
+    stopped.tick()
+    platform.experiments.ship("shipped", "treatment", reason="Accepted for now")
+    platform.experiments.stop("stopped")
+    clock.advance(5 * MINUTE)
+    stopped.feed(5).tick()
+    for alert in platform.alerts.list(only_open=True):
+        platform.alerts.acknowledge(alert.id)
+    assert kinds(platform) == [("breach", "shipped"), ("exposed-after-stop", "stopped")]
+    platform.guardrails.set("shipped", "shipped:p50", "900%")
+    stopped.tick(7 * HOUR)
+    assert platform.status().ok
+
+
+@on_sqlite
+def test_a_row_that_says_to_fix_the_data_is_never_under_a_green_banner(platform):
+    Watched(platform, **ANALYSED).feed().feed(slowdown=-1).tick()
+    assert platform.status().experiments[0].recommendation.action == "fix-data"
+    assert kinds(platform) == [("bad-data", "test")]
+
+
+@on_sqlite
 def test_a_breach_overrules_an_older_analysis(platform):
     watched = Watched(platform, **ANALYSED).feed(100)
     watched.tick()
@@ -91,7 +115,7 @@ def test_what_nobody_watches_is_never_green(platform, clock):
     watched = Watched(platform).feed()
     assert 'class="state unknown"' in page(platform)
     watched.tick()
-    assert headline(platform.status()) == "Nothing is wrong."
+    assert headline(platform.status()) == "No problems."
     # The feed is sound, though the last look has not seen that.
     clock.advance(DAY)
     watched.feed(5)

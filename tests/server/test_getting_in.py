@@ -71,8 +71,9 @@ def test_a_password_is_left_to_the_environment_or_to_the_reader(monkeypatch):
 
 def test_the_reference_has_an_example_that_works_and_this_servers_limits(sqlite_url, tmp_path):
     with open_site(sqlite_url, Limits(rows=1234, body_bytes=3 * 2**20)) as site:
-        reply = call(site.url, "/docs")
-        assert '"accepted":1' in shell(blocks(reply)[0], tmp_path, QUANTAB_DATABASE_URL=sqlite_url)
+        assert b"sqlite" not in call(site.url, "/docs", key=site.key).content
+        reply = call(site.url, "/docs", key=site.platform.keys.create("reader", scope="read").secret)
+        assert '"accepted":1' in shell(blocks(reply)[0], tmp_path)
         assert site.values() == [182]
     assert all(text in reply.content for text in (b"1,234", b"3 MiB", b"--scope read"))
 
