@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,7 +16,6 @@ from starlette.concurrency import run_in_threadpool
 from quantab_platform.catalog import apply, spec
 from quantab_platform.catalog.experiments import ExperimentSummary
 from quantab_platform.domain.codec import about, encode, optional
-from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.key import Scope, digest
 from quantab_platform.platform import Platform
 from quantab_platform.server.access import Credential, authorize, find_credential
@@ -191,32 +189,27 @@ class Api:
         store = self._platform.store
         with store.read() as connection:
             status = of_experiment(connection, summary.experiment, store.now())
-            findings = _findings(connection, summary.experiment, store.now())
+            findings = _findings(connection, status.key)
         return {
             **summary.to_dict(),
             "rollout": status.rollout,
             "looked_at": status.looked_at,
             "guardrail_states": status.guardrails,
             **findings,
+            "recommendation": status.recommendation,
         }
 
 
-def _findings(connection: Connection, experiment: Experiment, now: datetime) -> dict[str, Any]:
+def _findings(connection: Connection, key: str) -> dict[str, Any]:
     """The latest stored analysis, and what it and the latest look say. No event is read."""
     from quantab_platform.analysis.model import Analysis
     from quantab_platform.guardrails.look import latest_look
-    from quantab_platform.reporting.advising import stored_recommendation
     from quantab_platform.words import sentences
 
-    key = experiment.key
     analysis = next(map(Analysis.from_dict, analyses.listing(connection, key, "analysis", limit=1)), None)
     look = latest_look(connection, key)
     judged = analysis or look
-    return {
-        "analysis": analysis,
-        "verdict": judged and sentences.verdict(judged, look),
-        "recommendation": stored_recommendation(connection, experiment, now),
-    }
+    return {"analysis": analysis, "verdict": judged and sentences.verdict(judged, look)}
 
 
 def _object(content: bytes) -> dict[str, Any]:

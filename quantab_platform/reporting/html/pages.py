@@ -21,13 +21,25 @@ from quantab_platform.words import aa, curves, health, numbers, segments, senten
 from quantab_platform.words.experiments import describe_state
 from quantab_platform.words.outlook import describe_outlook
 
-_STYLE = "".join(
-    files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("style.css", "report.css")
-)
-_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
-POLICY = "; ".join(
-    ["default-src 'none'", f"style-src 'sha256-{_STYLE_HASH}'", "img-src data:", "base-uri 'none'"]
-)
+
+def inline(*names: str) -> Markup:
+    """These style sheets or scripts, as a page holds them."""
+    return Markup(
+        "".join(files(__package__).joinpath("templates", name).read_text("utf-8") for name in names)
+    )
+
+
+def policy(**allowed: str) -> str:
+    """The content security policy of a page that may use just this `style`, and any `script`."""
+    hashes = {
+        kind: base64.b64encode(hashlib.sha256(text.encode()).digest()) for kind, text in allowed.items()
+    }
+    sources = (f"{kind}-src 'sha256-{digest.decode()}'" for kind, digest in hashes.items())
+    return "; ".join(["default-src 'none'", *sources, "img-src data:", "base-uri 'none'"])
+
+
+_STYLE = inline("style.css", "report.css")
+POLICY = policy(style=_STYLE)
 
 
 def report_page(report: ReportContent, *, served: bool = False) -> str:
@@ -63,7 +75,7 @@ def templates() -> jinja2.Environment:
     environment.globals.update(numbers=numbers, segments=segments, sentences=sentences)
     environment.globals.update(grid=grid, views=views, action_labels=advice.LABELS)
     environment.globals.update(describe_outlook=describe_outlook, describe_state=describe_state)
-    environment.globals.update(style=Markup(_STYLE), policy=POLICY)
+    environment.globals.update(style=_STYLE, policy=POLICY)
     environment.filters.update(
         time=lambda moment: "never" if moment is None else brief_time(parse_time(moment)),
         commands=_with_commands,
