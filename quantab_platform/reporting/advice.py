@@ -73,6 +73,9 @@ def recommend(
     Either may be missing or old, which rules out `ship`. `outdated` says that the experiment has changed
     since the look, as by a ramp.
     """
+    if experiment.start and experiment.state(now) == "scheduled":
+        sentence = f"It starts at {brief_time(experiment.start)}."
+        return Recommendation(action="wait", label=LABELS["wait"], sentence=sentence)
     analysis, look = (
         each if each and each.phase == experiment.phase_count else None for each in (analysis, look)
     )

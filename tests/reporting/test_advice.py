@@ -241,3 +241,13 @@ def test_a_breach_outweighs_an_older_analysis(platform):
     feed(platform, "inp", 4.0)
     platform.check("test")
     assert stored(platform).action == "do-not-ship"
+
+
+def test_an_experiment_that_has_not_begun_needs_nothing_done(platform):
+    create(platform, guardrails=[("inp:p50", "5%")], start=platform.store.now() + HOUR)
+    found = stored(platform)
+    assert (found.action, found.sentence, found.reasons) == (
+        "wait",
+        "It starts at 2026-03-02 02:00:00 UTC.",
+        (),
+    )

@@ -84,8 +84,7 @@ def _describe(experiment: "ExperimentStatus") -> list[str]:
     lines = [wrap(f"{experiment.key}: {', '.join(filter(None, facts))}")]
     advice = experiment.recommendation
     lines += [wrap(experiment.description, INDENT)] if experiment.description else []
-    if experiment.state != "scheduled":
-        lines.append(wrap(f"{advice.headline}. {advice.sentence}", INDENT))
+    lines.append(wrap(f"{advice.headline}. {advice.sentence}", INDENT))
     for each in experiment.guardrails:
         lines.append(
             wrap(
