@@ -1,5 +1,6 @@
 """Fixtures for every test: both databases, a store on each, a settable clock and the command line."""
 
+import shutil
 from datetime import timedelta
 
 import pytest
@@ -29,14 +30,38 @@ def postgres():
         yield server
 
 
+def _migrated(url):
+    with Platform(url) as opened:
+        opened.store.require(create=True)
+    return url
+
+
+@pytest.fixture(scope="session")
+def _new_sqlite_store(tmp_path_factory):
+    return _migrated(f"sqlite:///{tmp_path_factory.mktemp('store')}/quantab.db").removeprefix("sqlite:///")
+
+
+@pytest.fixture(scope="session")
+def _new_postgres_store(postgres):
+    return _migrated(postgres.create_database()).rpartition("/")[2]
+
+
+def _needs_store(request):
+    """These fixtures would migrate the database at once, and copying a new store is quicker."""
+    return not {"platform", "site", "each_site"}.isdisjoint(request.fixturenames)
+
+
 @pytest.fixture
-def sqlite_url(tmp_path):
+def sqlite_url(request, tmp_path):
+    if _needs_store(request):
+        shutil.copy(request.getfixturevalue("_new_sqlite_store"), tmp_path / "quantab.db")
     return f"sqlite:///{tmp_path}/quantab.db"
 
 
 @pytest.fixture
-def postgres_url(postgres):
-    url = postgres.create_database()
+def postgres_url(request, postgres):
+    template = request.getfixturevalue("_new_postgres_store") if _needs_store(request) else "template0"
+    url = postgres.create_database(template=template)
     yield url
     postgres.drop_database(url)
 

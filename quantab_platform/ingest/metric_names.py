@@ -1,11 +1,12 @@
 """What files and requests need to know of a store's metrics: their names, and which are measurements."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 from sqlalchemy import Connection
 
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import KNOWN_UNITS, Metric
 from quantab_platform.ingest.numberless import PAGE_METRICS
 from quantab_platform.store import definitions
@@ -29,10 +30,14 @@ class KnownMetrics:
     other: Collection[str] = ()
 
     @classmethod
-    def read(cls, connection: Connection, other: Collection[str] = ()) -> Self:
-        metrics = definitions.metrics(connection)
-        for experiment in definitions.experiments(connection):
-            metrics += [definitions.metric(connection, each.metric) for each in experiment.all_measures]
+    def read(
+        cls, connection: Connection, experiments: Iterable[Experiment], other: Collection[str] = ()
+    ) -> Self:
+        named = dict.fromkeys(each.metric for one in experiments for each in one.all_measures)
+        metrics = [
+            *definitions.metrics(connection),
+            *(definitions.metric(connection, name) for name in named),
+        ]
         # A derived metric may have a unit of its own.
         defined = {each.stream: definitions.metric(connection, each.stream) for each in metrics}
         stored = [stream.name for stream in streams.listing(connection, "events") if stream.rows]

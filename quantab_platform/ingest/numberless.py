@@ -1,11 +1,12 @@
 """Events that have no number, such as sign-ups. Each is stored as 1, unless it may have lost its value."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, select
 
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import REQUEST_FAILED, REQUEST_TIME
 from quantab_platform.domain.text import shell_word
 from quantab_platform.ingest.fields import is_blank
@@ -35,9 +36,9 @@ class StreamUses:
     counted: frozenset[str] = frozenset()
 
     @classmethod
-    def read(cls, connection: Connection) -> "StreamUses":
+    def read(cls, connection: Connection, experiments: Iterable[Experiment]) -> "StreamUses":
         metrics = {metric.name: metric for metric in definitions.metrics(connection)}
-        measures = [each for one in definitions.experiments(connection) for each in one.all_measures]
+        measures = [each for one in experiments for each in one.all_measures]
         for name in {each.metric for each in measures} - metrics.keys():
             metrics[name] = definitions.metric(connection, name)
         counts = {name for name, metric in metrics.items() if metric.per_user in ("any", "count")}

@@ -172,8 +172,8 @@ def _load(connection: Connection, edition: int, cache: ExperimentCache) -> Cache
         keys=in_force,
         experiments=experiments,
         metrics=metrics,
-        uses=StreamUses.read(connection),
-        known=KnownMetrics.read(connection, tied),
+        uses=StreamUses.read(connection, experiments),
+        known=KnownMetrics.read(connection, experiments, tied),
         dimensions=frozenset(definitions.dimensions(connection)),
         registered=dict(registered),
     )

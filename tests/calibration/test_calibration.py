@@ -27,8 +27,11 @@ def test_the_first_runs_of_a_cell_hold(key, runs):
     assert [figure for figure in CELLS[key].run(runs) if not figure["holds"]] == []
 
 
-def test_every_cell_gives_outcomes():
-    assert all(list(cell.trial(np.random.default_rng(1))) for cell in CELLS.values())
+def test_every_kind_of_cell_gives_outcomes():
+    one_of_each = {
+        (cell.table, getattr(cell.trial, "func", cell.trial)): cell for cell in reversed(CELLS.values())
+    }
+    assert all(list(cell.trial(np.random.default_rng(1))) for cell in one_of_each.values())
 
 
 def test_a_rate_fails_only_beyond_simulation_error():

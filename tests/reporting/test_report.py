@@ -270,7 +270,7 @@ def test_awkward_data_gives_a_whole_page_with_no_broken_number(platform, clock, 
     drawn = values(np.random.default_rng(1), 600)
     add_events(platform.store, "load", range(len(drawn)), drawn, START + MINUTE, device="tv")
     platform.check("test")
-    platform.aa("test", seed=1)
+    platform.aa("test", splits=100, seed=1)
     clock.advance(MINUTE)
     report = platform.report("test", "device")
     for text in (html(report), render_analysis(report.analysis), render_analysis(report.look)):

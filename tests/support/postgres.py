@@ -91,10 +91,10 @@ class Postgres:
     def url(self, database="postgres"):
         return f"postgresql://quantab:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def create_database(self, encoding="UTF8"):
-        """The URL of a new, empty database."""
+    def create_database(self, encoding="UTF8", template="template0"):
+        """The URL of a new database, which by default is empty."""
         name = f"test_{next(self._numbers)}"
-        self._execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
+        self._execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE {template}")
         return self.url(name)
 
     def drop_database(self, url):

@@ -253,8 +253,8 @@ def _known(store: Store, options: ReadOptions) -> tuple[tuple[str, ...], KnownMe
     known, uses = KnownMetrics(), StreamUses()
     if store.revision() is not None:
         with store.read() as connection:
-            dimensions = definitions.dimensions(connection)
-            known, uses = KnownMetrics.read(connection), StreamUses.read(connection)
+            dimensions, experiments = definitions.dimensions(connection), definitions.experiments(connection)
+            known, uses = KnownMetrics.read(connection, experiments), StreamUses.read(connection, experiments)
     mapped = [name for name in options.columns if name not in FIELDS["events"]]
     kept = tuple(dict.fromkeys((*dimensions, *options.dimensions, *mapped)))
     if len(kept) > MAX_DIMENSIONS:

@@ -27,13 +27,13 @@ from tests.support.receiver import eventually
 DOOMED = """
 import sys, time
 from quantab_platform import Platform
-from quantab_platform.monitoring.jobs import tasks
+from quantab_platform.monitoring.jobs import pacing
 
-def lingering(store, key, evaluate=tasks.evaluate):
-    print(evaluate(store, key).standings[0].state, flush=True)
+def lingering(context, look_at=pacing.look_at):
+    print(look_at(context).standings[0].state, flush=True)
     time.sleep(600)
 
-tasks.evaluate = lingering
+pacing.look_at = lingering
 Platform(sys.argv[1]).monitor.run()
 """
 

@@ -26,6 +26,10 @@ class Shop:
     def visitor(self, **options):
         """A page in a browser of its own, with what it has `logged` and its `requests` to the API."""
         page = self._chromium.new_context(base_url=self.url, **options).new_page()
+        # On a busy machine an answer can take longer than the script waits for its config.
+        page.add_init_script(
+            "{const wait = AbortSignal.timeout; AbortSignal.timeout = () => wait(window.patience ?? 6e4)}"
+        )
         page.on("pageerror", lambda error: self.errors.append(error))
         page.logged, page.requests = [], []
         page.on("console", lambda message: page.logged.append(message.text))

@@ -119,6 +119,7 @@ def test_a_later_page_has_its_variant_before_the_first_paint(treated):
 )
 def test_a_treated_visitor_stays_treated_while_the_config_cannot_be_read(treated, failure):
     treated.route("**/v1/config*", failure)
+    treated.add_init_script("window.patience = 200")
     assert load_at(treated, DAY)[0] == "new"
     assert load_at(treated, DAY + 5) == ("new", True)
     treated.unroute_all(behavior="ignoreErrors")
