@@ -13,7 +13,10 @@ from tests.evidence.warehouse.lakes import TRINO_FOLDER, TRINO_URL
 from tests.trino import cluster, scale
 
 TESTS = Path(__file__).parents[1] / "evidence" / "warehouse"
-SELECTIONS = {"quick": "default_methods or which_revision or bootstrap", "all": ""}
+SELECTIONS = {
+    "quick": "default_methods or which_revision or bootstrap or like_for_like or same_view",
+    "all": "",
+}
 
 
 def main() -> int:
