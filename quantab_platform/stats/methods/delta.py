@@ -26,7 +26,9 @@ def cluster_delta(reducer: Reducer, statistic: Statistic, options: Options) -> I
         return ties
     centres = per_arm.centres(reducer, level, ties.step)
     shares = share_errors(reducer, level, ties.step, centres)
-    if refusal := per_arm.mass_point_refusal("cluster-delta", reducer, ties, level, options, shares):
+    if refusal := per_arm.mass_point_refusal(
+        "cluster-delta", reducer, ties, level, options, shares, needs_density=True
+    ):
         return refusal
     errors = per_arm.quantile_errors(level, shares, per_arm.bands(reducer, level, ties.step, shares))
     found = per_arm.across_users(reducer, centres, errors, options)

@@ -81,15 +81,26 @@ def quantile_errors(level: float, share_errors: Pair[float], ends: Pair[Floats])
 
 
 def mass_point_refusal(
-    name: str, reducer: Reducer, ties: Ties, level: float, options: Options, share_errors: Pair[float]
+    name: str,
+    reducer: Reducer,
+    ties: Ties,
+    level: float,
+    options: Options,
+    share_errors: Pair[float],
+    *,
+    needs_density: bool = False,
 ) -> Insufficient | None:
-    """Refuse where a mass point near an arm's quantile is so large that the quantile sticks to it."""
+    """Refuse where a mass point near an arm's quantile is so large that the quantile sticks to it.
+
+    A density is spoilt by smaller ones too.
+    """
     # Levels one standard error apart, as far as the density is read.
     first, second = (level + np.linspace(-1, 1, 5) * bandwidth(level, error) for error in share_errors)
-    repeated = [
-        values[1:][ties.same(values[1:], values[:-1])] for values in reducer.quantiles((first, second))
+    suspects = [
+        values if needs_density else values[1:][ties.same(values[1:], values[:-1])]
+        for values in reducer.quantiles((first, second))
     ]
-    for value in dict.fromkeys(np.concatenate(repeated).tolist()):
+    for value in dict.fromkeys(np.concatenate(suspects).tolist()):
         if is_mass_point(reducer, ties, value, level, options):
             return Insufficient(
                 f"A quantile lies at or next to {value:g}, a value that many events share, where {name} is "

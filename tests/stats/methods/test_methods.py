@@ -267,3 +267,14 @@ def test_a_relative_bound_is_the_ratio_whose_difference_just_reaches_zero(estima
             assert abs(getattr(difference_of(scaled, treatment), end)) < 1e-6 * (1 + abs(ratio))
         else:
             assert control.low <= 0
+
+
+def test_the_delta_method_refuses_lumpy_data():
+    """File sizes, say: no single lump holds the median fast, but they leave it no density."""
+    rng, users = np.random.default_rng(5), np.arange(3000) // 50
+    sizes = np.exp(np.linspace(7, 9, 40) + rng.normal(0, 0.01, 40))
+    control, treatment = (
+        Sample(users + first, sizes[(rng.integers(36, size=60)[users] + rng.integers(5, size=3000))])
+        for first in (0, 60)
+    )
+    assert "many events share" in compare(control, treatment, "p50", method="cluster-delta", step=0).reason
