@@ -271,10 +271,9 @@ def test_a_relative_bound_is_the_ratio_whose_difference_just_reaches_zero(estima
 
 def test_the_delta_method_refuses_lumpy_data():
     """File sizes, say: no single lump holds the median fast, but they leave it no density."""
-    rng, users = np.random.default_rng(5), np.arange(3000) // 50
-    sizes = np.exp(np.linspace(7, 9, 40) + rng.normal(0, 0.01, 40))
-    control, treatment = (
-        Sample(users + first, sizes[(rng.integers(36, size=60)[users] + rng.integers(5, size=3000))])
-        for first in (0, 60)
+    users = np.arange(3000) // 50
+    sizes = np.exp(np.linspace(7, 9, 60) + np.random.default_rng(5).normal(0, 0.01, 60))[users]
+    result = compare(
+        Sample(users, sizes), Sample(users + 60, sizes * 1.003), "p50", method="cluster-delta", step=0
     )
-    assert "many events share" in compare(control, treatment, "p50", method="cluster-delta", step=0).reason
+    assert "cluster-delta is not reliable" in result.reason
