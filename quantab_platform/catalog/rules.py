@@ -276,5 +276,6 @@ def _unknown_metric(connection: Connection, name: str) -> list[str]:
         return []
     return [
         f"The metric {name!r} is not known yet.{suggestion(name, known_metrics(connection))} "
-        f"Send its events, or register it with `quantab metric add {shell_word(name)} --unit UNIT`."
+        f"Send its events, or register it with `quantab metric add {shell_word(name)}`, "
+        "and a `--unit` if it is a measurement."
     ]

@@ -178,6 +178,8 @@ def test_mistakes_are_named(experiments):
 
 def test_an_unknown_metric_is_noted_until_it_is_known(experiments, platform):
     assert "'lcp' is not known yet" in experiments.show("test").notes[0]
+    # With a unit, events that have no number would be rejected.
+    assert "`quantab metric add lcp`, and a `--unit` if" in experiments.show("test").notes[0]
     platform.metrics.add("lcp", unit="ms")
     assert experiments.show("test").notes == ()
 
