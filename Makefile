@@ -9,7 +9,7 @@ demo: .venv/has-package
 	$(BIN)/quantab demo
 
 test: .venv/has-test
-	$(BIN)/pytest -n auto
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ from math import isclose
 from typing import Any
 
 from quantab_platform.analysis import run
-from quantab_platform.analysis.model import Analysis, Kind
+from quantab_platform.analysis.model import Analysis, AnalysisKind
 from quantab_platform.domain.codec import encode
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import NotFoundError
@@ -67,7 +67,7 @@ class Results:
             return analyses.get(connection, analysis_id)
 
     def list(
-        self, key: str | None = None, *, kind: Kind | None = None, limit: int | None = 20
+        self, key: str | None = None, *, kind: AnalysisKind | None = None, limit: int | None = 20
     ) -> list[Analysis]:
         """Newest first."""
         with self._store.read() as connection:

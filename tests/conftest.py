@@ -1,5 +1,6 @@
 """Fixtures for every test: both databases, a store on each, a settable clock and the command line."""
 
+import gc
 import shutil
 from datetime import timedelta
 
@@ -16,6 +17,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """What the imports made lives to the end, so the garbage collector need not walk it again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

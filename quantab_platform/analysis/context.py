@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from quantab_platform.analysis.model import Analysis, Health, Kind, Request
+from quantab_platform.analysis.model import Analysis, AnalysisKind, Health, Request
 from quantab_platform.catalog import hindsight
 from quantab_platform.catalog.descriptions import differences
 from quantab_platform.domain.experiment import Experiment, Window
@@ -96,7 +96,7 @@ class Context:
             seed=self.request.seed,
         )
 
-    def analysis(self, kind: Kind, health: Health, **findings: Any) -> Analysis:
+    def analysis(self, kind: AnalysisKind, health: Health, **findings: Any) -> Analysis:
         first_us = self.evidence.exposed().first_us
         return Analysis(
             kind=kind,

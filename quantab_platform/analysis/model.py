@@ -15,7 +15,7 @@ from quantab_platform.domain.times import brief_time, parse_time
 from quantab_platform.errors import InputError
 from quantab_platform.stats.results import Interval, Note, Result
 
-Kind = Literal["analysis", "exploratory", "guardrails"]
+AnalysisKind = Literal["analysis", "exploratory", "guardrails"]
 View = Literal["whole", "recent", "like-for-like", "unadjusted", "missing-as-worst"]
 State = Literal["breached", "safe", "watching", "insufficient-data"]
 
@@ -281,7 +281,7 @@ class Analysis(Document, Shown):
     """
 
     id: int | None = None
-    kind: Kind
+    kind: AnalysisKind
     experiment: str
     definition: int
     commit: int

@@ -29,7 +29,7 @@ from quantab_platform.domain.units import format_share
 from quantab_platform.errors import ConflictError, InputError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
-from quantab_platform.store.definitions import Definition, Kind, Version
+from quantab_platform.store.definitions import Definition, DefinitionKind, Version
 
 Action = Literal["created", "updated", "removed", "unchanged"]
 
@@ -68,7 +68,7 @@ _SECTIONS = {"metrics": Metric, "destinations": Destination, "sources": Source, 
 class Change(Document):
     """What became of one definition."""
 
-    kind: Kind
+    kind: DefinitionKind
     name: str
     action: Action
     differences: tuple[Difference, ...] = ()

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from quantab_platform.catalog import rules
 from quantab_platform.catalog.descriptions import Revision, revisions
 from quantab_platform.catalog.schedules import next_by_cron
-from quantab_platform.domain.experiment import Experiment, Pause, Phase, State, Variant
+from quantab_platform.domain.experiment import Experiment, Pause, Phase, Stage, Variant
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.text import MAX_TEXT_LENGTH, printable, shell_word
@@ -29,7 +29,7 @@ class ExperimentSummary:
     """An experiment as it stands. `exposures` counts stored rows, and is None for a warehouse source."""
 
     experiment: Experiment
-    state: State
+    state: Stage
     version: int
     exposures: int | None
     notes: tuple[str, ...]

@@ -17,7 +17,7 @@ from quantab_platform.domain.units import Share, format_share, plain_number
 from quantab_platform.errors import InputError, NotFoundError
 
 IdColumn = Literal["user_id", "anonymous_id"]
-State = Literal["scheduled", "running", "stopped", "shipped", "ended"]
+Stage = Literal["scheduled", "running", "stopped", "shipped", "ended"]
 Steps = Annotated[tuple[float, ...], "rising coverages"]
 OptOut = Annotated[str, "a measure, or all"]
 
@@ -310,7 +310,7 @@ class Experiment(Document):
         )
         return Window(phase=number, start=start, end=end, variants=self.splits[number - 1], pauses=pauses)
 
-    def state(self, now: datetime) -> State:
+    def state(self, now: datetime) -> Stage:
         if self.stopped_at is not None:
             return "shipped" if self.shipped else "stopped"
         if self.end is not None and now >= self.end:

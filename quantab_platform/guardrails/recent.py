@@ -17,7 +17,7 @@ _HALF_SPENT_US = 14 * 1440 * MINUTE_US
 _LOW, _SILENT = 0.5, 0.25
 
 
-class Window(NamedTuple):
+class RecentWindow(NamedTuple):
     """The times from `start_us` and before `end_us`, at the end of an experiment that is `age_us` old."""
 
     start_us: int
@@ -44,7 +44,7 @@ class Silence(NamedTuple):
     is_breach: bool
 
 
-def windows(presence: Mapping[str, Presence], exposed: Exposed, arms: Pair[str]) -> list[Window]:
+def windows(presence: Mapping[str, Presence], exposed: Exposed, arms: Pair[str]) -> list[RecentWindow]:
     """The windows that have enough users to test. They end at the newest data that both arms have."""
     control, treatment = (presence[arm] for arm in arms)
     if control.fresh_us is None or treatment.fresh_us is None:
@@ -87,12 +87,12 @@ def silences(
             yield Silence(window.start_us, seen, users, False)
 
 
-def ending(last_us: int, exposed: Exposed) -> list[Window]:
+def ending(last_us: int, exposed: Exposed) -> list[RecentWindow]:
     """The windows that end with this minute. One that holds the whole experiment would add nothing."""
     end_us = (last_us // MINUTE_US + 1) * MINUTE_US
     age_us = max(end_us - (exposed.opened_us or end_us), 0)
     return [
-        Window(end_us - length, end_us, age_us)
+        RecentWindow(end_us - length, end_us, age_us)
         for length in LENGTHS_US
         if end_us - length > (exposed.first_us or end_us)
     ]

@@ -107,7 +107,7 @@ class Views:
             others += self._missing(whole, fair, _WHOLE_DEFICIT, reducer)
         return [whole, *others]
 
-    def _recent(self, window: recent.Window, guardrail: Guardrail, reducer: Reducer) -> list[Standing]:
+    def _recent(self, window: recent.RecentWindow, guardrail: Guardrail, reducer: Reducer) -> list[Standing]:
         lenient = replace(self.lenient, alpha=_RECENT_DOUBT, horizon="fixed", correction=None)
         part = window.alpha(self.strict.alpha * _RECENT) / self.strict.alpha
         strict = multiplicity.share(replace(self.strict, horizon="fixed"), part)
@@ -242,7 +242,7 @@ class Views:
         return self.experiment.control, self.treatment
 
     @cached_property
-    def _windows(self) -> list[tuple[recent.Window, Events]]:
+    def _windows(self) -> list[tuple[recent.RecentWindow, Events]]:
         """Longest first, so that each is cut from the one before."""
         events, found = self.events, []
         if self.metric.per_user:

@@ -23,7 +23,7 @@ from quantab_platform.words import sentences
 from quantab_platform.words.numbers import counted
 
 # Worst first.
-Kind = Literal[
+ConcernKind = Literal[
     "breach",
     "exposed-after-stop",
     "unwatched",
@@ -36,8 +36,8 @@ Kind = Literal[
     "unacknowledged",
 ]
 # Users are being harmed, or could be with nobody told.
-_URGENT: tuple[Kind, ...] = ("breach", "exposed-after-stop", "unwatched", "undelivered")
-_OF_ALERT: dict[str, Kind] = {kinds.AFTER_STOP: "exposed-after-stop", kinds.FEED_QUIET: "quiet"}
+_URGENT: tuple[ConcernKind, ...] = ("breach", "exposed-after-stop", "unwatched", "undelivered")
+_OF_ALERT: dict[str, ConcernKind] = {kinds.AFTER_STOP: "exposed-after-stop", kinds.FEED_QUIET: "quiet"}
 _NAMED = 3
 
 
@@ -45,7 +45,7 @@ _NAMED = 3
 class Concern(Document):
     """One thing that needs attention. `alerts` are the ids of those open on it. `size` orders a kind."""
 
-    kind: Kind
+    kind: ConcernKind
     experiment: str | None = None
     headline: str
     details: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ def worst_first(concerns: Sequence[Concern], scheduled: Sequence[JobStatus]) -> 
         if each.job.kind == "guardrails" and (each.state == "overdue" or each.failures)
     }
     kept = (each for each in concerns if not (each.kind == "unwatched" and each.experiment in stuck))
-    return sorted(kept, key=lambda each: (get_args(Kind).index(each.kind), -each.size))
+    return sorted(kept, key=lambda each: (get_args(ConcernKind).index(each.kind), -each.size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,7 +240,7 @@ def _acknowledge(alert: Alert) -> str:
 def of_jobs(
     scheduled: Sequence[JobStatus], open_alerts: Sequence[Alert], running: set[str]
 ) -> Iterator[Concern]:
-    def kind(jobs: Sequence[JobStatus]) -> Kind:
+    def kind(jobs: Sequence[JobStatus]) -> ConcernKind:
         guards = any(each.job.kind == "guardrails" and each.job.experiment in running for each in jobs)
         return "unwatched" if guards else "jobs"
 

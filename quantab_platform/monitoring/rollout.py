@@ -25,7 +25,7 @@ from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit
 from quantab_platform.store.monitor import guardrail_states, looks
 
-State = Literal["waiting", "halted", "ready"]
+RolloutState = Literal["waiting", "halted", "ready"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Rollout(Document):
     Its next move is to `next_coverage` or, where that is None, to ship.
     """
 
-    state: State
+    state: RolloutState
     coverage: float
     next_coverage: float | None
     since: datetime
@@ -103,7 +103,7 @@ def _progress(connection: Connection, experiment: Experiment, gate: Gate | None,
     first_exposure = gate.analysis.health.first_exposure if gate else None
     since = max(filter(None, (began, experiment.window().start, first_exposure)))
     hold_until = since + experiment.step_hold
-    state: State
+    state: RolloutState
     if gate is not None and gate.decision == "fail":
         state, reasons = "halted", gate.reasons
     elif halt := _earlier_breach(connection, experiment, began):

@@ -10,7 +10,7 @@ from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
-from quantab_platform.domain.experiment import Experiment, State
+from quantab_platform.domain.experiment import Experiment, Stage
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.times import to_us
@@ -59,7 +59,7 @@ class ExperimentStatus(Document):
     """
 
     key: str
-    state: State
+    state: Stage
     description: str | None
     owner: str | None
     runbook: str | None

@@ -14,7 +14,7 @@ from quantab_platform.store.definitions import Version
 from quantab_platform.store.monitor.alerts import Alert
 from quantab_platform.store.monitor.guardrail_states import REMOVED, GuardrailState
 
-Kind = Literal[
+EventKind = Literal[
     "start",
     "ramp",
     "phase",
@@ -32,7 +32,7 @@ Kind = Literal[
 @dataclass(frozen=True)
 class Event(Document):
     at: datetime
-    kind: Kind
+    kind: EventKind
     text: str
     author: str | None = None
 
@@ -57,7 +57,7 @@ def of_versions(history: Sequence[tuple[Version, Experiment]], start: datetime |
             yield Event(version.changed_at, kind, text, version.author)
 
 
-def _change(old: Experiment, new: Experiment, note: str) -> tuple[Kind, str]:
+def _change(old: Experiment, new: Experiment, note: str) -> tuple[EventKind, str]:
     reason = note.partition(": ")[2]
     because = f": {reason.rstrip('.')}." if reason else "."
     if new.shipped and new.shipped != old.shipped:

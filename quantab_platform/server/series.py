@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from quantab_platform.domain.experiment import Experiment, State
+from quantab_platform.domain.experiment import Experiment, Stage
 from quantab_platform.errors import StoreError
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits
@@ -52,7 +52,7 @@ class Series:
         now, samples = self._store.now(), list(looked or ())
         for each in experiments:
             labels = {"experiment": each.key}
-            samples += _one_of("experiment_state", labels, each.state(now), get_args(State))
+            samples += _one_of("experiment_state", labels, each.state(now), get_args(Stage))
             samples.append(("experiment_coverage_ratio", labels, each.coverage))
         return generate_latest(_Gauges([*samples, ("status_readable", {}, looked is not None)]))
 
@@ -98,7 +98,7 @@ def _of_experiment(experiment: "ExperimentStatus") -> Iterator[_Sample]:
         if until:
             yield "experiment_fresh_timestamp_seconds", labels | {"metric": metric}, until.timestamp()
     if experiment.rollout:
-        yield from _one_of("rollout_state", labels, experiment.rollout.state, get_args(rollout.State))
+        yield from _one_of("rollout_state", labels, experiment.rollout.state, get_args(rollout.RolloutState))
         yield "rollout_hold_timestamp_seconds", labels, experiment.rollout.hold_until.timestamp()
     for each in experiment.guardrails:
         named = labels | {"measure": each.measure, "variant": each.variant}

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from quantab_platform.store.database import Commit
 
 Definition = Experiment | Metric | Destination | Source | Settings
-Kind = Literal["experiment", "metric", "destination", "source", "settings"]
+DefinitionKind = Literal["experiment", "metric", "destination", "source", "settings"]
 
-_CLASSES: dict[Kind, type[Definition]] = {
+_CLASSES: dict[DefinitionKind, type[Definition]] = {
     "experiment": Experiment,
     "metric": Metric,
     "destination": Destination,
@@ -79,7 +79,7 @@ def _present_author() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
-def identify(definition: Definition) -> tuple[Kind, str]:
+def identify(definition: Definition) -> tuple[DefinitionKind, str]:
     if isinstance(definition, Settings):
         return "settings", SETTINGS_NAME
     return _KINDS[type(definition)], definition.key if isinstance(definition, Experiment) else definition.name
@@ -95,7 +95,9 @@ def remove(commit: "Commit", definition: Definition, note: str | None = None) ->
     return _append(commit, *identify(definition), None, note)
 
 
-def _append(commit: "Commit", kind: Kind, name: str, body: dict[str, Any] | None, note: str | None) -> int:
+def _append(
+    commit: "Commit", kind: DefinitionKind, name: str, body: dict[str, Any] | None, note: str | None
+) -> int:
     number = version(commit.connection, kind, name) + 1
     row = {"kind": kind, "name": name, "version": number, "body": body, "note": note}
     row["author"] = printable(_present_author())[:MAX_TEXT_LENGTH]
@@ -105,7 +107,7 @@ def _append(commit: "Commit", kind: Kind, name: str, body: dict[str, Any] | None
     return number
 
 
-def _matching(kind: Kind, name: str | None, as_of: int | None) -> list[ColumnElement[bool]]:
+def _matching(kind: DefinitionKind, name: str | None, as_of: int | None) -> list[ColumnElement[bool]]:
     conditions = [definitions.c.kind == kind]
     if name is not None:
         # No stored name holds an unprintable character, and a NUL would make PostgreSQL's driver fail.
@@ -115,7 +117,7 @@ def _matching(kind: Kind, name: str | None, as_of: int | None) -> list[ColumnEle
     return conditions
 
 
-def version(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> int:
+def version(connection: Connection, kind: DefinitionKind, name: str, as_of: int | None = None) -> int:
     """The number of the latest version, or 0 when there is none."""
     newest = select(func.max(definitions.c.version)).where(*_matching(kind, name, as_of))
     return connection.scalar(newest) or 0
@@ -132,7 +134,9 @@ def last_change(connection: Connection) -> datetime | None:
     return None if changed_us is None else from_us(changed_us)
 
 
-def history(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> list[Version]:
+def history(
+    connection: Connection, kind: DefinitionKind, name: str, as_of: int | None = None
+) -> list[Version]:
     """Every version, oldest first."""
     query = select(definitions).where(*_matching(kind, name, as_of)).order_by(definitions.c.version)
     return [
@@ -148,7 +152,7 @@ def history(connection: Connection, kind: Kind, name: str, as_of: int | None = N
     ]
 
 
-def _current(connection: Connection, kind: Kind, as_of: int | None = None) -> dict[str, Any]:
+def _current(connection: Connection, kind: DefinitionKind, as_of: int | None = None) -> dict[str, Any]:
     newest = (
         select(definitions.c.name, func.max(definitions.c.version).label("version"))
         .where(*_matching(kind, None, as_of))
@@ -164,14 +168,14 @@ def _current(connection: Connection, kind: Kind, as_of: int | None = None) -> di
     return {row.name: _CLASSES[kind].from_dict(row.body) for row in rows if row.body}
 
 
-def find(connection: Connection, kind: Kind, name: str, as_of: int | None = None) -> Any:
+def find(connection: Connection, kind: DefinitionKind, name: str, as_of: int | None = None) -> Any:
     """The definition as it was saved, or None. `as_of` is a commit number."""
     query = select(definitions.c.body).where(*_matching(kind, name, as_of))
     body = connection.scalar(query.order_by(definitions.c.version.desc()).limit(1))
     return body and _CLASSES[kind].from_dict(body)
 
 
-def _require(connection: Connection, kind: Kind, name: str, as_of: int | None, advice: str) -> Any:
+def _require(connection: Connection, kind: DefinitionKind, name: str, as_of: int | None, advice: str) -> Any:
     found = find(connection, kind, name, as_of)
     if found is None:
         close = suggestion(name, _current(connection, kind, as_of))

@@ -6,10 +6,10 @@ import pytest
 from quantab_platform.analysis.aa import measure_aa
 from quantab_platform.errors import InputError, NotFoundError, UnsupportedError
 from quantab_platform.stats import registry
-from quantab_platform.stats.aa import check as aa
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.results import Inference, Interval
 from quantab_platform.stats.sample import Sample
+from tests.support.aa import check_sample
 from tests.support.data import add_events
 from tests.support.experiments import run_experiment
 
@@ -17,7 +17,7 @@ from tests.support.experiments import run_experiment
 def test_an_experiment_is_checked_on_its_control_arm_alone(platform):
     control, _ = run_experiment(platform, effect=2.0)
     (check,) = platform.aa("test", ["load:p90"], seed=5).checks
-    direct = aa.check_sample(control, "p90", Options(seed=5))
+    direct = check_sample(control, "p90", Options(seed=5))
     assert (check.users, check.events, check.status) == (400, len(control), "pass")
     assert (check.hits, check.histogram) == (direct.hits, direct.histogram)
     assert platform.analyze("test").health.aa == {"load:p90": "pass"}

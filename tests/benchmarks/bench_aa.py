@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from quantab_platform.stats.aa.check import check_sample
 from quantab_platform.stats.compare import compare
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.sample import Sample
 from tests.benchmarks.bench_compare import LEVELS, USERS_AN_ARM, shuffled_arms
 from tests.benchmarks.harness import Row, measure
+from tests.support.aa import check_sample
 
 SPLITS = 1000
 TIMED_CALLS = 5

@@ -42,7 +42,7 @@ class LeftOutWarning(UserWarning):
     """A comparison left out rows that it could not read."""
 
 
-class Reading(TypedDict, total=False):
+class TableOptions(TypedDict, total=False):
     """The options for reading a table, named as on the command line."""
 
     columns: Mapping[str, str]
@@ -97,7 +97,7 @@ def compare_table(
     max_events_per_user: int | str | None = None,
     resamples: int = 1000,
     seed: int | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[TableOptions],
 ) -> Comparison:
     """Compare each variant with the control, as `quantab compare` does. The table has a row for each event.
 

@@ -15,7 +15,7 @@ from quantab_platform.store.database import Store
 from quantab_platform.store.monitor import jobs
 from quantab_platform.store.monitor.jobs import AboutJob, Run
 
-State = Literal["waiting", "due", "overdue", "running", "failing", "finished"]
+JobPhase = Literal["waiting", "due", "overdue", "running", "failing", "finished"]
 
 MAX_LISTED = 10_000
 # A job that is this late has no monitor, or one that cannot keep up.
@@ -27,7 +27,7 @@ class JobStatus(AboutJob):
     """Where a job stands. A `finished` one's experiment is over, so it runs again only for late data."""
 
     schedule: str
-    state: State
+    state: JobPhase
     last_run: datetime | None
     next_run: datetime | None
     failures: int
@@ -68,7 +68,7 @@ def statuses(connection: Connection, now: datetime) -> list[JobStatus]:
 def _status(connection: Connection, job: Job, now: datetime) -> JobStatus:
     upcoming = None if job.awaits_change else job.next_run(now)
     failures = job.state.failures if job.state else 0
-    state: State
+    state: JobPhase
     if job.is_running(now):
         state = "running"
     elif upcoming is None:

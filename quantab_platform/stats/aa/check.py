@@ -27,10 +27,9 @@ from quantab_platform.stats.methods.cluster_score.method import cluster_score, p
 from quantab_platform.stats.methods.independent import naive_inference
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer, encode
+from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
 from quantab_platform.stats.results import Inference, Insufficient, Result
-from quantab_platform.stats.sample import Sample
 from quantab_platform.stats.ties import find_ties, screen
 
 FEWEST_SPLITS, MOST_SPLITS = 20, 100_000
@@ -71,21 +70,6 @@ def check(
         example = trials.compare(int(usable.argmin()))
         return replace(found, reason=f"Most splits gave no result. In one of them: {example.reason}")
     return replace(found, **_verdict(p_values[usable], naive[usable], options.alpha))
-
-
-def check_sample(
-    sample: Sample,
-    statistic: str | Statistic,
-    options: Options = _DEFAULTS,
-    *,
-    method: str | None = None,
-    splits: int = 1000,
-    metric: str | None = None,
-) -> AACheck:
-    """Do as `check` does, for a sample with ids of any type."""
-    if not isinstance(sample, Sample):
-        raise InputError(f"sample must be a Sample(users, values); got {type(sample).__name__}.")
-    return check(encode(sample)[0], statistic, options, method=method, splits=splits, metric=metric)
 
 
 class Trials:

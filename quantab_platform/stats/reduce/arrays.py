@@ -39,7 +39,7 @@ from quantab_platform.stats.reduce.protocol import (
     counted,
 )
 from quantab_platform.stats.reduce.repeats import common_values
-from quantab_platform.stats.reduce.user_codes import Codes, Labels
+from quantab_platform.stats.reduce.user_codes import Codes, Ids
 from quantab_platform.stats.sample import Sample
 
 T = TypeVar("T")
@@ -253,7 +253,7 @@ def per_user(metric: Metric, users: Codes, values: Floats, size: int) -> Floats:
     return np.asarray(np.bincount(users, capped, size), np.float64).clip(-FAILED, FAILED)
 
 
-def encode(sample: Sample) -> tuple[ArmData, Labels]:
+def encode(sample: Sample) -> tuple[ArmData, Ids]:
     """Give a sample's data under user codes, and the id of each code."""
     dimensions = sample.dimensions
     if sample.history is None:

@@ -13,7 +13,7 @@ from quantab_platform.errors import InputError
 from quantab_platform.stats.reduce.protocol import Pair
 
 Codes = NDArray[np.int32]
-Labels = NDArray[Any] | range
+Ids = NDArray[Any] | range
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Encoded:
     """
 
     codes: Codes
-    labels: Labels
+    labels: Ids
 
 
 def encode(ids: NDArray[Any]) -> Encoded:
@@ -45,11 +45,11 @@ def joined(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([first, second], dtype=None if exact else object)
 
 
-def listed(labels: Labels) -> NDArray[Any]:
+def listed(labels: Ids) -> NDArray[Any]:
     return np.arange(labels.start, labels.stop) if isinstance(labels, range) else labels
 
 
-def shared(labels: Pair[Labels], used: Pair[NDArray[np.bool_]]) -> list[str]:
+def shared(labels: Pair[Ids], used: Pair[NDArray[np.bool_]]) -> list[str]:
     """List the labels that both arms use."""
     first, second = labels
     if isinstance(first, range) and isinstance(second, range):

@@ -15,6 +15,7 @@ from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory
 from quantab_platform.stats.results import Inference, Interval
 from quantab_platform.stats.sample import History
 from quantab_platform.stats.scenario import Scenario
+from tests.support.aa import check_sample
 
 SEEDED = Options(seed=1)
 USUAL = Scenario(users=3000)
@@ -88,9 +89,7 @@ def test_splits_that_leave_the_window_are_still_exact(step, monkeypatch):
 
 def test_the_default_passes_where_the_naive_method_fails():
     sample = Scenario(users=12_000).draw(4)[0]
-    default, naive = (
-        check.check_sample(sample, "p50", SEEDED, method=m, splits=600) for m in (None, "naive")
-    )
+    default, naive = (check_sample(sample, "p50", SEEDED, method=m, splits=600) for m in (None, "naive"))
 
     assert (default.status, naive.status) == ("pass", "fail")
     assert stats.binomtest(default.hits, 600, 0.05).pvalue > 0.001
@@ -104,14 +103,14 @@ def test_the_default_passes_where_the_naive_method_fails():
 def test_the_recorded_seed_gives_the_same_check_for_any_row_order_and_labels():
     sample, rng = Scenario(users=500, step=8).draw(5)[0], np.random.default_rng(6)
     rows, labels = rng.permutation(len(sample)), rng.permutation(500).astype(str)
-    first = check.check_sample(sample, "p50", splits=50)
+    first = check_sample(sample, "p50", splits=50)
     shuffled = Sample(labels[sample.users[rows]], sample.values[rows])
 
-    assert check.check_sample(shuffled, "p50", Options(seed=first.seed), splits=50) == first
+    assert check_sample(shuffled, "p50", Options(seed=first.seed), splits=50) == first
 
 
 def test_the_check_records_variance_reduction():
-    found = check.check_sample(replace(USUAL, history_events=6).draw(7)[0], "p50", SEEDED, splits=100)
+    found = check_sample(replace(USUAL, history_events=6).draw(7)[0], "p50", SEEDED, splits=100)
 
     assert found.status == "pass"
     assert found.method.parameters["variance_reduction"] > 0.5
@@ -122,7 +121,7 @@ def test_a_broken_method_from_another_package_fails(monkeypatch):
         return Inference(difference=Interval(1, 0.5, 1.5), relative=None, p_value=0.01)
 
     monkeypatch.setattr(registry, "_plugins", lambda: {"eager": lambda: registry.MethodSpec("eager", eager)})
-    found = check.check_sample(Scenario(users=100).draw(8)[0], "p50", SEEDED, method="eager", splits=20)
+    found = check_sample(Scenario(users=100).draw(8)[0], "p50", SEEDED, method="eager", splits=20)
 
     assert (found.status, found.false_positive_rate) == ("fail", 1)
 
@@ -130,7 +129,7 @@ def test_a_broken_method_from_another_package_fails(monkeypatch):
 @pytest.mark.parametrize("statistic", ["p90", "mean"])
 @pytest.mark.parametrize("sample", [Sample([], []), Sample([1, 1], [2, 3]), Sample(range(999), [7] * 999)])
 def test_too_little_data_gives_a_reason_and_no_rate(sample, statistic):
-    found = check.check_sample(sample, statistic, SEEDED, splits=20)
+    found = check_sample(sample, statistic, SEEDED, splits=20)
 
     assert (found.status, found.false_positive_rate) == ("insufficient-data", None)
     assert "None" not in found.reason
@@ -139,7 +138,7 @@ def test_too_little_data_gives_a_reason_and_no_rate(sample, statistic):
 @pytest.mark.parametrize("splits", [0, 5, 10**9, 100.0, True])
 def test_an_unusable_number_of_splits_is_refused(splits):
     with pytest.raises(InputError, match="splits must be"):
-        check.check_sample(Sample([], []), "p50", splits=splits)
+        check_sample(Sample([], []), "p50", splits=splits)
 
 
 @pytest.mark.parametrize(("splits", "alpha"), [(1000, 0.05), (20, 0.05), (5000, 0.01), (300, 0.4)])
@@ -169,7 +168,7 @@ def test_ordinary_splits_leave_the_events_alone(case, monkeypatch):
 
     def count_divided(seed):
         divided.clear()
-        check.check_sample(scenario.draw(seed)[0], statistic, SEEDED, method=method, splits=70)
+        check_sample(scenario.draw(seed)[0], statistic, SEEDED, method=method, splits=70)
         return len(divided)
 
     assert np.median([count_divided(seed) for seed in range(11)]) <= 3
@@ -183,7 +182,7 @@ def test_a_check_that_compares_in_full_takes_a_sample_of_whole_users(options, mo
 
     def run(rows, ids, **options):
         sample = Sample(ids[rows], values[rows], dimensions={"page": pages[rows]})
-        return check.check_sample(sample, "p50", Options(seed=1, **options), splits=20)
+        return check_sample(sample, "p50", Options(seed=1, **options), splits=20)
 
     found = run(slice(None), users, **options)
     assert (found.method.parameters["user_sample"], found.splits) == (0.2, 20)

@@ -11,7 +11,7 @@ from quantab_platform.domain.units import convert
 from quantab_platform.ingest.fields import UnreadableError
 from quantab_platform.ingest.metric_names import is_unawaited_ttfb
 from quantab_platform.server.collector.protocols import otlp_encodings
-from quantab_platform.server.collector.protocols.otlp_encodings import Attributes, Event, Signal, Span
+from quantab_platform.server.collector.protocols.otlp_encodings import Attributes, LogEvent, Signal, TraceSpan
 from quantab_platform.server.collector.protocols.route import Call, Reply, Route
 from quantab_platform.server.collector.uploads import Committed, Upload, check_count
 from quantab_platform.server.refusals import RefusedError
@@ -56,7 +56,7 @@ class _Rows:
         self.userless = 0
         self.notes: set[str] = set()
 
-    def add_request(self, span: Span, index: int, extra_index: int) -> None:
+    def add_request(self, span: TraceSpan, index: int, extra_index: int) -> None:
         shared = self._measurement(span.attributes)
         if shared is None:
             self.userless += 1
@@ -69,7 +69,7 @@ class _Rows:
             self.rows["events"][index] = {**shared, "metric": REQUEST_TIME, "value": duration}
             self.rows["events"][extra_index] = {**shared, "metric": REQUEST_FAILED, "value": _failed(span)}
 
-    def add_event(self, event: Event, index: int) -> bool:
+    def add_event(self, event: LogEvent, index: int) -> bool:
         """Add the event's row if it has one. False says that it lacks only a user."""
         if event.name == _VITAL_EVENT:
             return self._add_vital(event, index)
@@ -82,7 +82,7 @@ class _Rows:
             )
         return str(reason).lower() != "split" or self._add_exposure(event, index)
 
-    def _add_vital(self, event: Event, index: int) -> bool:
+    def _add_vital(self, event: LogEvent, index: int) -> bool:
         name, value, event_id, navigation = map(event.attributes.get, _VITAL)
         metric = name.lower() if isinstance(name, str) else name
         if is_unawaited_ttfb(metric, navigation):
@@ -93,7 +93,7 @@ class _Rows:
         self.rows["events"][index] = row
         return True
 
-    def _add_exposure(self, event: Event, index: int) -> bool:
+    def _add_exposure(self, event: LogEvent, index: int) -> bool:
         attributes, row = event.attributes, _ids(event.attributes)
         key = attributes.get(_FLAG_KEY)
         if (unit := _first(attributes, [_TARGETING_KEY])) is not None:
@@ -129,25 +129,25 @@ def _ids(attributes: Attributes) -> dict[str, object]:
     return {field: given for field, given in found if given is not None and given not in NOBODY}
 
 
-def _time_us(event: Event) -> int | None:
+def _time_us(event: LogEvent) -> int | None:
     return event.time_ns // 1_000 or None
 
 
-def _failed(span: Span) -> float:
+def _failed(span: TraceSpan) -> float:
     code = _first(span.attributes, _HTTP_STATUS)
     return float(span.status == _ERROR or (span.status != _OK and str(code).startswith("5")))
 
 
-def _decode(signal: Signal, content: bytearray, call: Call) -> Sequence[Span | Event]:
+def _decode(signal: Signal, content: bytearray, call: Call) -> Sequence[TraceSpan | LogEvent]:
     return otlp_encodings.decode(signal, content, call, _WANTED | call.state.dimensions)
 
 
-def _read(messages: Sequence[Span | Event], call: Call) -> Upload:
-    events = [event for each in messages if isinstance(each, Span) for event in each.events]
+def _read(messages: Sequence[TraceSpan | LogEvent], call: Call) -> Upload:
+    events = [event for each in messages if isinstance(each, TraceSpan) for event in each.events]
     check_count(len(events), call.limits)
     found, extra_indexes = _Rows(call), count(len(messages))
     for index, message in enumerate(messages):
-        if isinstance(message, Event):
+        if isinstance(message, LogEvent):
             found.userless += not found.add_event(message, index)
         elif message.is_server:
             found.add_request(message, index, next(extra_indexes))

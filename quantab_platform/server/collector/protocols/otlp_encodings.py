@@ -20,7 +20,7 @@ _SERVER = 2
 _ENUMS: Mapping[Any, int] = {"SPAN_KIND_SERVER": _SERVER, "STATUS_CODE_OK": 1, "STATUS_CODE_ERROR": 2}
 
 
-class Event(NamedTuple):
+class LogEvent(NamedTuple):
     """A log record or a span's event. Its attributes include those of its span and its resource."""
 
     name: str
@@ -28,7 +28,7 @@ class Event(NamedTuple):
     attributes: Attributes
 
 
-class Span(NamedTuple):
+class TraceSpan(NamedTuple):
     """A span. `id` is its trace's and its own, in hex, and `status` is the protocol's code."""
 
     id: str
@@ -37,7 +37,7 @@ class Span(NamedTuple):
     end_ns: int
     status: object
     attributes: Attributes
-    events: Sequence[Event]
+    events: Sequence[LogEvent]
 
 
 def decode(signal: Signal, content: bytearray, call: Call, wanted: Container[str]) -> list[Any]:
@@ -89,12 +89,12 @@ def _protobuf_reply(document: Mapping[str, object], empty: Any, status: int) -> 
     return Reply(status, ParseDict(document, empty).SerializeToString(), [(b"content-type", _PROTOBUF)])
 
 
-def _record(name: object, time_ns: int, attributes: Attributes, body: Attributes) -> Event:
+def _record(name: object, time_ns: int, attributes: Attributes, body: Attributes) -> LogEvent:
     """A log record as an event. Older senders name it in an attribute, and put its fields in the body."""
     name = str(name or attributes.get("event.name"))
     if body:
         attributes = {**{f"{name}.{field}": value for field, value in body.items()}, **attributes}
-    return Event(name, time_ns, attributes)
+    return LogEvent(name, time_ns, attributes)
 
 
 def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Container[str]) -> list[Any]:
@@ -112,9 +112,9 @@ def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Conta
                 found[key] = getattr(value, kind)
         return found
 
-    def span(each: Any, resource: Attributes) -> Span:
+    def span(each: Any, resource: Attributes) -> TraceSpan:
         own = attributes(each.attributes, resource)
-        return Span(
+        return TraceSpan(
             (each.trace_id + each.span_id).hex(),
             each.kind == _SERVER,
             each.start_time_unix_nano,
@@ -124,10 +124,10 @@ def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Conta
             [event(one, own) for one in each.events if one.name in wanted],
         )
 
-    def event(each: Any, span: Attributes) -> Event:
-        return Event(each.name, each.time_unix_nano, attributes(each.attributes, span))
+    def event(each: Any, span: Attributes) -> LogEvent:
+        return LogEvent(each.name, each.time_unix_nano, attributes(each.attributes, span))
 
-    def record(each: Any, resource: Attributes) -> Event:
+    def record(each: Any, resource: Attributes) -> LogEvent:
         time_ns = each.time_unix_nano or each.observed_time_unix_nano
         body = attributes(each.body.kvlist_value.values, {}, _BODY_FIELDS)
         return _record(each.event_name, time_ns, attributes(each.attributes, resource), body)
@@ -143,10 +143,10 @@ def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Conta
 def _from_json(signal: Signal, document: Mapping[str, Any], call: Call, wanted: Container[str]) -> list[Any]:
     """Read by hand: protobuf's parser of JSON is slow, and would take the hex of an id for base64."""
 
-    def span(each: Any, resource: Attributes) -> Span:
+    def span(each: Any, resource: Attributes) -> TraceSpan:
         own = _json_attributes(each.get("attributes"), resource, wanted)
         kind, status = each.get("kind"), (each.get("status") or {}).get("code") or 0
-        return Span(
+        return TraceSpan(
             f"{each.get('traceId') or ''}{each.get('spanId') or ''}".lower(),
             _ENUMS.get(kind, kind) == _SERVER,
             _nanoseconds(each.get("startTimeUnixNano")),
@@ -156,11 +156,11 @@ def _from_json(signal: Signal, document: Mapping[str, Any], call: Call, wanted: 
             [event(one, own) for one in each.get("events") or () if one.get("name") in wanted],
         )
 
-    def event(each: Any, span: Attributes) -> Event:
+    def event(each: Any, span: Attributes) -> LogEvent:
         attributes = _json_attributes(each.get("attributes"), span, wanted)
-        return Event(each.get("name"), _nanoseconds(each.get("timeUnixNano")), attributes)
+        return LogEvent(each.get("name"), _nanoseconds(each.get("timeUnixNano")), attributes)
 
-    def record(each: Any, resource: Attributes) -> Event:
+    def record(each: Any, resource: Attributes) -> LogEvent:
         time_ns = _nanoseconds(each.get("timeUnixNano")) or _nanoseconds(each.get("observedTimeUnixNano"))
         pairs = ((each.get("body") or {}).get("kvlistValue") or {}).get("values")
         attributes = _json_attributes(each.get("attributes"), resource, wanted)
@@ -196,7 +196,7 @@ def _nanoseconds(given: Any) -> int:
 def _read_all(
     groups: Sequence[tuple[Any, Sequence[Sequence[Any]]]],
     read_resource: Callable[[Any], Attributes],
-    read: Callable[[Any, Attributes], Span | Event],
+    read: Callable[[Any, Attributes], TraceSpan | LogEvent],
     call: Call,
 ) -> list[Any]:
     """Read each resource's lists of spans or records, unless there are too many."""
