@@ -77,7 +77,7 @@ def test_the_history_chart_spans_an_experiment_with_more_analyses_than_it_shows(
         made.append(platform.analyze("test"))
     with platform.store.read() as connection:
         shown = timeline.read_timeline(
-            connection, definitions.experiment(connection, "test"), made[-1]
+            connection, definitions.experiment(connection, "test"), made[-1], made[-1]
         ).analyses
     assert len(shown) <= 3
     assert (shown[0][0], shown[-1][0]) == (made[0].created, made[-1].created)

@@ -39,7 +39,10 @@ class Postgres:
     """Runs inside a `with` block. Unless `durable`, it skips fsync, which only a power cut would show."""
 
     def __init__(self, *, durable=False, settings=()):
-        self._settings = [*settings, *([] if durable else ["fsync=off", "full_page_writes=off", "autovacuum=off", "jit=off"])]
+        self._settings = [
+            *settings,
+            *([] if durable else ["fsync=off", "full_page_writes=off", "autovacuum=off", "jit=off"]),
+        ]
         self._numbers = itertools.count(1)
         # PostgreSQL refuses to run as root.
         self._user = "nobody" if hasattr(os, "geteuid") and os.geteuid() == 0 else None

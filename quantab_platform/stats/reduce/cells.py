@@ -104,7 +104,7 @@ def _crossed(columns: Sequence[Dimension]) -> tuple[list[tuple[str, ...]], NDArr
     codes = first.codes
     for column in others:
         width = len(column.names)
-        pairs: user_codes.Labels = range(len(labels) * width)
+        pairs: user_codes.Ids = range(len(labels) * width)
         if len(pairs) <= MAX_CELLS:
             codes = codes.astype(np.uint8) * np.uint8(width) + column.codes.astype(np.uint8)
         else:
