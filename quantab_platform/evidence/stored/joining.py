@@ -1,6 +1,7 @@
 """Joining a metric's events to the cohort, a block at a time, so that the work stays in the CPU's cache."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import Cohort, Span
 from quantab_platform.stats.failures import with_failures
 from quantab_platform.store.blocks.encoding import Columns, Floats, Integers, Labels
+
+_BLOCKS_AHEAD = 6
 
 
 class Piece(NamedTuple):
@@ -66,8 +69,19 @@ class Join:
         joined, arms = Joined(), range(len(self.cohort.exposed.users))
         current: list[list[Piece]] = [[] for _ in arms]
         history: list[list[Piece]] = [[] for _ in arms]
-        for part in parts:
+
+        def add(part: Columns) -> None:
             self._add(self._selected(part, joined), joined, current, history)
+
+        # One thread joins the blocks, in order, while this one reads the next few.
+        with ThreadPoolExecutor(1, "quantab-join") as joiner:
+            waiting = deque[Future[None]]()
+            for part in parts:
+                waiting.append(joiner.submit(add, part))
+                if len(waiting) > _BLOCKS_AHEAD:
+                    waiting.popleft().result()
+            for job in waiting:
+                job.result()
         joined.current = [_merged(pieces) for pieces in current]
         joined.history = [_merged(pieces) for pieces in history]
         return joined
