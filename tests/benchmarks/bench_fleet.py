@@ -17,7 +17,7 @@ SHAPES, SIZES = ("plain",), ("usual",)
 KEYS = [f"fleet-{number}" for number in range(100)]
 # Each experiment has one user in this many, and reads all of the metric's events.
 ONE_IN = 50
-MINUTES = 5
+MINUTES = 4
 
 
 def build(folder, size, shape):
