@@ -49,6 +49,8 @@ class Roster:
         names = [*self.exposed.users, None]
         arms = self.arms.take(keys - self.base, mode="clip")
         known = np.flatnonzero(arms < len(names))
+        # The search below is several times quicker in order.
+        known = known[keys[known].argsort()]
         times = np.full(len(known), self.exposed.first_us or 0)
         if len(self.latest):
             found = self.latest.searchsorted(keys[known]).clip(max=len(self.latest) - 1)
