@@ -1,8 +1,8 @@
 """Joining a metric's events to the cohort, a block at a time, so that the work stays in the CPU's cache."""
 
 from collections import Counter, defaultdict, deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
