@@ -223,7 +223,10 @@ def experiment_notes(connection: Connection, experiment: Experiment) -> list[str
     key = shell_word(experiment.key)
     notes = [note for measure in experiment.all_measures for note in _measure_notes(connection, measure)]
     if not experiment.all_measures:
-        notes.append(f"It measures nothing yet. Use `quantab experiment set {key} --metric NAME:p90`.")
+        notes.append(
+            f"It measures nothing yet. Use `quantab experiment set {key} --metric NAME:p90`, "
+            "or `quantab guardrail add` for a canary."
+        )
     if experiment.steps and not experiment.guardrails:
         notes.append(
             "Its rollout will not move without a guardrail. "

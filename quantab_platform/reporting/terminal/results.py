@@ -113,7 +113,8 @@ def _numbers(result: Result, metric: Metric | None, *extra: tuple[str, str]) -> 
         (arm.variant, level, counted(arm.users, "user"), counted(arm.events, "event"))
         for arm, level in zip((result.control, result.treatment), levels(result, metric), strict=True)
     ]
-    shown = [arm[:-1] if result.statistic == PROPORTION else arm for arm in arms]
+    is_of_users = result.statistic == PROPORTION or (metric and metric.per_user)
+    shown = [arm[:-1] if is_of_users else arm for arm in arms]
     facts = [
         *changes(result, metric),
         *([("levels", said)] if (said := levelling(result, metric)) else []),
