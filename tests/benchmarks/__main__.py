@@ -51,7 +51,7 @@ def _seconds(seconds):
 def _line(row, size, shape):
     ratio = f"{row.ratio:,.0f}×" if row.ratio >= 100 else f"{row.ratio:.2f}×"
     target = (
-        "" if row.target is None else f"{row.target:.3g}× {'met' if row.ratio >= row.target else 'MISSED'}"
+        "" if row.target is None else f"{row.target:.4g}× {'met' if row.ratio >= row.target else 'MISSED'}"
     )
     memory = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
     memory += "" if row.baseline_peak_mb is None else f" ({row.baseline_peak_mb:,.0f})"

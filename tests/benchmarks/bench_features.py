@@ -65,8 +65,10 @@ def _prepare(platform, home):
     late = home / "late-entry.parquet"
     if late.exists():
         return
+    # Dealt afresh, since a history that holds the first experiment's effect would not be used.
+    variant = "CASE WHEN hash(user_id) % 2 = 0 THEN 'control' ELSE 'treatment' END AS variant"
     duckdb.sql(
-        f"SELECT DISTINCT user_id, variant, TIMESTAMP '{LATE_ENTRY:%Y-%m-%d}' AS timestamp "
+        f"SELECT DISTINCT user_id, {variant}, TIMESTAMP '{LATE_ENTRY:%Y-%m-%d}' AS timestamp "
         f"FROM read_parquet('{home}/exposures-*.parquet') WHERE experiment = '{stored.KEY}'"
     ).write_parquet(str(late))
     platform.experiments.create(WITH_HISTORY, {"control": 50, "treatment": 50}, MEASURES)
