@@ -39,7 +39,9 @@ def run_out_of_space(command, room):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
-    failed = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
+    # Python would cache a module's bytecode cut short at the limit, and every later import of it would fail.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    failed = subprocess.run(command, preexec_fn=limit_files, env=environment, capture_output=True, text=True)
     assert (failed.returncode, "Traceback" in failed.stderr) == (1, False), failed.stderr
     assert "space" in failed.stderr.splitlines()[-1]
 

@@ -96,7 +96,7 @@ def _rollout(found: "Demo") -> list[list[str]]:
     for number, look in enumerate(found.looks, 1):
         users = f"{look.result.control.users + look.result.treatment.users:,}"
         change = Scale.relative().fitted(look.harm).interval(look.harm)
-        state = f"{look.state}, by its recent events" if look.since else look.state
+        state = f"{look.state}, by these latest users" if look.since else look.state
         rows.append((format_duration(number * LOOK_EVERY), users, change, state))
     last = found.looks[-1].result
     outcome = "The breach raised an alert and stopped it." if found.stopped else "It is not yet decided."
