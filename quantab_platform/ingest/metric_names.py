@@ -33,11 +33,8 @@ class KnownMetrics:
     def read(
         cls, connection: Connection, experiments: Iterable[Experiment], other: Collection[str] = ()
     ) -> Self:
-        named = dict.fromkeys(each.metric for one in experiments for each in one.all_measures)
-        metrics = [
-            *definitions.metrics(connection),
-            *(definitions.metric(connection, name) for name in named),
-        ]
+        named = (each.metric for one in experiments for each in one.all_measures)
+        metrics = definitions.metrics_with(connection, named).values()
         # A derived metric may have a unit of its own.
         defined = {each.stream: definitions.metric(connection, each.stream) for each in metrics}
         stored = [stream.name for stream in streams.listing(connection, "events") if stream.rows]

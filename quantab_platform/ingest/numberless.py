@@ -37,10 +37,8 @@ class StreamUses:
 
     @classmethod
     def read(cls, connection: Connection, experiments: Iterable[Experiment]) -> "StreamUses":
-        metrics = {metric.name: metric for metric in definitions.metrics(connection)}
         measures = [each for one in experiments for each in one.all_measures]
-        for name in {each.metric for each in measures} - metrics.keys():
-            metrics[name] = definitions.metric(connection, name)
+        metrics = definitions.metrics_with(connection, (each.metric for each in measures))
         counts = {name for name, metric in metrics.items() if metric.per_user in ("any", "count")}
         measured = {
             metric.stream

@@ -3,7 +3,7 @@
 import getpass
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -204,6 +204,12 @@ def metric(connection: Connection, name: str, as_of: int | None = None) -> Metri
 def metrics(connection: Connection) -> list[Metric]:
     """The registered metrics, resolved."""
     return [metric(connection, name) for name in _current(connection, "metric")]
+
+
+def metrics_with(connection: Connection, names: Iterable[str]) -> dict[str, Metric]:
+    """By name, the registered metrics, and then those of `names` that nobody has registered."""
+    found = {each.name: each for each in metrics(connection)}
+    return found | {name: metric(connection, name) for name in dict.fromkeys(names) if name not in found}
 
 
 def destination(connection: Connection, name: str) -> Destination:
