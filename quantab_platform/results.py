@@ -8,6 +8,7 @@ from typing import Any
 from quantab_platform.analysis import run
 from quantab_platform.analysis.model import Analysis, AnalysisKind
 from quantab_platform.domain.codec import encode
+from quantab_platform.domain.text import counted
 from quantab_platform.domain.times import to_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.guardrails import look
@@ -107,7 +108,7 @@ class Results:
         ]
         with self._store.read() as connection:
             if erased := users.erased_since(connection, to_us(stored.created)):
-                causes.append(f"{erased:,} ids have been erased since, with their history.")
+                causes.append(f"Erased since, with all history: {counted(erased, 'id')}.")
             if any(settings.retention for settings in definitions.settings_history(connection)):
                 causes.append("Retention has been on, and may have deleted its rows.")
         if stored.version != __version__:

@@ -10,7 +10,7 @@ from quantab_platform.analysis.model import Health, HealthCheck, MetricHealth
 from quantab_platform.analysis.problems import DROPPED, in_words
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.text import counted, shell_word
 from quantab_platform.domain.times import brief_time, duration_us, from_us, to_us
 from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.ingest.fields import MAX_AHEAD_US
@@ -249,7 +249,7 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
     if health.multiple_exposures > MAX_MULTIPLE_SHARE * (entered + health.multiple_exposures):
         yield Note(
             "multiple-exposures",
-            f"{health.multiple_exposures:,} users saw more than one variant, "
+            f"{counted(health.multiple_exposures, 'user')} saw more than one variant, "
             f"which is over {MAX_MULTIPLE_SHARE:.0%}. "
             "They are left out. Check that assignment is sticky, and uses the id that is logged.",
         )
@@ -262,8 +262,8 @@ def _exposure_problems(experiment: Experiment, health: Health) -> Iterator[Note]
     if health.exposures_missing_id:
         yield Note(
             "missing-id",
-            f"{health.exposures_missing_id:,} exposures have no {experiment.id_column}, "
-            "which this experiment randomizes, and are left out.",
+            f"{counted(health.exposures_missing_id, 'exposure')} had no {experiment.id_column}, "
+            "which this experiment randomizes, and did not count.",
         )
     if health.exposures_dropped:
         yield Note(
@@ -294,23 +294,23 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
             yield Note(
                 "measured-share", f"{found} A variant that breaks the page, or the measuring, sends fewer."
             )
-    exposed, counted = sum(metric.exposed_users.values()), sum(metric.events.values())
+    exposed, used = sum(metric.exposed_users.values()), sum(metric.events.values())
     lost = {reason: count for reason, count in metric.dropped.items() if reason in _LOSSES}
     # Events of other users are usual. They are a fault only if the exposed users mostly have none.
     if context.metrics[name].per_user or not metric.is_rare:
         lost = {reason: count for reason, count in lost.items() if reason not in _USUAL_LOSSES}
-    if exposed and not counted:
+    if exposed and not used:
         why = (
             f"all were dropped ({_dropped(metric.dropped)})"
             if metric.dropped
             else "none has arrived. Check its name with `quantab metric list`"
         )
         yield Note("no-events", f"No event of {name} counts: {why}.")
-    elif exposed and sum(lost.values()) > counted:
+    elif exposed and sum(lost.values()) > used:
         worst = max(lost, key=lost.__getitem__)
         yield Note(
             "events-left-out",
-            f"Most {name} events do not count: {counted:,} do, and {lost[worst]:,} {_LOSSES[worst]}.",
+            f"Most {name} events do not count: {used:,} do, and {lost[worst]:,} {_LOSSES[worst]}.",
         )
     definition, start = context.metrics[name], from_us(context.evidence.exposed().opened_us or 0)
     stale = [

@@ -1,4 +1,4 @@
-"""Rules for names, and ways to show users' text safely."""
+"""Rules for names, and ways to put users' text and counts into messages."""
 
 import re
 import shlex
@@ -23,6 +23,10 @@ def printable(text: object) -> str:
 def shell_word(text: object) -> str:
     """Quote a name for a command that a message tells the user to type."""
     return shlex.quote(printable(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def check_text(what: str, text: str | None, limit: int = MAX_TEXT_LENGTH) -> None:

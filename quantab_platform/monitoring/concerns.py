@@ -10,7 +10,7 @@ from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.text import counted, shell_word
 from quantab_platform.domain.times import brief_time
 from quantab_platform.domain.units import format_share
 from quantab_platform.guardrails.look import BREACH, alert_subject
@@ -20,7 +20,6 @@ from quantab_platform.monitoring.jobs.service import JobStatus
 from quantab_platform.monitoring.rollout import Rollout
 from quantab_platform.store.monitor.alerts import Alert, Cause, Delivery
 from quantab_platform.words import sentences
-from quantab_platform.words.numbers import counted
 
 # Worst first.
 ConcernKind = Literal[

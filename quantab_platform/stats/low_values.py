@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.text import counted
 from quantab_platform.domain.units import plain_number
 from quantab_platform.stats import health
 from quantab_platform.stats.reduce import user_codes
@@ -67,4 +68,4 @@ def problems(
     elif (negative := sum(arm.negative for arm in arms)) >= max(
         _NEGATIVE_USERS, _NEGATIVE_SHARE * sum(totals)
     ):
-        yield Note("negative-values", f"{negative:,} users sent a negative {metric.name}. {advice}")
+        yield Note("negative-values", f"{counted(negative, 'user')} sent a negative {metric.name}. {advice}")

@@ -1,7 +1,8 @@
 """A/A checks in words."""
 
+from quantab_platform.domain.text import counted
 from quantab_platform.stats.aa.result import AACheck
-from quantab_platform.words.numbers import counted, percent
+from quantab_platform.words.numbers import percent
 from quantab_platform.words.sentences import describe_method
 
 

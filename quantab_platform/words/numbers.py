@@ -63,10 +63,6 @@ def p_statement(value: float) -> str:
     return f"p < {_SMALLEST_P_VALUE}" if value < _SMALLEST_P_VALUE else f"p = {p_value(value)}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @dataclass(frozen=True)
 class Scale:
     """How to write one comparison's numbers. A share is multiplied by 100, and changes by points."""
@@ -208,4 +204,6 @@ def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
 
 
 def _with_unit(text: str, unit: str) -> str:
+    if unit == "points" and text.lstrip("+-") == "1":
+        unit = "point"
     return f"{text}{unit}" if unit in ("", "%") else f"{text} {unit}"

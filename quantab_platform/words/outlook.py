@@ -4,8 +4,9 @@ import math
 
 from quantab_platform.analysis.model import Analysis, Need
 from quantab_platform.analysis.outlook import POWER
+from quantab_platform.domain.text import counted
 from quantab_platform.words import sentences
-from quantab_platform.words.numbers import Scale, counted, percent
+from quantab_platform.words.numbers import Scale, percent
 
 
 def describe_outlook(analysis: Analysis) -> list[str]:

@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
+from quantab_platform.domain.text import counted
 from quantab_platform.domain.units import format_share
-from quantab_platform.words.numbers import counted
 
 if TYPE_CHECKING:
     from quantab_platform.monitoring.concerns import Concern

@@ -6,11 +6,11 @@ from datetime import datetime
 
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.text import counted, shell_word
 from quantab_platform.domain.times import brief_time
 from quantab_platform.stats.results import Result
 from quantab_platform.words import sentences
-from quantab_platform.words.numbers import Scale, counted, percent
+from quantab_platform.words.numbers import Scale, percent
 
 UNADJUSTED = (
     "It is within the tolerance once adjusted for history, but not "

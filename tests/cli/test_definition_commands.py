@@ -98,7 +98,7 @@ def test_apply_says_what_it_changes(run, tmp_path):
     assert run(f"apply {file} --dry-run").splitlines() == [
         "updated    metric load",
         "             unit: ms -> s",
-        "Dry run: 1 of 1 definitions would change. Nothing was stored.",
+        "Dry run: 1 of 1 definition would change. Nothing was stored.",
     ]
 
 

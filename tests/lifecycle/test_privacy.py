@@ -132,7 +132,7 @@ def test_erasing_a_shared_device_leaves_its_users_rows_less_the_id(cli, platform
     add_events(store, "load", ["u2"], 2.5, START + DAY / 48, event_ids="e", anonymous=["kiosk"])
     before = platform.analyze("test").results
 
-    assert "anonymous id: 30. Their 60 rows with it stay" in cli("user", "erase", "kiosk").stderr
+    assert "anonymous id: 30. Their 60 rows with it will stay" in cli("user", "erase", "kiosk").stderr
     erased = platform.users.erase("kiosk")
 
     assert (erased.events, erased.other_users, erased.shared_ids) == (1, 30, [])

@@ -236,6 +236,11 @@ def test_names_cannot_steer_a_terminal():
     assert r"[red]x\x1b[2J\nfake line" in text
 
 
+def test_one_point_is_singular():
+    changes = [numbers.Scale.share().change(size) for size in (0.01, -0.01, 0.015, 0.11)]
+    assert changes == ["+1 point", "-1 point", "+1.5 points", "+11 points"]
+
+
 def test_wide_characters_stay_aligned():
     assert columns([("日本", "1"), ("uk", "22")], right=(1,)) == ["日本   1", "uk    22"]
 

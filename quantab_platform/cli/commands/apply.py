@@ -7,6 +7,7 @@ import typer
 
 from quantab_platform.cli.common import JsonOption, open_platform, print_json, say
 from quantab_platform.cli.definitions import print_notes
+from quantab_platform.domain.text import counted
 
 app = typer.Typer()
 
@@ -32,5 +33,5 @@ def apply(
         for difference in change.differences:
             say(f"{'':<11}  {difference}")
         print_notes(f"{change.name}: {note}" for note in change.notes)
-    count = f"{applied.changed} of {len(applied.definitions)} definitions"
+    count = f"{applied.changed} of {counted(len(applied.definitions), 'definition')}"
     say(f"Dry run: {count} would change. Nothing was stored." if dry_run else f"Changed {count}.")

@@ -16,6 +16,7 @@ from quantab_platform.cli.common import (
     progress,
     say,
 )
+from quantab_platform.domain.text import counted, shell_word
 
 app = typer.Typer(help="Upgrade, check and back up the store.")
 
@@ -79,7 +80,7 @@ def backup(file: Annotated[Path, typer.Argument(help="The file to write. It must
     """Take a consistent copy of a SQLite store, even while it is in use."""
     with open_platform() as platform, progress("Copying"):
         platform.db.backup(file)
-    say(f"Wrote {file}. It is a whole store: open it with --db sqlite:///{file}.")
+    say(f"Wrote {file}. It is a whole store: open it with --db {shell_word(f'sqlite:///{file}')}.")
 
 
 @app.command()
@@ -101,8 +102,8 @@ def prune(as_json: JsonOption = False) -> None:
         say("Retention is off, so nothing was deleted. Set `retention` in a config file, and apply it.")
     else:
         say(
-            f"Deleted {expired.events:,} events, "
-            f"{expired.exposures:,} exposures and {expired.rejects:,} rejects."
+            f"Deleted {counted(expired.events, 'event')}, {counted(expired.exposures, 'exposure')} "
+            f"and {counted(expired.rejects, 'reject')}."
         )
         if expired.kept_for:
             say(f"Data older than {expired.retention} stays for: {', '.join(expired.kept_for)}.")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from quantab_platform.cli.common import JsonOption, open_platform, print_json, progress, say
-from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.text import counted, shell_word
 
 app = typer.Typer()
 
@@ -27,6 +27,6 @@ def export(
         say("The store has no events or exposures, so no file was written.")
     for file in done.files:
         options = "".join(f" --dimension {name}" for name in file.dimensions)
-        say(f"Wrote {file.rows:,} {file.kind}. Load them with:")
+        say(f"Wrote {counted(file.rows, file.kind.removesuffix('s'))}. Load them with:")
         # Said by itself, it is not given this command's --db: the files are for another store.
         say(f"  quantab ingest {file.kind} {shell_word(str(file.path))}{options}")

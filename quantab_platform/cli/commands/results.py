@@ -14,6 +14,7 @@ from quantab_platform.cli.common import (
     progress,
     say,
 )
+from quantab_platform.domain.text import counted
 from quantab_platform.domain.times import brief_time
 
 app = typer.Typer(help="List, show and verify stored analyses.")
@@ -83,7 +84,7 @@ def verify(analysis_id: AnalysisId, as_json: JsonOption = False) -> None:
     elif found.confirmed:
         say(f"{subject} is confirmed: the rows as of commit {found.analysis.commit} give the same numbers.")
     else:
-        say(f"{subject} differs in {len(found.differences)} places. {' '.join(found.causes)}\n")
+        say(f"{subject} differs in {counted(len(found.differences), 'place')}. {' '.join(found.causes)}\n")
         rows = [(each.field, str(each.stored), str(each.recomputed)) for each in found.differences]
         print_table(["Field", "Stored", "Recomputed"], rows[:_DIFFERENCES_SHOWN])
     finish(ExitCode.OK if found.confirmed else ExitCode.FOUND_PROBLEM)

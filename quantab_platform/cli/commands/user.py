@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from quantab_platform.cli.common import JsonOption, open_platform, print_json, say, warn
+from quantab_platform.domain.text import counted
 from quantab_platform.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ def _describe(erasure: "Erasure") -> str:
     kinds = {"user id": erasure.user_ids, "anonymous id": erasure.anonymous_ids}
     whose = " and ".join(f"{kind} {', '.join(ids)}" for kind, ids in kinds.items() if ids)
     return (
-        f"{erasure.events:,} events, {erasure.exposures:,} exposures, {erasure.history:,} replaced rows "
-        f"and {erasure.rejects:,} rejects of {whose}"
+        f"{counted(erasure.events, 'event')}, {counted(erasure.exposures, 'exposure')}, "
+        f"{counted(erasure.history, 'replaced row')} and {counted(erasure.rejects, 'reject')} of {whose}"
     )
 
 
@@ -76,6 +77,6 @@ def _others(erasure: "Erasure") -> list[str]:
     if erasure.other_users:
         lines.append(
             f"Users who logged in under that anonymous id: {erasure.other_users:,}. "
-            f"Their {erasure.other_rows:,} rows with it stay, less the id."
+            f"Their {counted(erasure.other_rows, 'row')} with it will stay, less the id."
         )
     return lines

@@ -11,7 +11,7 @@ from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.problems import AA_FAILED, EFFECTS, HEALTH_FAILED
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.text import shell_word
+from quantab_platform.domain.text import counted, shell_word
 from quantab_platform.domain.times import brief_time, format_duration, from_us, optional_iso
 from quantab_platform.domain.units import format_share
 from quantab_platform.guardrails.look import BREACH, alert_subject
@@ -23,7 +23,7 @@ from quantab_platform.store.monitor.alerts import Cause
 from quantab_platform.store.monitor.jobs import JobId
 from quantab_platform.words import sentences, views
 from quantab_platform.words.aa import describe_aa
-from quantab_platform.words.numbers import changes, counted
+from quantab_platform.words.numbers import changes
 
 FEED_QUIET = "feed-quiet"
 AFTER_STOP = "exposures-after-stop"

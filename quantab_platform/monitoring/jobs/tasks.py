@@ -8,6 +8,7 @@ from quantab_platform.analysis.aa import AAReport, is_outgrown, measure_aa, reco
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import compute, save
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.text import counted
 from quantab_platform.lifecycle.retention import apply_retention
 from quantab_platform.lifecycle.thinning import thin
 from quantab_platform.monitoring import breaches, rollout
@@ -133,5 +134,5 @@ def _save_aa(experiment: Experiment, report: AAReport, commit: Commit) -> str:
 def _retention(store: Store) -> JobOutcome:
     """It deletes in commits of its own, which is safe without a fence: deleting twice is deleting once."""
     expired = apply_retention(store)
-    detail = f"Deleted {expired.events:,} events and {expired.exposures:,} exposures."
+    detail = f"Deleted {counted(expired.events, 'event')} and {counted(expired.exposures, 'exposure')}."
     return JobOutcome(inputs=inputs.digest(expired.retention), write=lambda _: detail)

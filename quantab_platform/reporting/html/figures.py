@@ -7,6 +7,7 @@ from statistics import NormalDist, median_low
 
 from quantab_platform.analysis.model import Standing
 from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.text import counted
 from quantab_platform.domain.times import brief_time, parse_time
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.events import Event
@@ -16,7 +17,7 @@ from quantab_platform.stats.aa.result import AACheck
 from quantab_platform.stats.results import Interval, Result
 from quantab_platform.words import aa, sentences
 from quantab_platform.words.curves import CurveView
-from quantab_platform.words.numbers import Scale, counted, span
+from quantab_platform.words.numbers import Scale, span
 from quantab_platform.words.segments import Breakdown
 
 # Percentiles are spaced as normal scores, which gives the tail the room that it deserves.

@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from quantab_platform.analysis.model import Request
-from quantab_platform.domain.text import printable, shell_word
+from quantab_platform.domain.text import counted, printable, shell_word
 from quantab_platform.domain.times import brief_time, iso, parse_time
 from quantab_platform.reporting import advice, grid
 from quantab_platform.reporting.content import ReportContent
@@ -73,7 +73,7 @@ def templates() -> jinja2.Environment:
     )
     environment.globals.update(aa=aa, curves=curves, figures=figures, health=health)
     environment.globals.update(numbers=numbers, segments=segments, sentences=sentences)
-    environment.globals.update(grid=grid, views=views, action_labels=advice.LABELS)
+    environment.globals.update(grid=grid, views=views, action_labels=advice.LABELS, counted=counted)
     environment.globals.update(describe_outlook=describe_outlook, describe_state=describe_state)
     environment.globals.update(style=_STYLE, policy=POLICY)
     environment.filters.update(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from quantab_platform.domain.batch import Reject
+from quantab_platform.domain.text import counted
 from quantab_platform.ingest.files.layout import listed
 from quantab_platform.reporting.terminal.layout import INDENT, Text, paragraphs
 
@@ -44,7 +45,8 @@ def _load(file: "FileReport") -> list[str]:
         counts.rejected and f"See the rejected rows with `quantab rejects --import {file.import_id}`.",
         counts.exposures and f"Exposures recorded from the same rows: {counts.exposures:,}.",
         counts.erased and f"Rows of erased users, not stored: {counts.erased:,}.",
-        file.resumed and f"Completed an interrupted load, which had got through {file.resumed:,} rows.",
+        file.resumed
+        and f"Completed an interrupted load, which had got through {counted(file.resumed, 'row')}.",
         ignored
         and f"Ignored columns: {ignored}."
         + (" Keep one with --dimension NAME." if file.kind == "events" else ""),
@@ -52,7 +54,7 @@ def _load(file: "FileReport") -> list[str]:
     )
     return [
         f"{file.source} ({file.kind}, import {file.import_id}): {counts.accepted:,} accepted, "
-        f"{counts.duplicates:,} duplicates, {counts.rejected:,} rejected",
+        f"{counted(counts.duplicates, 'duplicate')}, {counts.rejected:,} rejected",
         *_rejects(file.first_rejects, counts.rejected),
         *(f"{INDENT}{remark}" for remark in remarks if remark),
     ]

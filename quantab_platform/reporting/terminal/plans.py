@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 
 from quantab_platform.analysis.planning import PlanReport
+from quantab_platform.domain.text import counted
 from quantab_platform.reporting.terminal.layout import INDENT, Text, columns, fields, paragraphs, wrap
 from quantab_platform.stats.planning.plan import Design, Plan
-from quantab_platform.words.numbers import Scale, counted, number, percent
+from quantab_platform.words.numbers import Scale, number, percent
 
 _MOST_NAMED = 4
 
@@ -17,7 +18,7 @@ def render_plan(report: PlanReport) -> Text:
     name = f"{report.metric.name}:{plan.statistic}"
     history = f"{counted(plan.history_users, 'user')} and {counted(plan.history_events, 'event')}"
     facts = [
-        ("history", f"{history} over {number(round(plan.history_days, 1))} days"),
+        ("history", f"{history} over {_days(round(plan.history_days, 1))}"),
         *([("users", _everyone(report))] if report.users_from else []),
         (
             "design",
@@ -67,7 +68,8 @@ def _method(plan: Plan) -> str:
     method, parameters = plan.method, plan.method.parameters
     parts = [f"{method.name} by {method.unit}"]
     if limit := parameters.get("events_per_user_cap"):
-        parts.append(f"{counted(parameters['users_capped'], 'very active user')} capped at {limit:,} events")
+        users = counted(parameters["users_capped"], "very active user")
+        parts.append(f"{users} capped at {counted(limit, 'event')}")
     if plan.fixed:
         within, gain = " and ".join(parameters.get("within", ())), plan.fixed.variance_reduction
         cause = f"comparing within {within}" if within else "users' history"

@@ -6,6 +6,7 @@ from itertools import chain
 from quantab_platform.analysis.model import Analysis, Standing
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.text import counted
 from quantab_platform.reporting.terminal.layout import INDENT, Text, columns, fields, paragraphs, wrap
 from quantab_platform.stats.results import Result
 from quantab_platform.words import health as health_words
@@ -17,7 +18,6 @@ from quantab_platform.words.numbers import (
     Scale,
     changes,
     confidence,
-    counted,
     levelling,
     levels,
     p_value,

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.text import counted
 from quantab_platform.errors import InputError
 from quantab_platform.stats import registry, sequential
 from quantab_platform.stats.compare import check_within
@@ -251,9 +252,8 @@ def _fewest_users(statistic: Statistic) -> float:
 def _too_short(base: Plan, goal: _Goal) -> Insufficient | None:
     needed = max(_FEWEST_HISTORY_USERS, math.ceil(round(_fewest_users(Statistic.parse(base.statistic)), 6)))
     if base.history_users < needed:
-        return Insufficient(
-            f"The history has {base.history_users:,} users, and planning {base.statistic} needs {needed:,}."
-        )
+        users = counted(base.history_users, "user")
+        return Insufficient(f"The history has {users}, and planning {base.statistic} needs {needed:,}.")
     if goal.days is not None and base.history_days < SHORTEST_HISTORY_DAYS:
         return Insufficient(
             "The history covers under an hour, so it does not show how fast users arrive. Give an effect "
@@ -268,12 +268,12 @@ def _too_rare(past: Past, base: Plan) -> Insufficient | None:
         return None
     values = past.whole.values
     having = int(np.count_nonzero(values))
-    counted = f"{having:,} of the history's {base.history_users:,} users"
+    found = f"The history has {base.history_users:,} users, {having:,} of them with"
     if having < FEWEST_USERS:
-        return Insufficient(f"Only {counted} have a value other than 0, and planning needs {FEWEST_USERS}.")
+        return Insufficient(f"{found} a value other than 0, and planning needs {FEWEST_USERS}.")
     if past.per_user.metric.per_user == "any" and len(values) - having < FEWEST_USERS:
         return Insufficient(
-            f"{counted} have the event, and a rate of 100% cannot show a change. "
+            f"{found} the event, and a rate of 100% cannot show a change. "
             "Name a metric that the others have too, with --users-from."
         )
     return None
@@ -294,7 +294,7 @@ def _notes(span: float, *designs: Design) -> tuple[Note, ...]:
         ),
         "extrapolated": (
             any((design.days or 0) > 1.1 * span for design in designs),
-            f"The history covers {span:.3g} days. How often users return after that is extrapolated.",
+            "The test is longer than the history, so how often users return later is extrapolated.",
         ),
         "under-a-week": (
             any(design.days is not None and design.days < 7 for design in designs),

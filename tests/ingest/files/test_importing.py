@@ -212,7 +212,7 @@ def test_exposures_from_standard_input(cli):
     done = cli("ingest", "exposures", "-", *options, input=content)
 
     assert done.exit_code == 0
-    assert "standard input (exposures, import 1): 2 accepted, 1 duplicates" in done.stdout
+    assert "standard input (exposures, import 1): 2 accepted, 1 duplicate," in done.stdout
 
 
 def test_progress_counts_up_to_all_rows(load, monkeypatch):

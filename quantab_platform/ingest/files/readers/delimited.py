@@ -12,6 +12,7 @@ from itertools import islice
 
 import duckdb
 
+from quantab_platform.domain.text import counted
 from quantab_platform.ingest.fields import SPACES
 from quantab_platform.ingest.files.input_file import InputFile
 from quantab_platform.ingest.files.layout import Header, Wanted
@@ -112,6 +113,6 @@ def _data(records: Iterator[NumberedRow], header: Sequence[str]) -> Iterator[Num
         ):
             continue
         elif len(row) > width and "".join(row[width:]).strip(SPACES):
-            yield line, f"the row has {len(row)} fields, but the header has {width}"
+            yield line, f"the row has {counted(len(row), 'field')}, but the header has {width}"
         else:
             yield line, row if len(row) >= width else row + [""] * (width - len(row))

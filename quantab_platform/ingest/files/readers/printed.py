@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import NamedTuple
 
+from quantab_platform.domain.text import counted
 from quantab_platform.ingest.files.layout import Wanted
 from quantab_platform.ingest.files.readers.quoting import lone_row
 from quantab_platform.ingest.files.readers.table import NumberedRow, find_header
@@ -55,7 +56,7 @@ def _log_records(names: list[str], wanted: Wanted, lines: Iterable[str]) -> Iter
             if isinstance(row, str):
                 yield number, row
             elif len(row) != len(current):
-                yield number, f"the row has {len(row)} fields, but #Fields names {len(current)}"
+                yield number, f"the row has {counted(len(row), 'field')}, but #Fields names {len(current)}"
             else:
                 cells = {name: cell for name, cell in zip(current, row, strict=True) if cell != "-"}
                 yield number, [cells.get(name, "") for name in names]
