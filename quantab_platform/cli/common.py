@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from quantab_platform.platform import Platform
 
 DEFAULT_DATABASE_URL = "sqlite:///quantab.db"
+# Imports and chunks of rows make many objects and no cycles. Looking for any as often as Python
+# does by default takes up to a third of a command's time.
+GC_THRESHOLD = 100_000
 _SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 database_url: ContextVar[str] = ContextVar("database_url", default=DEFAULT_DATABASE_URL)

@@ -165,9 +165,7 @@ def _choose_store(
 
 
 def main() -> None:
-    # Imports and chunks of rows make many objects and no cycles. Looking for any as often as Python
-    # does by default takes up to a third of a command's time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(common.GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not lose the rest of the output.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,5 +1,6 @@
 """A collector on loopback, in a thread or as `quantab serve`, and plain HTTP calls to it."""
 
+import fcntl
 import http.client
 import json
 import re
@@ -95,6 +96,7 @@ class Serve:
 
     def __exit__(self, *_):
         self.kill()
+        wait_until(self.is_gone)
         self._folder.cleanup()
 
     @property
@@ -102,8 +104,23 @@ class Serve:
         """What the latest process has written, to either stream."""
         return self._log.read_text()
 
+    @property
+    def monitors(self):
+        """The process id of each monitor that the latest process has started."""
+        return list(map(int, re.findall(r"The monitor runs as process (\d+)", self.log)))
+
+    def is_gone(self):
+        """Whether both the server and its monitor have ended. They share the lock on the log."""
+        with self._log.open() as log, suppress(BlockingIOError):
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
     def start(self):
+        # An earlier monitor may still be writing to the old one.
+        self._log.unlink(missing_ok=True)
         with self._log.open("w") as log:
+            fcntl.flock(log, fcntl.LOCK_EX)
             self.process = subprocess.Popen(
                 [*self._command, "--port", str(self.port)], stdout=log, stderr=log
             )

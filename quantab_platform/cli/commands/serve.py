@@ -1,4 +1,4 @@
-"""`quantab serve`: the collector, the pages and a monitor in one process."""
+"""`quantab serve`: the collector and the pages, with a monitor beside them."""
 
 from contextlib import ExitStack
 from typing import Annotated
@@ -32,6 +32,7 @@ def serve(
 
     SIGTERM or Ctrl-C stops it once the requests in flight have been answered.
     """
+    from quantab_platform.cli.monitor_process import monitoring
     from quantab_platform.server import create_app
     from quantab_platform.server import serve as runner
     from quantab_platform.server.first_steps import command
@@ -41,8 +42,7 @@ def serve(
         platform.store.require(create=True)
         application = create_app(platform, country_header=country_header)
         if scheduler:
-            platform.monitor.start(heartbeat_url=heartbeat_url)
-            cleanup.callback(platform.monitor.stop)
+            cleanup.enter_context(monitoring(platform, heartbeat_url))
         warn(f"Listening on {runner.address(listener)} with the store {platform.store.where}")
         scopes = {key.scope for key in platform.keys.list() if key.revoked_at is None}
         # This terminal is taken, so these are typed in another, perhaps in another folder.
