@@ -53,7 +53,8 @@ def run(size, shape, folder):
             for _ in range(MINUTES):
                 time.sleep(60)
                 arrivals.send(platform.store)
-            ended, peak_mb = time.time(), status_mb("VmHWM", server.process.pid)
+            ended = time.time()
+            peak_mb = sum(status_mb("VmHWM", pid) for pid in (server.process.pid, *server.monitors))
         oldest = max(_longest_gap(platform, key, started, ended) for key in KEYS)
     copy.unlink()
     waits = list(load.acknowledged.values())
