@@ -25,8 +25,8 @@ def shell_word(text: object) -> str:
     return shlex.quote(printable(text))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: float, noun: str) -> str:
+    return f"{count:,}".removesuffix(".0") + f" {noun}{'' if count == 1 else 's'}"
 
 
 def check_text(what: str, text: str | None, limit: int = MAX_TEXT_LENGTH) -> None:

@@ -18,7 +18,7 @@ def render_plan(report: PlanReport) -> Text:
     name = f"{report.metric.name}:{plan.statistic}"
     history = f"{counted(plan.history_users, 'user')} and {counted(plan.history_events, 'event')}"
     facts = [
-        ("history", f"{history} over {_days(round(plan.history_days, 1))}"),
+        ("history", f"{history} over {counted(round(plan.history_days, 1), 'day')}"),
         *([("users", _everyone(report))] if report.users_from else []),
         (
             "design",
@@ -122,8 +122,7 @@ def _effect(design: Design, scale: Scale) -> str:
 
 
 def _days(days: float) -> str:
-    shown = number(_rounded_up(days))
-    return f"{shown} day{'' if shown == '1' else 's'}"
+    return counted(_rounded_up(days), "day")
 
 
 def _rounded_up(days: float) -> float:

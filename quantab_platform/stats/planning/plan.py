@@ -283,6 +283,7 @@ def _notes(span: float, *designs: Design) -> tuple[Note, ...]:
     if span < SHORTEST_HISTORY_DAYS:
         message = "The history covers under an hour, so it gives the users needed but not the days."
         return (Note("no-pace", message),)
+    covered = counted(float(f"{span:.3g}"), "day")
     found = {
         "out-of-reach": (
             any(design.days is None for design in designs),
@@ -294,7 +295,7 @@ def _notes(span: float, *designs: Design) -> tuple[Note, ...]:
         ),
         "extrapolated": (
             any((design.days or 0) > 1.1 * span for design in designs),
-            "The test is longer than the history, so how often users return later is extrapolated.",
+            f"The history covers {covered}. How often users return after that is extrapolated.",
         ),
         "under-a-week": (
             any(design.days is not None and design.days < 7 for design in designs),
