@@ -59,6 +59,7 @@ def metrics_of(
     """Resolved metrics as this experiment measures them: once it has finished, as they were then.
 
     A metric that it took up later is kept from that change on, and one that it never had is as it is now.
+    A unit or a direction that nobody had given is filled in, since a guess could call a loss a gain.
     """
     metrics = {name: definitions.metric(connection, name, as_of) for name in dict.fromkeys(names)}
     if not experiment.is_finished(now):
@@ -72,6 +73,8 @@ def metrics_of(
         if having:
             commit = max(settled, having[0])
             kept = definitions.metric(connection, name, commit if as_of is None else min(commit, as_of))
+            if not (kept.better_declared or kept.is_time_or_size):
+                kept = replace(kept, better=present.better, better_declared=present.better_declared)
             metrics[name] = replace(kept, unit=kept.unit or present.unit)
     return metrics
 

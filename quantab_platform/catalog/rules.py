@@ -85,6 +85,12 @@ def _check_facts(old: Experiment, new: Experiment) -> None:
         raise _refusal(old, "weights", "users would move between variants", advice)
 
 
+def same_facts(old: Experiment, new: Experiment) -> bool:
+    """Whether both say that the product ran in the same way, so that results of one hold for the other."""
+    alike = all(getattr(old, field) == getattr(new, field) for field in _FACTS)
+    return alike and same_split(old.variants, new.variants)
+
+
 def same_split(first: Sequence[Variant], second: Sequence[Variant]) -> bool:
     """Whether the same variants get the same shares, as they do under 1:1 and 50:50."""
     names = [[variant.name for variant in each] for each in (first, second)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple, get_args
 
 from quantab_platform.analysis.family import own_measures
@@ -75,7 +76,8 @@ def recommend(
     """
     if experiment.start and experiment.state(now) == "scheduled":
         sentence = f"It starts at {brief_time(experiment.start)}."
-        return Recommendation(action="wait", label=LABELS["wait"], sentence=sentence)
+        waiting: dict[str, Action] = dict.fromkeys(experiment.variant_names[1:], "wait")
+        return Recommendation(action="wait", label=LABELS["wait"], sentence=sentence, variants=waiting)
     analysis, look = (
         each if each and each.phase == experiment.phase_count else None for each in (analysis, look)
     )
@@ -119,12 +121,15 @@ class _Case:
         return all(source.trustworthy for source in self.sources)
 
     @property
+    def declared(self) -> set[str]:
+        return set(map(str, (*own_measures(self.experiment), *self.experiment.watch)))
+
+    @property
     def results(self) -> list[Result]:
-        declared = {*map(str, own_measures(self.experiment)), *map(str, self.experiment.watch)}
         return [
             each
             for each in (self.analysis.results if self.analysis and self.is_trusted else ())
-            if each.treatment.variant == self.variant and sentences.measure_name(each) in declared
+            if each.treatment.variant == self.variant and sentences.measure_name(each) in self.declared
         ]
 
     @property
@@ -150,7 +155,7 @@ class _Case:
             if each.subject[1] == self.variant and (each.guardrail.measure, each.guardrail.tolerance) in asked
         ]
 
-    @property
+    @cached_property
     def findings(self) -> list[Finding]:
         found = [*self._of_guardrails(), *self._of_data(), *self._of_results(), *self._of_state()]
         return sorted(found, key=lambda each: (each.weight, -each.harm))
@@ -315,15 +320,14 @@ class _Case:
     def _of_state(self) -> Iterator[Finding]:
         experiment, analysis = self.experiment, self.analysis
         analysed = {sentences.measure_name(each) for each in analysis.results} if analysis else set()
-        declared = {*map(str, own_measures(experiment)), *map(str, experiment.watch)}
         closed = experiment.window().end if experiment.is_finished(self.now) else None
         analyze = f"Run `quantab analyze {self.key}`."
         if not own_measures(experiment):
             command = f"quantab experiment set {self.key} --metric page_load:p90"
             yield Finding(Weight.PENDING, f"It has no metric that decides. Add one with `{command}`.")
         elif analysis is None:
-            yield Finding(Weight.PENDING, f"It has not been analysed yet. {analyze}")
-        elif declared - analysed or (closed and analysis.created < closed):
+            yield Finding(Weight.PENDING, f"It has not yet been analysed as it is now defined. {analyze}")
+        elif self.declared - analysed or (closed and analysis.created < closed):
             yield Finding(Weight.PENDING, f"Its latest analysis is out of date. {analyze}")
         elif self.wins and not _has_curves(analysis):
             yield Finding(Weight.PENDING, f"Its other percentiles have not been checked for harm. {analyze}")

@@ -7,6 +7,8 @@ from sqlalchemy import Connection
 
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.recommendation import Recommendation
+from quantab_platform.catalog.hindsight import metrics_of
+from quantab_platform.catalog.rules import same_facts
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.guardrails.look import evaluate, latest_look, with_holds
 from quantab_platform.reporting.advice import recommend
@@ -58,6 +60,15 @@ def _recommend(
     now: datetime,
 ) -> Recommendation:
     version = definitions.version(connection, "experiment", experiment.key)
-    return recommend(
-        experiment, analysis, look, now, outdated=look is not None and look.definition != version
-    )
+    metrics = metrics_of(connection, experiment, experiment.metric_names, now)
+
+    def means_the_same(found: Analysis) -> bool:
+        """Whether no metric has changed since, and no correction says that the product ran otherwise."""
+        return all(found.metrics.get(name, each) == each for name, each in metrics.items()) and (
+            found.definition == version
+            or same_facts(definitions.experiment(connection, experiment.key, found.commit), experiment)
+        )
+
+    outdated = look is not None and not (look.definition == version and means_the_same(look))
+    current = analysis if analysis and means_the_same(analysis) else None
+    return recommend(experiment, current, look, now, outdated=outdated)

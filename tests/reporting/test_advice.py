@@ -251,3 +251,44 @@ def test_an_experiment_that_has_not_begun_needs_nothing_done(platform):
         "It starts at 2026-03-02 02:00:00 UTC.",
         (),
     )
+
+
+@pytest.mark.parametrize("unit", ["", "EUR"])
+def test_a_direction_that_is_first_given_after_the_end_turns_the_advice(platform, clock, unit):
+    create(platform, ["basket:p50"], end=clock.now + HOUR)
+    platform.metrics.add("basket", unit=unit)
+    feed(platform, "basket", 0.8)
+    assert advise(platform, 2 * HOUR).action == ("ship" if unit else "wait")
+    platform.metrics.set("basket", unit="EUR", better="higher")
+    assert stored(platform).action == "wait"
+    assert advise(platform).action == "do-not-ship"
+
+
+@pytest.mark.parametrize("guardrails", [[], [("inp:p50", "10%")]])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda platform: platform.metrics.set("load", better="higher"),
+        lambda platform: platform.experiments.set("test", variants={"b": 1, "a": 1}, correct="Swapped"),
+        lambda platform: platform.experiments.set("test", id="anonymous_id", correct="Visitors"),
+    ],
+)
+def test_a_stored_gain_does_not_outlive_the_definitions_that_it_rests_on(platform, change, guardrails):
+    create(platform, guardrails=guardrails)
+    feed(platform, "load", 0.8)
+    feed(platform, "inp", 1)
+    advise(platform)
+    platform.experiments.set("test", owner="Web team")
+    platform.check("test")
+    assert stored(platform).action == "ship"
+    change(platform)
+    assert stored(platform).action == "wait"
+
+
+def test_a_stored_look_does_not_outlive_its_metric(platform):
+    create(platform, guardrails=[("inp:p50", "10%")])
+    feed(platform, "load", 0.8)
+    feed(platform, "inp", 0.5)
+    assert advise(platform).action == "ship"
+    platform.metrics.set("inp", better="higher")
+    assert stored(platform).action == "wait"
