@@ -216,6 +216,9 @@ class _Model:
         scale, error = _PLAIN, course.error[rows] / np.sqrt(part)
         if found.statistic.kind == "over" or (found.scores.share and found.past.per_user):
             scale, error = _ARCSINE, np.where(np.isnan(error), np.nan, 1 / np.sqrt(users))
+        elif found.scores.share:
+            # A rare rate's noise grows with it, so control's alone would promise too much.
+            scale, error = _ARCSINE, error / np.sqrt(baseline * (1 - baseline))
         elif goal.relative and (baseline > 0).all():
             scale, error = _LOG, error / baseline
         error = error * np.sqrt((1 - gain) / (goal.split * (1 - goal.split)))

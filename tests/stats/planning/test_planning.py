@@ -90,6 +90,17 @@ def test_one_event_a_user_gives_the_textbook_sizes():
     assert (mean.fixed.days, mean.notes[0].code) == (None, "no-pace")
 
 
+@pytest.mark.parametrize(("effect", "relative"), [(0.005, False), (1.0, True)])
+def test_a_rare_rate_that_doubles_has_the_power_that_was_planned(effect, relative):
+    users = np.arange(200_000, dtype=np.int32)
+    past = Past(users, np.zeros(200_000, np.int64), 1.0 * (users % 200 == 0))
+    arm = plan(past, "mean", effect=effect, relative=relative).fixed.users // 2
+    control, treatment = np.random.default_rng(1).binomial(arm, [[0.005], [0.01]], (2, 20_000)) / arm
+    pooled = (control + treatment) / 2
+    z = (treatment - control) / np.sqrt(2 * pooled * (1 - pooled) / arm)
+    assert np.mean(z > stats.norm.isf(0.025)) == pytest.approx(0.8, abs=0.02)
+
+
 def test_the_share_over_a_threshold_grows_with_the_tests_length(history):
     users, times, values = history.users, history.times_us, history.values
     week = times < times.max() / 4
