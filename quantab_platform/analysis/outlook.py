@@ -104,9 +104,11 @@ class _Pace:
         return cls(days, 1 - float(np.interp(days / 2, times, entered) / entered[-1]))
 
     def growth(self, more_days: float) -> tuple[float, float]:
-        """How many times the present users and events there will be."""
-        times, power = 1 + more_days / self.days, -math.log2(1 - min(self.later, 0.5))
-        users = 1 + self.later * (times**power - 1) / (1 - 2**-power) if power > 0 else 1
+        """How many times the present users and events there will be, with users weighed by activity."""
+        later = min(self.later, 0.5)
+        times, power = 1 + more_days / self.days, -math.log2(1 - later)
+        # Where arrivals slow down, those still to come are the less active, by about the same factor.
+        users = 1 + 2 * self.later * (times**power - 1)
         # After a ramp, events come at least as fast as users do.
         return users, max(times, users)
 

@@ -11,7 +11,7 @@ from quantab_platform.reporting.terminal.results import render_analysis
 from quantab_platform.stats import sequential
 from quantab_platform.stats.options import Options
 from tests.support.data import START, add_events, add_exposures
-from tests.support.traffic import microseconds
+from tests.support.traffic import Traffic, first_times, microseconds
 
 USERS, DAYS, SPREAD = 2000, 10, 400
 
@@ -93,3 +93,24 @@ def test_a_clear_change_needs_no_more_days(run):
 def test_an_experiment_without_data_has_no_estimate(platform):
     platform.experiments.create("exp", ["control=50", "treatment=50"], metrics=["load:mean"])
     assert platform.analyze("exp").outlook.to_dict() == {"until": "unknown", "days": None, "needs": []}
+
+
+@pytest.mark.parametrize("stay_days", [None, 20])
+def test_the_change_foreseen_is_the_one_that_returning_users_then_show(platform, clock, stay_days):
+    users, days, values = Traffic(users=12_000, stay_days=stay_days).draw(28, np.random.default_rng(1))
+    values, times = np.log(values), to_us(START) + microseconds(days)
+    entry = first_times(users, days, 0)
+    entered, week = np.flatnonzero(entry < 7), days < 7
+    options = {"end": START + timedelta(days=28), "variance_reduction": False}
+    platform.experiments.create("exp", ["a=1", "b=1"], metrics=["load:mean"], alpha=0.001, **options)
+    variants = np.array(["a", "b"])[entered % 2]
+    add_exposures(platform.store, "exp", entered, variants, to_us(START) + microseconds(entry[entered]))
+    add_events(platform.store, "load", users[week], values[week], times[week])
+    clock.now = START + timedelta(days=7)
+    [need] = platform.analyze("exp").outlook.needs
+
+    # The standard error of a difference of two halves' means, from all four weeks' sums by user.
+    error = 2 * np.linalg.norm(np.bincount(users, values - values.mean())) / len(values)
+    true = (stats.norm.isf(0.0005) + stats.norm.isf(0.2)) * error
+    # Entries alone cannot tell newcomers from a fixed population's rare visitors, which costs a tenth.
+    assert need.detectable == pytest.approx(true, rel=0.07 if stay_days else 0.13)
