@@ -81,6 +81,15 @@ def test_the_filter_asks_the_server_nothing_and_a_phone_needs_no_sideways_scroll
     assert page.inner_text("#matches") == "Showing 0 of 9."
 
 
+def test_in_print_nothing_is_cut_short_or_folded_away(visit):
+    page = visit(viewport={"width": 720, "height": 1000})
+    page.emulate_media(media="print")
+    parts = page.locator(".who a, .what .brief, #now p, #running .unfolded, #jobs .entry")
+    is_whole = "part => part.checkVisibility() && part.scrollWidth <= part.clientWidth + 1"
+    assert set(parts.evaluate_all(f"parts => parts.map({is_whole})")) == {True}
+    assert not page.is_visible("#filter")
+
+
 def test_the_overview_is_whole_without_javascript(visit):
     page = visit(java_script_enabled=False)
     assert not page.is_visible("#filter")
