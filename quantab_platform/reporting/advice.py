@@ -173,7 +173,7 @@ class _Case:
         gravest = findings[0].weight if findings else Weight.CAVEAT
         action = self._action(gravest)
         leading = next(iter(self.wins or self.deciding), None)
-        if gravest <= Weight.FAULT or leading is None:
+        if gravest <= Weight.HARM or action == "fix-data" or leading is None:
             first, *findings = findings
             sentence, leading = first.text, first.result
         else:

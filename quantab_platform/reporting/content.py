@@ -8,6 +8,7 @@ from quantab_platform.analysis.model import Analysis, Segment
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import encode
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.domain.metric import Metric
 from quantab_platform.reporting import grid
 from quantab_platform.reporting.timeline import Timeline
 from quantab_platform.words import segments, sentences
@@ -37,6 +38,11 @@ class ReportContent:
     @property
     def is_withheld(self) -> bool:
         return not (self.analysis.trustworthy and self.look.trustworthy)
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        sources = filter(None, (self.daily, self.look, self.analysis))
+        return {name: metric for source in sources for name, metric in source.metrics.items()}
 
     @cached_property
     def rows(self) -> list[grid.Row]:

@@ -5,14 +5,14 @@ import io
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from quantab_platform.analysis.model import Analysis, Segment, Standing
+from quantab_platform.analysis.model import Segment, Standing
 from quantab_platform.domain.codec import encode
 from quantab_platform.domain.text import printable
 from quantab_platform.reporting import grid
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.stats.results import Result
 from quantab_platform.words import aa, curves, health, sentences, views
-from quantab_platform.words.numbers import Scale, agreeing
+from quantab_platform.words.numbers import Scale, agreeing, is_share
 from quantab_platform.words.outlook import describe_outlook
 
 Row = dict[str, Any]
@@ -67,11 +67,11 @@ def _cells(row: Mapping[str, Any], prefix: str = "") -> Row:
 def _findings(report: ReportContent) -> Iterator[Row]:
     analysis, look = report.analysis, report.look
     for result in analysis.results:
-        yield _result(analysis, "result", result) | {"role": grid.role(result)}
-    yield from _segments(analysis, "segment", analysis.segments)
+        yield _result(report, "result", result) | {"role": grid.role(result)}
+    yield from _segments(report, "segment", analysis.segments)
     for standing in look.standings:
         said = views.describe(standing, look.metrics[standing.guardrail.measure.metric], look)
-        yield _standing(look, "guardrail", standing) | {"summary": said}
+        yield _standing(report, "guardrail", standing) | {"summary": said}
 
 
 def _advice(report: ReportContent) -> Iterator[Row]:
@@ -101,11 +101,10 @@ def _details(report: ReportContent) -> Iterator[Row]:
     analysis, daily = report.analysis, report.daily
     for result in analysis.results:
         if result.like_for_like:
-            yield _result(analysis, "like-for-like", result.like_for_like)
-    for source, segment in report.harmed:
-        yield from _segments(source, "harmed", [segment])
+            yield _result(report, "like-for-like", result.like_for_like)
+    yield from _segments(report, "harmed", (segment for _, segment in report.harmed))
     if daily:
-        yield from _segments(daily, "day", daily.segments)
+        yield from _segments(report, "day", daily.segments)
     for source in filter(None, (analysis, daily)):
         for test in source.segment_tests:
             found = {"dimension": source.request.by, "p_value": test.p_value, "alpha": test.alpha}
@@ -138,9 +137,9 @@ def _curves(report: ReportContent) -> Iterator[Row]:
 
 def _past(report: ReportContent) -> Iterator[Row]:
     for at, standing in report.record.looks:
-        yield _standing(report.look, "look", standing) | {"at": at, "verdict": None, "summary": None}
+        yield _standing(report, "look", standing) | {"at": at, "verdict": None, "summary": None}
     for at, result in report.record.analyses:
-        yield _result(report.analysis, "earlier", result) | {"at": at, "verdict": None, "summary": None}
+        yield _result(report, "earlier", result) | {"at": at, "verdict": None, "summary": None}
     for event in report.record.events:
         yield {
             "kind": "event",
@@ -194,26 +193,32 @@ def _measure(name: str) -> Row:
     return {"metric": metric, "statistic": statistic}
 
 
-def _segments(analysis: Analysis, kind: str, segments: Iterable[Segment]) -> Iterator[Row]:
+def _segments(report: ReportContent, kind: str, segments: Iterable[Segment]) -> Iterator[Row]:
     for segment in segments:
         for result in segment.results:
-            yield _result(analysis, kind, result) | {"dimension": segment.dimension, "segment": segment.value}
+            yield _result(report, kind, result) | {"dimension": segment.dimension, "segment": segment.value}
 
 
-def _standing(look: Analysis, kind: str, standing: Standing) -> Row:
-    return _result(look, kind, standing.result) | {
+def _standing(report: ReportContent, kind: str, standing: Standing) -> Row:
+    return _result(report, kind, standing.result) | {
         "tolerance": str(standing.guardrail.tolerance),
         "harm_is_relative": standing.relative,
         **{name: getattr(standing, name) for name in ("state", "view", "since", "harm", "detectable")},
     }
 
 
-def _result(analysis: Analysis, kind: str, result: Result) -> Row:
-    metric, withheld = sentences.metric_of(analysis, result), not analysis.trustworthy
-    is_share = Scale.for_result(result, metric) == Scale.share()
+def _result(report: ReportContent, kind: str, result: Result) -> Row:
+    metric, withheld = report.metrics.get(str(result.metric)), report.is_withheld
+    unit = metric and metric.unit
+    if Scale.for_result(result, metric) == Scale.share():
+        unit = (
+            "share of users"
+            if is_share(result.statistic) or (metric and metric.per_user)
+            else "share of events"
+        )
     return result.to_dict() | {
         "kind": kind,
-        "unit": "share of users" if is_share else metric and metric.unit,
+        "unit": unit,
         "treatment_level": agreeing(result.control.estimate, result.treatment.estimate, result.difference),
         "verdict": sentences.tone(result, metric, withheld=withheld),
         "trustworthy": not (withheld or result.note("untrustworthy")),

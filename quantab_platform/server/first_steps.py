@@ -25,14 +25,14 @@ def command(store: Store) -> str:
 
 def first_steps(store: Store) -> list[tuple[str, str]]:
     """Each step's purpose and command. The example has its own names, so it mixes with no real data."""
-    quantab, now = command(store), iso(store.now().replace(microsecond=0))
+    now = iso(store.now().replace(microsecond=0))
     return [
-        ("Register a metric.", f"{quantab} metric add example_time --unit ms"),
+        ("Register a metric.", "quantab metric add example_time --unit ms"),
         (
             "Register an experiment, with control first.",
-            f"{quantab} experiment create example --variant old --variant new --metric example_time:p90",
+            "quantab experiment create example --variant old --variant new --metric example_time:p90",
         ),
         ("Make a file with a row for each page load.", _ROWS),
-        ("Load it.", f"{quantab} ingest events example.csv --metric example_time --timestamp {now}"),
-        ("Read the result.", f"{quantab} analyze example"),
+        ("Load it.", f"quantab ingest events example.csv --metric example_time --timestamp {now}"),
+        ("Read the result.", "quantab analyze example"),
     ]

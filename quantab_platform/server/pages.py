@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse, Response
 from quantab_platform.domain.text import check_choice, check_name, parse_pairs
 from quantab_platform.errors import InputError
 from quantab_platform.platform import Platform
-from quantab_platform.server.first_steps import first_steps
+from quantab_platform.server.first_steps import command, first_steps
 from quantab_platform.store import aa_checks, definitions
 from quantab_platform.store.database import Store, commit_number
 from quantab_platform.store.monitor import alerts, guardrail_states
@@ -85,6 +85,11 @@ def create_router(platform: Platform) -> APIRouter:
     """
     router, reports, reading = APIRouter(), Reports(platform.store), threading.Lock()
 
+    def show(page: str, policy: str) -> Response:
+        from quantab_platform.reporting.html.pages import on_store
+
+        return HTMLResponse(on_store(page, command(platform.store)), headers=page_headers(policy))
+
     @router.get("/")
     def overview() -> Response:
         from quantab_platform.reporting.html import site
@@ -92,7 +97,7 @@ def create_router(platform: Platform) -> APIRouter:
         # Readers at once would each parse every analysis, and take the collector's core.
         with reading:
             page = site.overview_page(platform.status(), first_steps(platform.store))
-        return HTMLResponse(page, headers=page_headers(site.POLICY))
+        return show(page, site.POLICY)
 
     @router.get("/experiments/{key:path}")
     def experiment(
@@ -106,7 +111,7 @@ def create_router(platform: Platform) -> APIRouter:
     ) -> Response:
         from quantab_platform.analysis.model import Request
         from quantab_platform.analysis.segments import DAY
-        from quantab_platform.reporting.html.pages import report_page
+        from quantab_platform.reporting.html.pages import POLICY, report_page
         from quantab_platform.reporting.report import MEDIA_TYPES
 
         check_name("experiment key", key)
@@ -122,22 +127,16 @@ def create_router(platform: Platform) -> APIRouter:
         for name in request.where:
             check_choice("dimension", name, dimensions)
         if format is None:
-            return HTMLResponse(report_page(reports.get(key, request), served=True), headers=_headers())
+            return show(report_page(reports.get(key, request), served=True), POLICY)
         check_choice("format", format, MEDIA_TYPES)
         download = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(key, safe='')}.{format}"}
         return Response(
             reports.get(key, request).render(format),
-            headers=_headers() | download,
+            headers=page_headers(POLICY) | download,
             media_type=MEDIA_TYPES[format],
         )
 
     return router
-
-
-def _headers() -> dict[str, str]:
-    from quantab_platform.reporting.html.pages import POLICY
-
-    return page_headers(POLICY)
 
 
 def page_headers(policy: str) -> dict[str, str]:

@@ -83,8 +83,8 @@ def left_out(health: Health, results: Iterable[Result]) -> list[str]:
 
 def freshness(health: Health) -> list[str]:
     """For each metric, until when every variant's users have been sending it."""
-    times = {name: list(filter(None, each.fresh_until.values())) for name, each in health.metrics.items()}
-    return [f"{name} is fresh until {brief_time(min(found))}" for name, found in times.items() if found]
+    times = {name: each.whole_until for name, each in health.metrics.items()}
+    return [f"{name} is fresh until {brief_time(until)}" for name, until in times.items() if until]
 
 
 def narrowing(analysis: Analysis, phases: int) -> str:

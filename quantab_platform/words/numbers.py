@@ -6,7 +6,8 @@ from typing import Self
 
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.stats.results import Interval, Result
+from quantab_platform.stats.options import FAILED
+from quantab_platform.stats.results import Interval, MassPoint, Result
 
 MISSING = "-"
 UNBOUNDED = "no limit"
@@ -177,6 +178,14 @@ def size(result: Result, metric: Metric | None) -> str | None:
     return f"{Scale.relative().fitted(result.relative).change(result.relative.estimate)} ({change})"
 
 
+def their_shares(point: MassPoint) -> tuple[float, float, Interval]:
+    """Control's share, the treatment's and the change: of failures, or else of the events on its `side`."""
+    change = point.difference
+    if point.value == -FAILED:
+        return 1 - point.control, 1 - point.treatment, Interval(-change.estimate, -change.high, -change.low)
+    return point.control, point.treatment, change
+
+
 def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
     """Each interval that a result holds, under its label."""
     scale, found = Scale.of(result, metric), []
@@ -198,8 +207,10 @@ def changes(result: Result, metric: Metric | None) -> list[tuple[str, str]]:
             )
         )
     if point := result.mass_point:
-        change = Scale.share().fitted(point.difference).interval(point.difference)
-        found.append(("share", f"{change}, {p_statement(point.p_value)}"))
+        beyond = f"events {point.side.replace('-', ' ')} {scale.level(point.value)}"
+        events, change = "failures" if abs(point.value) == FAILED else beyond, their_shares(point)[2]
+        fact = f"{Scale.share().fitted(change).interval(change)} in {events}"
+        found.append(("share", f"{fact}, {p_statement(point.p_value)}"))
     return found
 
 

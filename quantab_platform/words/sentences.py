@@ -13,7 +13,7 @@ from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.units import plain_number
 from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.results import Interval, MassPoint, Method, Result
-from quantab_platform.words.numbers import PROPORTION, Scale, confidence, is_share, percent
+from quantab_platform.words.numbers import PROPORTION, Scale, confidence, is_share, percent, their_shares
 
 Tone = Literal["breached", "withheld", "worse", "changed", "better", "unclear", "insufficient", "invalid"]
 
@@ -366,23 +366,15 @@ def _either_way(change: Interval, scale: Scale, words: tuple[str, str]) -> str:
 def _mass_point_clause(subject: str, result: Result, point: MassPoint, scale: Scale) -> str:
     shares = Scale.share().fitted(point.difference)
     change = "a clear change" if point.p_value < result.alpha else "no clear change"
-    value = scale.level(point.value)
+    before, after, _ = their_shares(point)
+    value, went = scale.level(point.value), f"went from {shares.level(before)} to {shares.level(after)}"
     if abs(point.value) == FAILED:
-        before, after = (
-            share if point.value > 0 else 1 - share for share in (point.control, point.treatment)
-        )
-        return (
-            f"Failures leave {subject} without a size. Their share went from "
-            f"{shares.level(before)} to {shares.level(after)}, {change}"
-        )
+        return f"Failures leave {subject} without a size. Their share {went}, {change}"
     where = (
         f"has reached the cap of {value}" if result.difference else f"is stuck at {value} in both variants"
     )
-    return (
-        f"{_opening(subject)} {where}. The share of events "
-        f"{point.side.replace('-', ' ')} that went from {shares.level(point.control)} to "
-        f"{shares.level(point.treatment)}, {change}"
-    )
+    events = f"events {point.side.replace('-', ' ')} that"
+    return f"{_opening(subject)} {where}. The share of {events} {went}, {change}"
 
 
 def _against_tolerance(standing: Standing, metric: Metric | None, over: bool) -> str:

@@ -292,3 +292,10 @@ def test_a_stored_look_does_not_outlive_its_metric(platform):
     assert advise(platform).action == "ship"
     platform.metrics.set("inp", better="higher")
     assert stored(platform).action == "wait"
+
+
+def test_a_call_to_fix_the_data_opens_with_what_is_wrong(platform, clock):
+    create(platform, ["load:p50", "inp:p50"], end=clock.now + HOUR)
+    feed(platform, "load", 0.8)
+    found = advise(platform, 2 * HOUR)
+    assert (found.action, found.sentence.startswith("No event of inp counts")) == ("fix-data", True)

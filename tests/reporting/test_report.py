@@ -237,6 +237,23 @@ def test_failures_and_failed_checks_are_told_in_words(platform):
         assert not re.search(r"sample-ratio|\binf\b|e\+\d|(,000){3}", text)
 
 
+def test_an_experiment_with_several_treatments_has_a_page_before_its_start(platform, clock):
+    platform.experiments.create("test", ["a", "b", "c"], ["load:p50"], start=clock.now + DAY)
+    assert "Recommendation Wait Wait" in said(platform.report("test"))
+
+
+def test_the_csv_withholds_what_the_page_does_and_tells_a_rate_from_a_share_of_users(platform):
+    run_experiment(platform, measures=["load:p50", "load:over3000", "failed:mean"], users=1500, effect=-0.3)
+    platform.guardrails.add("test", "inp:p50", "5%")
+    add_events(platform.store, "failed", range(3000), np.arange(3000) % 10 == 0, START + MINUTE)
+    add_events(platform.store, "inp", range(2400), np.arange(2400) % 97, START + MINUTE)
+    report = platform.report("test")
+    found = rows(report, "result")
+    assert (report.analysis.trustworthy, report.is_withheld) == (True, True)
+    assert {(row["verdict"], row["trustworthy"]) for row in found} == {("withheld", "false")}
+    assert [row["unit"] for row in found] == ["ms", "share of users", "share of events"]
+
+
 def test_an_earlier_phase_is_reported_without_todays_guardrails(platform, clock):
     run_experiment(platform)
     platform.guardrails.add("test", "load:p90", "5%")

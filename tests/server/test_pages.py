@@ -1,17 +1,24 @@
 import json
+import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from html import unescape
 from urllib.parse import urljoin
 
 import pytest
 from fastapi import FastAPI
+from typer.testing import CliRunner
 
+from quantab_platform.cli.main import app
+from quantab_platform.reporting.html.site import overview_page
 from quantab_platform.server import create_app
 from quantab_platform.server.pages import REUSE_WHILE_CHANGING, REUSE_WHILE_STILL, Reports
 from quantab_platform.store.database import commit_number
 from tests.support.collector import call, running
 from tests.support.data import add_events
 from tests.support.experiments import run_experiment
+from tests.support.postgres import PASSWORD
 
 SECOND = timedelta(seconds=1)
 
@@ -35,6 +42,34 @@ def test_pages_need_a_read_key_and_write_nothing(platform):
             assert (reply.status, b"cluster-score" in reply.content) == (200, True)
             assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
     assert last_commit(platform) == before
+
+
+def test_the_commands_on_both_pages_act_on_the_served_store(platform):
+    platform.metrics.add("load", unit="ms")
+    run_experiment(platform, users=1500, effect=0.3, options={"description": "<code>quantab mine"})
+    platform.analyze("test")
+    key = platform.keys.create("reader", scope="read").secret
+    with running(create_app(platform)) as url:
+        overview, report, download = (
+            call(url, path, key=key).content.decode()
+            for path in ("/", "/experiments/test", "/experiments/test?format=html")
+        )
+    for page in (overview, report):
+        [stop] = re.findall(r"<code>([^<]* stop test)</code>", page)
+        assert shlex.split(unescape(stop))[:2] == ["quantab", "--db"]
+        assert (f":{PASSWORD}@" in page, "&lt;code&gt;quantab mine" in page) == (False, True)
+    assert "--db" not in download
+    typed = shlex.split(unescape(stop).replace("PASSWORD", PASSWORD))
+    assert CliRunner().invoke(app, typed[1:]).exit_code == 0
+    assert platform.experiments.show("test").state == "stopped"
+
+
+def test_keys_that_differ_only_in_case_keep_their_own_owners(platform):
+    for key in ("Cart", "cart"):
+        platform.experiments.create(key, ["a", "b"], owner=f"{key} team", schedules={"guardrails": "off"})
+        platform.guardrails.add(key, "load:p90", "5%")
+    now = overview_page(platform.status(), ()).partition('id="experiments"')[0]
+    assert re.findall(r"(?s)(\w+) is running.*?Owner: (\w+)", now) == [("Cart", "Cart"), ("cart", "cart")]
 
 
 def test_a_wrong_address_is_explained(platform):

@@ -14,6 +14,7 @@ from quantab_platform.reporting.html.charts import Axis, Canvas
 from quantab_platform.reporting.terminal.layout import columns
 from quantab_platform.reporting.terminal.results import render_results
 from quantab_platform.stats.methods.proportion import compare_proportions
+from quantab_platform.stats.options import FAILED
 from quantab_platform.stats.results import Arm, Interval, MassPoint, Method, Note, Result
 from quantab_platform.words import numbers
 from quantab_platform.words.sentences import describe, describe_reach, describe_standing, tone
@@ -213,8 +214,8 @@ def test_a_band_is_broken_where_an_interval_is_missing():
 
 
 def test_a_block_fits_80_columns_and_names_its_method():
-    text = render_results([RESULT.with_notes(Note("long", "word " * 60))], {"load": LOAD})
-    assert "+126 ms [+11, +241], p = 0.032" in text
+    text = render_results([RESULT.with_notes(Note("long", "word " * 60))])
+    assert "+126 [+11, +241], p = 0.032" in text
     assert "cluster-score by user, fixed horizon, 95% interval" in text
     assert max(map(len, text.splitlines())) <= 80
 
@@ -231,9 +232,22 @@ def test_two_counts_are_shown_as_shares_of_users():
 
 def test_names_cannot_steer_a_terminal():
     name = "[red]x\x1b[2J\nfake line"
-    text = render_results([replace(RESULT, treatment=Arm(name, 1, 1, 1.0))], replace(LOAD, unit="[b]"))
+    text = render_results([replace(RESULT, treatment=Arm(name, 1, 1, 1.0))])
     assert "\x1b" not in text
     assert r"[red]x\x1b[2J\nfake line" in text
+
+
+@pytest.mark.parametrize(
+    ("value", "side", "fact"),
+    [
+        (0, "above", "-4.00 points [-5.00, -3.00] in events above 0 ms"),
+        (FAILED, "at-or-above", "-4.00 points [-5.00, -3.00] in failures"),
+        (-FAILED, "above", "+4.00 points [+3.00, +5.00] in failures"),
+    ],
+)
+def test_a_share_names_its_events_and_has_their_sign(value, side, fact):
+    point = MassPoint(value, side, 0.5, 0.46, Interval(-0.04, -0.05, -0.03), 0.01)
+    assert numbers.changes(replace(NO_NUMBERS, mass_point=point), LOAD) == [("share", f"{fact}, p = 0.010")]
 
 
 def test_one_point_is_singular():

@@ -79,8 +79,7 @@ _OPTIONS = (
 )
 _CLEARED: dict[str, Any] = {
     **dict.fromkeys(("start", "end", "description", "owner", "runbook", "source", "hold", "then")),
-    **dict.fromkeys(("notify", "opt-out", "steps"), ()),
-    "watch": (),
+    **dict.fromkeys(("notify", "opt-out", "steps", "watch"), ()),
 }
 
 

@@ -9,11 +9,11 @@ from importlib.resources import files
 from urllib.parse import quote, urlencode
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from quantab_platform.analysis.model import Request
 from quantab_platform.domain.text import counted, printable, shell_word
-from quantab_platform.domain.times import brief_time, iso, parse_time
+from quantab_platform.domain.times import brief_time, iso
 from quantab_platform.reporting import advice, grid
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.html import figures
@@ -48,6 +48,11 @@ def report_page(report: ReportContent, *, served: bool = False) -> str:
     return templates().get_template("report.html").render(report=report, link=link)
 
 
+def on_store(page: str, quantab: str) -> str:
+    """The page with each command starting as `quantab`. Users' text is escaped, so it has no such tag."""
+    return page.replace("<code>quantab ", f"<code>{escape(quantab)} ")
+
+
 def _query(request: Request, where: Mapping[str, str] | None = None, **changes: object) -> str:
     """The address of this report with more filters, or other parameters."""
     parameters = {
@@ -77,7 +82,7 @@ def templates() -> jinja2.Environment:
     environment.globals.update(describe_outlook=describe_outlook, describe_state=describe_state)
     environment.globals.update(style=_STYLE, policy=POLICY)
     environment.filters.update(
-        time=lambda moment: "never" if moment is None else brief_time(parse_time(moment)),
+        time=brief_time,
         commands=_with_commands,
         shell_word=shell_word,
         url_part=lambda text: quote(text, safe=""),

@@ -1,6 +1,6 @@
 """Results and analyses as plain text, 80 columns wide."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import chain
 
 from quantab_platform.analysis.model import Analysis, Standing
@@ -26,13 +26,9 @@ from quantab_platform.words.outlook import describe_outlook
 from quantab_platform.words.segments import SHARED_NOTES, Breakdown, breakdowns
 
 
-def render_results(results: Iterable[Result], metrics: Mapping[str, Metric] | Metric | None = None) -> Text:
-    """A block for each result. `metrics` gives units and directions: by name, or one for all."""
-    blocks = []
-    for result in results:
-        metric = metrics.get(result.metric or "") if isinstance(metrics, Mapping) else metrics
-        blocks.append(_result(result, metric, withheld=False))
-    return paragraphs(*blocks)
+def render_results(results: Iterable[Result]) -> Text:
+    """A block for each result, with no metric to give it a unit or a direction."""
+    return paragraphs(*(_result(result, None, withheld=False) for result in results))
 
 
 def render_analysis(analysis: Analysis) -> Text:
