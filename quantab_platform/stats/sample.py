@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
 from quantab_platform.stats.reduce.cells import Dimension
+from quantab_platform.stats.reduce.passes import extremes
 from quantab_platform.stats.reduce.protocol import Floats
 from quantab_platform.stats.reduce.user_codes import as_text
 
@@ -117,7 +118,7 @@ def _values(data: Any) -> Floats:
         values = np.ascontiguousarray(column, dtype=np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"values must all be numbers ({error}). Remove or convert the others.") from error
-    if len(values) and not -LARGEST_VALUE <= values.min() <= values.max() <= LARGEST_VALUE:
+    if len(values) and not all(abs(end) <= LARGEST_VALUE for end in extremes(values)):
         bad = ~(np.abs(values) <= LARGEST_VALUE)
         raise InputError(
             f"values must be finite and at most {LARGEST_VALUE:g} in size, but position {bad.argmax()} holds "

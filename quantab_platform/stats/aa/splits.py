@@ -242,7 +242,8 @@ class SplitReducer:
             half.columns(slice(None))[:, 0] for half in splitter.weights(range(split, split + 1))
         )
         self._copies = control, treatment
-        self._activity = _activity(self._window, control), _activity(self._window, treatment)
+        first, second = (Activity.of(np.bincount(self._window.events, half)) for half in self._copies)
+        self._activity = first, second
 
     def activity(self) -> Pair[Activity]:
         return self._activity
@@ -337,9 +338,3 @@ class SplitReducer:
         if found.min() - step / 2 < low or found.max() + step / 2 > high:
             raise BeyondWindowError
         return found
-
-
-def _activity(window: ValueWindow, copies: Ints) -> Activity:
-    counts = np.bincount(window.events, copies, 1).astype(np.int64)
-    sizes = np.flatnonzero(counts[1:]) + 1
-    return Activity(sizes, counts[sizes])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.ordering import Bucketed, Weighted, distribution
-from quantab_platform.stats.reduce.passes import chunks, rows_between, rows_where, tally
+from quantab_platform.stats.reduce.passes import chunks, pieces, rows_between, tally
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Floats,
@@ -21,7 +21,7 @@ from quantab_platform.stats.reduce.protocol import (
     ValueWindow,
     counted,
 )
-from quantab_platform.stats.reduce.user_codes import Codes, encode, listed, mix
+from quantab_platform.stats.reduce.user_codes import Codes, mix
 
 # The columns of `_sums` that come before those for covariates.
 _OWN_SUMS = 4
@@ -34,7 +34,7 @@ class _Band:
     """Thresholds that lie close together, with what it takes to find the residuals at each."""
 
     positions: list[int]
-    below: NDArray[np.int32]
+    below: NDArray[Any]
     """Every user's events below the band."""
     members: Ints
     """The users who have an event inside the band."""
@@ -56,20 +56,19 @@ class _Band:
 
 
 class ArmColumns:
-    """Events as parallel arrays. `users` holds codes below `size`, and a code may have no event."""
+    """Events as parallel arrays. `users` holds codes below `size`, and a code may have no event.
 
-    def __init__(
-        self, users: Codes, values: Floats, size: int, counts: NDArray[np.int32] | None = None
-    ) -> None:
+    Users' counts of events come in the narrowest unsigned type that holds them: widen them for arithmetic.
+    """
+
+    def __init__(self, users: Codes, values: Floats, size: int, counts: NDArray[Any] | None = None) -> None:
         self.users, self.values, self.size = users, values, size
-        if counts is None:
-            counts = tally((users[chunk] for chunk in chunks(len(users))), size)
-        self.counts: NDArray[np.int32] = counts
-        histogram = np.bincount(self.counts, minlength=1)
-        sizes = np.flatnonzero(histogram[1:]) + 1
-        self.activity = Activity(sizes, histogram[sizes])
+        counts = _counts(users, size) if counts is None else counts
+        busiest = int(counts.max(initial=0))
+        self.counts: NDArray[Any] = counts.astype(np.min_scalar_type(busiest), copy=False)
+        self.activity = Activity.of(tally(pieces(self.counts), busiest + 1, size))
         self._distribution: Distribution | None = None
-        self._latest: tuple[float, NDArray[np.int32]] = (-math.inf, np.zeros(size, np.int32))
+        self._latest: tuple[float, NDArray[Any]] = (-math.inf, np.zeros(size, self.counts.dtype))
 
     @property
     def distribution(self) -> Distribution:
@@ -77,20 +76,25 @@ class ArmColumns:
             self._distribution = distribution(Weighted(self.values))
         return self._distribution
 
-    def at_or_below(self, threshold: float) -> NDArray[np.int32]:
+    def rows_between(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
+        """Find the events with low < value ≤ high, in pieces and in no set order."""
+        if isinstance(self._distribution, Bucketed):
+            return self._distribution.rows_between(low, high)
+        return rows_between(self.values, low, high)
+
+    def at_or_below(self, threshold: float) -> NDArray[Any]:
         """Count each user's events at or below a threshold, from the nearest counts at hand."""
         known = [self._latest, (math.inf, self.counts)]
         if self._distribution is not None:
-            known.append((-math.inf, np.zeros(self.size, np.int32)))
+            known.append((-math.inf, np.zeros(self.size, self.counts.dtype)))
             ranks = self._distribution.through(np.array([threshold, *(at for at, _ in known)]))
             known = [known[np.abs(ranks[1:] - ranks[0]).argmin()]]
         start, counts = known[0]
         if start == threshold:
             return counts
-        users = map(self.users.take, self._rows(*sorted((start, threshold))))
+        users = map(self.users.take, self.rows_between(*sorted((start, threshold))))
         move = np.add if start < threshold else np.subtract
-        counts = move(counts, tally(users, self.size, self.activity.busiest), dtype=np.int32)
-        self._latest = (threshold, counts)
+        self._latest = (threshold, move(counts, tally(users, self.size, self.activity.busiest)))
         return self._latest[1]
 
     def moments(
@@ -116,7 +120,7 @@ class ArmColumns:
         """Give every user's sᵢ − level·nᵢ."""
         thresholds = np.array([threshold])
         band = next(self._bands(thresholds, step))
-        residuals = band.below - level * self.counts
+        residuals: Floats = band.below - level * self.counts
         residuals[band.members] += band.added(thresholds, step)[0]
         return residuals
 
@@ -150,10 +154,10 @@ class ArmColumns:
     def window(self, low: float, high: float) -> ValueWindow:
         edge = math.nextafter(low, -math.inf)
         below = self.at_or_below(edge)
-        rows = np.concatenate([*self._rows(edge, high)])
+        rows = np.concatenate([*self.rows_between(edge, high)])
         users, values = self.users[rows], self.values[rows]
         members, owners = self._members(users)
-        pairs = (self.counts[members].astype(np.int64) << 32) | below[members]
+        pairs = _paired(self.counts[members], below[members])
         signatures = mix(pairs.view(np.uint64))
         # A sum of hashes is the same for the same values in any order. Adding zero turns −0 into 0.
         np.add.at(signatures, owners, mix(~(values + 0.0).view(np.uint64)))
@@ -169,16 +173,17 @@ class ArmColumns:
 
     def kept(self, limit: int) -> NDArray[np.bool_]:
         """Mark the events that `Reducer.thinned` keeps."""
-        busy = self.counts > limit
-        rows = np.concatenate([*rows_where(lambda chunk: busy.take(self.users[chunk]), len(self.users))])
+        [busy] = (self.counts > limit).nonzero()
+        numbers = np.zeros(self.size, np.min_scalar_type(len(busy)))
+        numbers[busy] = np.arange(1, len(busy) + 1)
+        owners = np.concatenate([*map(numbers.take, pieces(self.users))])
+        keep: NDArray[np.bool_] = owners == 0
+        [rows] = (~keep).nonzero()
+        order = _by_user(owners.take(rows), self.values.take(rows))
         n = self.counts[busy].astype(np.int64)[:, None]
-        numbers = (busy.cumsum(dtype=np.int32) - 1).take(self.users.take(rows))
-        ordered = rows.take(_by_user(numbers, self.values.take(rows)))
         # The k-th event to stay is the ⌈(2k − 1)·n / (2·limit)⌉-th of its user's.
         staying = (np.arange(1, 2 * limit, 2) * n - 1) // (2 * limit) if len(n) else n
-        keep = np.ones(len(self.values), bool)
-        keep[rows] = False
-        keep[ordered[staying + n.cumsum(axis=0) - n]] = True
+        keep[rows[order[staying + n.cumsum(axis=0) - n]]] = True
         return keep
 
     def _outside(self, band: _Band, level: float, covariates: Floats) -> Floats:
@@ -193,17 +198,20 @@ class ArmColumns:
 
         return reduce(_joined, map(part, chunks(self.size)))
 
-    def _kinds_outside(self, below: NDArray[np.int32], members: Ints) -> tuple[Ints, Ints]:
-        """Give the other users' distinct (events << 32 | events below), rising, and how many have each."""
-        width = self.activity.busiest + 1
-        keys = np.multiply(self.counts, width, dtype=np.int32 if width < 1 << 15 else np.int64)
-        keys += below
-        keys[members] = 0
-        encoded = encode(keys)
-        labels, copies = listed(encoded.labels).astype(np.int64), np.bincount(encoded.codes)
-        [used] = ((labels > 0) & (copies > 0)).nonzero()
-        used = used[labels[used].argsort()]
-        return labels[used] // width << 32 | labels[used] % width, copies[used]
+    def _kinds_outside(self, below: NDArray[Any], members: Ints) -> tuple[Ints, Ints]:
+        """Give the other users' distinct `_paired` counts, rising, and how many have each."""
+        # Nearly everyone's two counts take a byte each, and are tallied. The busy few are sorted.
+        keys = self.counts.astype(np.uint16)
+        keys <<= 8
+        keys |= below.astype(np.uint8, copy=False)
+        marks = self.counts > 0xFF
+        marks[members] = False
+        [busy] = marks.nonzero()
+        keys[busy] = keys[members] = 0
+        copies = tally(pieces(keys), 1 << 16, self.size)
+        used = np.flatnonzero(copies[1:]) + 1
+        pairs, more = np.unique(_paired(self.counts[busy], below[busy]), return_counts=True)
+        return np.concatenate([_paired(used >> 8, used & 0xFF), pairs]), np.concatenate([copies[used], more])
 
     def _bands(self, thresholds: Floats, step: float) -> Iterator[_Band]:
         """Split rising thresholds wherever a pass over the events is cheaper than carrying those between."""
@@ -214,14 +222,9 @@ class ArmColumns:
         cuts = np.flatnonzero(gaps > max(len(self.values) // 100, 2000)) + 1
         for positions in np.split(np.arange(len(thresholds)), cuts):
             low, high = lows[positions[0]], highs[positions[-1]]
-            rows = np.concatenate([*self._rows(low, high)])
+            rows = np.concatenate([*self.rows_between(low, high)])
             members, owners = self._members(self.users[rows])
             yield _Band(positions.tolist(), self.at_or_below(low), members, owners, self.values[rows])
-
-    def _rows(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
-        if isinstance(self._distribution, Bucketed):
-            return self._distribution.rows_between(low, high)
-        return rows_between(self.values, low, high)
 
     def _members(self, users: Codes) -> tuple[Ints, Ints]:
         """Give the distinct codes among `users`, and the place of each of `users` among those."""
@@ -235,21 +238,39 @@ class ArmColumns:
         return members, places.take(users).astype(np.int64)
 
 
-def _by_user(users: Codes, values: Floats) -> Ints:
+def _counts(users: Codes, size: int) -> NDArray[Any]:
+    """Count each user's events. Two bytes are nearly always enough, and the total shows when they are not."""
+    counts = tally(pieces(users), size, np.iinfo(np.uint16).max)
+    return counts if counts.sum() == len(users) else tally(pieces(users), size, len(users))
+
+
+def _paired(events: NDArray[Any], below: NDArray[Any]) -> Ints:
+    """Put users' counts of all events and of those below a window in one word each."""
+    pairs: Ints = events.astype(np.int64) << 32 | below
+    return pairs
+
+
+def _by_user(users: NDArray[Any], values: Floats) -> Ints:
     """Give the order by user, then value, then position, as `numpy.lexsort` does in ten times as long."""
     user_bits, row_bits = int(users.max(initial=1)).bit_length(), len(users).bit_length()
     # One word holds the user, the value's leading bits and the position, which gives nearly that order.
-    keys = np.abs(values - values.min(initial=0)).view(np.int64)
-    keys >>= user_bits + row_bits
-    keys |= users.astype(np.int64) << (63 - user_bits - row_bits)
-    keys <<= row_bits
-    keys |= np.arange(len(users))
+    keys, least = np.empty(len(users), np.int64), values.min(initial=0)
+    for chunk in chunks(len(keys)):
+        part = np.abs(values[chunk] - least).view(np.int64)
+        part >>= user_bits + row_bits
+        part |= users[chunk].astype(np.int64) << (63 - user_bits - row_bits)
+        part <<= row_bits
+        keys[chunk] = part | np.arange(chunk.start, chunk.start + len(part))
     keys.sort()
     order: Ints = keys & (1 << row_bits) - 1
-    # A stable sort is quick to finish it. Complex numbers sort by their real part first.
-    exact = np.empty(len(keys), np.complex128)
-    exact.real, exact.imag = keys >> (63 - user_bits), values.take(order)
-    return order.take(exact.argsort(kind="stable"))
+    keys >>= row_bits
+    same = np.concatenate([[False], keys[1:] == keys[:-1], [False]])
+    [close] = (same[1:] | same[:-1])[: len(keys)].nonzero()
+    # A stable sort is quick to finish those whose bits agree. Complex numbers sort by their real part first.
+    exact, rows = np.empty(len(close), np.complex128), order.take(close)
+    exact.real, exact.imag = users.take(rows), values.take(rows)
+    order[close] = rows.take(exact.argsort(kind="stable"))
+    return order
 
 
 def _only(values: Floats) -> float | None:

@@ -106,8 +106,7 @@ class ArrayReducer:
         return self._arms[0].activity, self._arms[1].activity
 
     def quantiles(self, levels: Pair[Numbers], step: float = 0.0) -> Pair[Floats]:
-        control, treatment = self._distributions()
-        return control.quantiles(levels[0], step), treatment.quantiles(levels[1], step)
+        return self._each(lambda arm, index: arm.distribution.quantiles(levels[index], step))
 
     def pooled_quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         return pooled_quantiles(self._distributions(), levels, step)
@@ -141,7 +140,10 @@ class ArrayReducer:
             if limit is not None:
                 rows = np.flatnonzero(arm.kept(limit))
                 events = data.users.take(rows), data.values.take(rows)
-                dimensions, counts = cells.take(data.dimensions, rows), np.minimum(arm.counts, limit)
+                dimensions, counts = (
+                    cells.take(data.dimensions, rows),
+                    np.minimum(arm.counts, np.int32(limit)),
+                )
                 data = ArmData(*events, data.size, data.history, dimensions, counts)
             if past_limit is not None and data.history and self._past:
                 past, rows = data.history, np.flatnonzero(self._past[index].kept(past_limit))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce.passes import for_both
 from quantab_platform.stats.reduce.protocol import Floats, Ints, Numbers, Pair
 
 # Bisection alone would use up a double's precision in fewer rounds than this.
@@ -43,14 +44,10 @@ class Distribution:
         self.values, self.counts = values, counts
         self._ends = None if counts is None else np.concatenate([[0], np.cumsum(counts)])
 
-    def open(self, lows: Numbers, highs: Numbers) -> bool:
-        """Make `values` exact from each low to its high, and say whether that changed anything.
+    def open(self, lows: Numbers, highs: Numbers) -> None:
+        """Make `values` exact from each low to its high. A subclass may hold them as lumps until then."""
 
-        A subclass may hold other values as lumps until then.
-        """
-        return False
-
-    def lumped(self, low: float, high: float) -> float:
+    def lumped(self, lows: Numbers, highs: Numbers) -> float:
         """Count the events that `open` would have to sort."""
         return 0.0
 
@@ -94,6 +91,16 @@ class Distribution:
         return self._below + (index if self._ends is None else self._ends[index].item())
 
 
+def open_all(parts: Sequence[Distribution], lows: Numbers, highs: Numbers) -> bool:
+    """Open some ranges in one distribution or in two side by side, and say whether any held a lump."""
+    lumpy = [part for part in parts if part.lumped(lows, highs)]
+    if len(lumpy) == 2:
+        for_both(lambda arm: lumpy[arm].open(lows, highs), lumpy[0].events + lumpy[1].events)
+    elif lumpy:
+        lumpy[0].open(lows, highs)
+    return bool(lumpy)
+
+
 def scaled(weights: Floats, total: float, events: int) -> Floats:
     """Scale weights that come to `total`, so that they share the weight of so many events."""
     # The hair of excess keeps rounding from carrying a rank past the value that it belongs to.
@@ -103,27 +110,31 @@ def scaled(weights: Floats, total: float, events: int) -> Floats:
 def pooled_quantiles(parts: Pair[Distribution], levels: Numbers, step: float = 0.0) -> Floats:
     """Give quantiles of the union of two whole distributions, without merging them."""
     first, second = parts
-    wanted = ranks(levels, first.events + second.events).tolist()
+    wanted = ranks(levels, first.events + second.events)
 
     def select() -> Floats:
         if first.counts is None and second.counts is None:
-            return np.array([_select(first.values, second.values, rank) for rank in wanted])
-        return np.array([_select_weighted(parts, rank) for rank in wanted])
+            return np.array([_select(first.values, second.values, rank) for rank in wanted.tolist()])
+        return _select_weighted(parts, wanted)
 
     return _settled(parts, select, levels, step)
 
 
-def _select_weighted(parts: Pair[Distribution], rank: int) -> float:
-    def short(values: Floats) -> int:
-        return int((parts[0].through(values) + parts[1].through(values)).searchsorted(rank))
+def _select_weighted(parts: Pair[Distribution], wanted: Ints) -> Floats:
+    """Find each part's first value at which the union reaches each rank, by blocks. The lesser is the one."""
+    held = [part.values for part in parts if len(part.values)]
+    found = np.full(len(wanted), max((values[-1] for values in held), default=math.nan))
 
-    def reached(values: Floats) -> Floats:
+    def through(values: Floats) -> NDArray[Any]:
+        return np.asarray(parts[0].through(values) + parts[1].through(values))
+
+    for values in held:
         stride = math.isqrt(len(values)) + 1
-        block = values[stride * short(values[stride - 1 :: stride]) :][:stride]
-        return block[short(block) :][:1]
-
-    found = np.concatenate([reached(part.values) for part in parts])
-    return float(found.min() if len(found) else max(np.concatenate([part.values[-1:] for part in parts])))
+        starts = stride * through(values[stride - 1 :: stride]).searchsorted(wanted)
+        blocks = values.take(starts[:, None] + np.arange(stride), mode="clip")
+        reached = np.where(through(blocks) >= wanted[:, None], blocks, np.inf)
+        found = np.minimum(found, reached.min(axis=1))
+    return found
 
 
 def _select(first: Floats, second: Floats, rank: int) -> float:
@@ -137,7 +148,7 @@ def _settled(
 ) -> Floats:
     """Select quantiles of the parts' union until no lump is near them, then spread the ties there."""
     plain = select()
-    while sum(part.open(plain - step, plain + step) for part in parts):
+    while open_all(parts, plain - step, plain + step):
         plain = select()
     if not step:
         return plain

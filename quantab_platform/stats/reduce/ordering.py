@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import ior
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.stats.reduce.distribution import Distribution
+from quantab_platform.stats.reduce.distribution import Distribution, ranks
 from quantab_platform.stats.reduce.passes import Rows, chunks, rows_between, rows_where
 from quantab_platform.stats.reduce.protocol import Floats, Ints, Numbers
 
@@ -22,13 +21,16 @@ _MANY_EVENTS = 250_000
 # An odd stride is less likely to fall in step with a pattern in the rows.
 _STRIDE = 61
 _BUCKET_BITS = 13
-# A question opens this many times √events to either side, which is where the next ones usually fall.
-_MARGIN = 4
+# A question opens this many times √events to either side, since lumps only tell roughly where it falls.
+_MARGIN = 1
+# Questions about an interval follow one about an arm's quantile, which so opens this many standard errors of
+# its rank to either side, were the events independent.
+_AHEAD = 18
 # After this many passes, or for more than this share of the events, one sort of them all is cheaper.
 _MOST_PASSES = 24
 _MOST_OPEN = 0.25
-# A range with under this share of the events is quicker to find by their buckets.
-_NARROW = 0.03
+# Up to this many runs of buckets, a comparison with each is quicker than looking keys up.
+_FEW_RUNS = 7
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTE = np.uint64(0xFF)
 
@@ -41,11 +43,13 @@ class Weighted:
     places: NDArray[np.uint8] | None = None
     weights: Floats | None = None
 
-    def sums(self, rows: Rows, keys: Ints, size: int) -> NDArray[Any]:
-        """Add up what these rows count for, by their keys."""
+    def add(self, rows: Rows, keys: Ints, sums: Floats) -> None:
+        """Add what these rows count for to the sums at their keys."""
         if self.places is None or self.weights is None:
-            return np.bincount(keys, minlength=size)
-        return np.bincount(keys, self.weights.take(self.places[rows]), size)
+            np.add.at(sums, keys, 1.0)
+        else:
+            # A sum for each chunk rounds less than one running total.
+            sums += np.bincount(keys, self.weights.take(self.places[rows]), len(sums))
 
     def sorted(self, rows: Rows = slice(None)) -> tuple[Floats, Floats | None]:
         """Give these rows' values in rising order, with their weights if they have any."""
@@ -74,7 +78,7 @@ def distribution(events: Weighted) -> Distribution:
     return Distribution(*events.sorted(), events=size)
 
 
-def _counted(events: Weighted, known: Floats) -> tuple[Floats, NDArray[Any]]:
+def _counted(events: Weighted, known: Floats) -> tuple[Floats, Floats]:
     """Count the `known` values in a hash table, where a later one takes an earlier's slot. Sort the rest."""
     bits = min(len(known).bit_length() + 4, 18)
 
@@ -83,31 +87,30 @@ def _counted(events: Weighted, known: Floats) -> tuple[Floats, NDArray[Any]]:
         hashes >>= np.uint64(64 - bits)
         return hashes.view(np.int64)
 
-    table, sums = np.full(1 << bits, np.nan), np.zeros(1 << bits)
+    table, sums = np.full(1 << bits, np.nan), np.zeros((1 << bits) + 1)
     table[slots(known)] = known
     others = []
     for chunk in chunks(len(events.values)):
         keys = slots(events.values[chunk])
         [missed] = (table.take(keys) != events.values[chunk]).nonzero()
         keys[missed] = len(table)
-        sums += events.sums(chunk, keys, len(table) + 1)[:-1]
+        events.add(chunk, keys, sums)
         others.append(missed + chunk.start)
-    [used] = sums.nonzero()
+    [used] = sums[:-1].nonzero()
     used = used[table[used].argsort()]
-    return _merged(table[used], sums[used], *events.sorted(np.concatenate(others)))
-
-
-def _merged(
-    values: Floats, counts: NDArray[Any], more: Floats, weights: Floats | None
-) -> tuple[Floats, Floats]:
-    """Join two rising runs of values, and list each value once."""
-    values = np.concatenate([values, more])
-    counts = np.concatenate([counts, np.ones(len(more)) if weights is None else weights])
+    rest = _distinct(*events.sorted(np.concatenate(others)))
+    values, counts = np.concatenate([(table[used], sums[used]), rest], axis=1)
     # A stable sort finds the two runs, and only merges them.
     order = values.argsort(kind="stable")
-    values = values[order]
-    [starts] = np.concatenate([[True], values[1:] != values[:-1]]).nonzero()
-    return values[starts], np.add.reduceat(counts[order], starts)
+    return _distinct(values[order], counts[order])
+
+
+def _distinct(values: Floats, weights: Floats | None) -> tuple[Floats, Floats]:
+    """List each of some rising values once, with what its copies count for."""
+    [starts] = np.concatenate([[True], values[1:] != values[:-1]])[: len(values)].nonzero()
+    if weights is None:
+        return values[starts], np.diff(starts, append=len(values)).astype(np.float64)
+    return values[starts], np.add.reduceat(weights, starts)
 
 
 class _Scale:
@@ -149,56 +152,91 @@ class Bucketed(Distribution):
         self._keys, sums = np.empty(len(events.values), np.uint16), np.zeros(len(scale.middles))
         for chunk in chunks(len(events.values)):
             self._keys[chunk] = keys = scale.buckets(events.values[chunk])
-            sums += events.sums(chunk, keys, len(sums))
-        self._sums, self._through, self._closed = sums, sums.cumsum(), sums > 0
-        super().__init__(scale.middles[self._closed], sums[self._closed], events=len(events.values))
+            events.add(chunk, keys, sums)
+        self._lumps, self._edges = sums, np.concatenate([[0], sums.cumsum()])
+        self._opened, self._opened_rows = np.zeros(len(sums), bool), np.empty(0, np.intp)
+        super().__init__(scale.middles[sums > 0], sums[sums > 0], events=len(events.values))
 
-    def lumped(self, low: float, high: float) -> float:
-        first, last = self._scale.buckets(np.array([low, high]))
-        return float(self._sums[first : last + 1][self._closed[first : last + 1]].sum())
+    def lumped(self, lows: Numbers, highs: Numbers) -> float:
+        return float(sum(self._lumps[span].sum() for span in self._spans(lows, highs)))
 
-    def open(self, lows: Numbers, highs: Numbers) -> bool:
-        firsts, lasts = (self._scale.buckets(np.asarray(ends, np.float64)).tolist() for ends in (lows, highs))
-        wanted, margin = np.zeros(len(self._closed), bool), _MARGIN * math.sqrt(self.events)
-        for first, last in zip(firsts, lasts, strict=True):
-            if self._closed[first : last + 1].any():
-                start = self._through.searchsorted(self._through[first] - self._sums[first] - margin)
-                stop = self._through.searchsorted(self._through[last] + margin)
-                wanted[min(start, first) : max(stop, last) + 1] = True
-        if not wanted.any():
-            return False
-        self._passes += 1
-        opening = wanted & self._closed
-        if self._passes > _MOST_PASSES or self._sums[opening].sum() > _MOST_OPEN * self.events:
-            self._closed[:] = False
-            self._hold(*self._source.sorted())
-        else:
-            self._closed &= ~opening
-            self._fill(opening)
-        return True
+    def open(self, lows: Numbers, highs: Numbers) -> None:
+        spans = self._spans(lows, highs)
+        self._open(spans, [_MARGIN * math.sqrt(self.events)] * len(spans))
+
+    def quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
+        wanted = ranks(levels, self.events)
+        noises = np.sqrt(wanted * (1 - wanted / self.events))
+        stops = self._edges.searchsorted(wanted).tolist()
+        self._open([slice(stop - 1, stop) for stop in stops], _AHEAD * noises)
+        return super().quantiles(levels, step)
 
     def rows_between(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
-        """Do as `passes.rows_between` does. A narrow range is found in a quarter of the bytes."""
-        values, (first, last) = self._source.values, self._scale.buckets(np.array([low, high])).tolist()
-        if self._sums[first : last + 1].sum() > _NARROW * self.events:
-            return rows_between(values, low, high)
-        rows = np.concatenate([*self._rows([[first, last + 1]])])
-        return map(rows.take, rows_between(values.take(rows), low, high))
+        """Do as `passes.rows_between` does. If both ends are open, only their buckets' values are read."""
+        values, rows, [span] = self._source.values, self._opened_rows, self._spans([low], [high])
+        start, stop = span.start + math.isfinite(low), span.stop - math.isfinite(high)
+        if low >= high or not (
+            self._opened[span.start : start].all() and self._opened[stop : span.stop].all()
+        ):
+            yield from rows_between(values, low, high)
+            return
+        if not self._opened[start:stop].all():
+            yield from self._rows([[start, stop]])
+            rows = rows.compress(~_within(self._keys.take(rows), start, stop))
+        yield from map(rows.take, rows_between(values.take(rows), low, high))
 
-    def _rows(self, runs: list[list[int]]) -> Iterator[NDArray[np.intp]]:
-        """Find the events in the buckets from each start and before its stop."""
+    def _spans(self, lows: Numbers, highs: Numbers) -> list[slice]:
+        """Give the buckets from each low's to its high's."""
+        firsts, lasts = self._scale.buckets(np.array([lows, highs], np.float64)).tolist()
+        return [slice(first, last + 1) for first, last in zip(firsts, lasts, strict=True)]
 
-        def marks(chunk: slice) -> NDArray[np.bool_]:
-            # An earlier key wraps round to a large number.
-            return reduce(ior, (self._keys[chunk] - start < stop - start for start, stop in runs))
-
-        return rows_where(marks, self.events)
+    def _open(self, spans: list[slice], margins: Numbers) -> None:
+        """Open each span that holds a lump, and its margin of events to either side."""
+        opening = np.zeros(len(self._lumps), bool)
+        for span, margin in zip(spans, margins, strict=True):
+            if self._lumps[span].any():
+                start, stop = self._edges.searchsorted(
+                    self._edges[[span.start, span.stop]] + [-margin, margin]
+                )
+                opening[max(start - 1, 0) : max(stop, span.stop)] = True
+        if not opening.any():
+            return
+        self._passes += 1
+        if self._passes > _MOST_PASSES or self._lumps[opening].sum() > _MOST_OPEN * self.events:
+            self._lumps[:] = 0
+            self._hold(*self._source.sorted())
+        else:
+            self._fill(opening & ~self._opened)
 
     def _fill(self, opening: NDArray[np.bool_]) -> None:
         """Put the events of some buckets in place of their lumps."""
-        runs = np.flatnonzero(np.diff(opening, prepend=False, append=False)).reshape(-1, 2).tolist()
-
-        rows = np.concatenate([*self._rows(runs)])
-        kept = ~opening[self._scale.buckets(self.values)]
+        ends = np.flatnonzero(np.diff(opening, prepend=False, append=False))
+        rows = np.concatenate([*self._rows(ends.reshape(-1, 2).tolist())])
+        self._opened_rows = np.concatenate([self._opened_rows, rows])
+        self._opened[opening], self._lumps[opening] = True, 0
         assert self.counts is not None
-        self._hold(*_merged(self.values[kept], self.counts[kept], *self._source.sorted(rows)))
+        # Cut the old and the new at the ends of the runs, and take the pieces from each in turn.
+        old, new = (
+            np.split(np.array(held), self._scale.buckets(held[0]).searchsorted(ends), axis=1)
+            for held in ((self.values, self.counts), _distinct(*self._source.sorted(rows)))
+        )
+        old[1::2] = new[1::2]
+        self._hold(*np.concatenate(old, axis=1))
+
+    def _rows(self, runs: list[list[int]]) -> Iterator[NDArray[np.intp]]:
+        """Find the events in the buckets from each start and before its stop."""
+        table = np.zeros(len(self._lumps), bool)
+        for start, stop in runs:
+            table[start:stop] = True
+
+        def marks(chunk: slice) -> NDArray[np.bool_]:
+            if len(runs) > _FEW_RUNS:
+                return table.take(self._keys[chunk], mode="wrap")
+            return reduce(ior, (_within(self._keys[chunk], *run) for run in runs))
+
+        return rows_where(marks, self.events)
+
+
+def _within(keys: NDArray[np.uint16], start: int, stop: int) -> NDArray[np.bool_]:
+    # An earlier key wraps round to a large number.
+    return keys - start < stop - start

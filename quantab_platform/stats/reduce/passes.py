@@ -16,7 +16,10 @@ Rows = slice | NDArray[np.intp]
 # Below this many events a thread costs more than it saves.
 _THREADED_EVENTS = 300_000
 # A pass takes this many events at a time, so that its temporaries stay in the cache.
-_CHUNK = 1 << 17
+_CHUNK = 1 << 18
+# NumPy finds marks by a loop that branches on each, unless over a tenth are set. From this share up to that
+# one, it is up to four times quicker to add some marks at the end and drop them again.
+_FEW_MARKS = 0.02
 
 
 def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
@@ -35,7 +38,11 @@ def chunks(events: int) -> Iterator[slice]:
 
 def rows_where(marks: Callable[[slice], NDArray[np.bool_]], events: int) -> Iterator[NDArray[np.intp]]:
     for chunk in chunks(events):
-        [rows] = marks(chunk).nonzero()
+        found = marks(chunk)
+        count = np.count_nonzero(found)
+        if _FEW_MARKS * len(found) < count <= len(found) // 10:
+            found = np.concatenate([found, np.ones(len(found) // 8 - count, bool)])
+        rows = found.nonzero()[0][:count]
         rows += chunk.start
         yield rows
 
@@ -52,11 +59,21 @@ def rows_between(values: Floats, low: float, high: float) -> Iterator[NDArray[np
     return rows_where(marks, len(values))
 
 
-def tally(pieces: Iterable[NDArray[Any]], size: int, most: int | None = None) -> NDArray[Any]:
-    """Count codes below a large `size`. If none comes more than `most` times, a narrower table will do."""
-    counts = np.zeros(size, np.int32 if most is None else np.min_scalar_type(most))
-    for codes in pieces:
-        np.add.at(counts, codes, counts.dtype.type(1))
+def pieces(column: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    return (column[chunk] for chunk in chunks(len(column)))
+
+
+def extremes(column: NDArray[Any]) -> tuple[Any, Any]:
+    """Give the least and the greatest of some numbers, reading them from memory once. A NaN is both."""
+    least, greatest = np.array([(piece.min(), piece.max()) for piece in pieces(column)]).T
+    return least.min().item(), greatest.max().item()
+
+
+def tally(parts: Iterable[NDArray[Any]], size: int, most: int) -> NDArray[Any]:
+    """Count codes below `size`, in the narrowest type that holds `most`, so as to stay in the cache."""
+    counts = np.zeros(size, np.min_scalar_type(most))
+    for codes in parts:
+        np.add.at(counts, codes.astype(np.intp, copy=False), counts.dtype.type(1))
     return counts
 
 

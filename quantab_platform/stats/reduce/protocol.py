@@ -11,7 +11,7 @@ so it counts clip((t − x)/step + 1/2, 0, 1). An arm's share at t is F(t) = Σs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,12 @@ class Activity:
 
     sizes: Ints
     counts: Ints
+
+    @classmethod
+    def of(cls, histogram: NDArray[Any]) -> Self:
+        """Build from the number of users with 0 events, with 1, and so on."""
+        sizes = np.flatnonzero(histogram[1:]) + 1
+        return cls(sizes, histogram[sizes].astype(np.int64))
 
     @cached_property
     def users(self) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
-from quantab_platform.stats.reduce.distribution import Distribution
-from quantab_platform.stats.reduce.passes import chunks, for_both, rows_between, tally
+from quantab_platform.stats.reduce.distribution import Distribution, open_all
+from quantab_platform.stats.reduce.passes import chunks, for_both, tally
 from quantab_platform.stats.reduce.protocol import Cells, Floats, Ints, Pair
 
 # A pass that counts every cell is tried before sorting more than this share of the events.
@@ -27,11 +27,12 @@ def common_values(
         return np.floor((values - origin) / width)
 
     parts = [arm.distribution for arm in arms]
-    dear = sum(part.lumped(low, high) for part in parts) > _DEAR_SHARE * sum(part.events for part in parts)
+    dear = sum(part.lumped([low], [high]) for part in parts) > _DEAR_SHARE * sum(
+        part.events for part in parts
+    )
     if dear and high - low < _MOST_CELLS * width and _fullest(arms, low, high, cell) < least:
         return Cells(np.empty(0), np.empty(0, np.int64))
-    for part in parts:
-        part.open([low], [high])
+    open_all(parts, [low], [high])
     spans = [_Span(part, low, high, cell) for part in parts]
     cells = np.unique(np.concatenate([span.candidates(least) for span in spans]))
 
@@ -86,7 +87,7 @@ def _fullest(arms: Pair[ArmColumns], low: float, high: float, cell: Callable[[An
 
     def count(arm: int) -> NDArray[Any]:
         values = arms[arm].values
-        inside = map(values.take, rows_between(values, math.nextafter(low, -math.inf), high))
-        return tally(((cell(part) - first).astype(np.intp) for part in inside), int(last - first) + 1)
+        inside = map(values.take, arms[arm].rows_between(math.nextafter(low, -math.inf), high))
+        return tally((cell(part) - first for part in inside), int(last - first) + 1, events)
 
     return int(np.add(*for_both(count, events)).max())

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
+from quantab_platform.stats.reduce.passes import extremes
 from quantab_platform.stats.reduce.protocol import Pair
 
 Codes = NDArray[np.int32]
@@ -32,7 +33,7 @@ def encode(ids: NDArray[Any]) -> Encoded:
         return Encoded(np.empty(0, np.int32), np.empty(0, np.int64))
     if ids.dtype.kind not in "iu":
         return _encode_objects(ids.tolist())
-    low, high = int(ids.min()), int(ids.max())
+    low, high = extremes(ids)
     if high - low >= min(2 * len(ids), 2**31) or high >= 2**63 - 1:
         return _encode_sparse(ids)
     codes = np.subtract(ids, low, out=np.empty(len(ids), np.int32), dtype=np.int64, casting="unsafe")

@@ -54,7 +54,8 @@ levels = st.lists(st.sampled_from([0.0, 0.001, 0.07, 0.5, 0.618, 0.9, 0.99, 1.0]
 
 @pytest.fixture(autouse=True, scope="module")
 def _small_limits():
-    limits = {"_MANY_EVENTS": 1, "_STRIDE": STRIDE, "_BUCKET_BITS": 8, "_MARGIN": 0.2, "_MOST_PASSES": 6}
+    limits = {"_MANY_EVENTS": 1, "_STRIDE": STRIDE, "_BUCKET_BITS": 8, "_MOST_PASSES": 6}
+    limits |= {"_MARGIN": 0.2, "_AHEAD": 0.5, "_FEW_RUNS": 2}
     with patch.multiple(ordering, **limits), patch.object(passes, "_CHUNK", 1000):
         yield
 
@@ -107,6 +108,22 @@ def test_cells_and_reweighted_quantiles_are_those_of_a_sort(arm, asked, lightest
     ranks = np.ceil(np.round(np.multiply(asked, len(own)), 6)).clip(1)
     found, _ = reducer.reweighted(table, np.stack([weights, weights]))
     assert found.quantiles(asked).tolist() == values[through.searchsorted(ranks - 1e-8)].tolist()
+
+
+@given(
+    arms(), st.lists(st.tuples(levels, st.floats(-0.1, 1.1), st.floats(-0.1, 1.1)), min_size=1, max_size=4)
+)
+@settings(max_examples=200)
+def test_a_range_holds_the_same_events_whichever_buckets_are_open(arm, questions):
+    columns = ArmColumns(arm.users, arm.values, arm.size)
+    for asked, *ends in questions:
+        columns.distribution.quantiles(asked)
+        low, high = np.where(np.clip(ends, 0, 1) == ends, columns.distribution.quantiles(ends), np.inf)
+        for start in (low, np.nextafter(low, -np.inf), -np.inf):
+            rows = np.sort(np.concatenate([*columns.rows_between(start, high)]))
+            assert rows.tolist() == np.flatnonzero((arm.values > start) & (arm.values <= high)).tolist()
+        expected = np.bincount(arm.users[arm.values <= low], minlength=arm.size)
+        assert columns.at_or_below(low).tolist() == expected.tolist()
 
 
 @given(arms(), st.integers(1, 70))

@@ -28,7 +28,7 @@ _NUMPY_LIMIT = 10**9
 
 @dataclass(frozen=True)
 class Deck:
-    """Both arms' users, in groups. `terms` has a row (r, r², events in the band) for each group."""
+    """Both arms' users, in groups. `terms` has a column (r, r², events in the band) for each group."""
 
     terms: Floats
     sizes: Ints
@@ -51,12 +51,14 @@ class Deck:
             np.bincount(own, band.copies, len(keys)).astype(np.int64)
             for own, band in zip(np.split(groups, [len(bands[0].events)]), bands, strict=True)
         )
-        return cls(np.column_stack([r, r * r, keys // len(distinct)]), control + treated, treated)
+        return cls(np.stack([r, r * r, keys // len(distinct)]), control + treated, treated)
 
     def statistic(self, treated: Ints) -> Floats:
         """Give the statistic for each row of counts of treated users. Positive means larger values."""
-        r_b, q_b, m_b = np.einsum("...g,gt->t...", treated, self.terms)
-        r_a, q_a, m_a = np.einsum("...g,gt->t...", self.sizes - treated, self.terms)
+        (r_a, q_a, m_a), (r_b, q_b, m_b) = (
+            np.einsum("...g,tg->t...", users.astype(np.float64), self.terms)
+            for users in (self.sizes - treated, treated)
+        )
         error = np.sqrt(q_a * m_b**2 + q_b * m_a**2)
         statistic: Floats = (r_a * m_b - r_b * m_a) / np.where(error > 0, error, np.inf)
         return statistic
