@@ -108,7 +108,7 @@ class Results:
         ]
         with self._store.read() as connection:
             if erased := users.erased_since(connection, to_us(stored.created)):
-                causes.append(f"Erased since, with all history: {counted(erased, 'id')}.")
+                causes.append(f"The store has erased {counted(erased, 'id')} since, and the history too.")
             if any(settings.retention for settings in definitions.settings_history(connection)):
                 causes.append("Retention has been on, and may have deleted its rows.")
         if stored.version != __version__:
