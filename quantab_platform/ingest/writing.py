@@ -1,6 +1,5 @@
 """The write path that files and requests share: checked rows in, counts out."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
@@ -38,13 +37,14 @@ def save(
     counts = []
     for part, of_events, of_exposures in zip(parts, events, exposures, strict=True):
         own, carried = (of_events, of_exposures) if part.kind == "events" else (of_exposures, [])
-        tally = Counter(own)
+        accepted = own.count(WriteOutcome.ACCEPTED)
+        duplicates = own.count(WriteOutcome.DUPLICATE) if accepted < len(own) else 0
         counts.append(
             RowCounts(
-                accepted=tally[WriteOutcome.ACCEPTED],
-                duplicates=tally[WriteOutcome.DUPLICATE],
+                accepted=accepted,
+                duplicates=duplicates,
                 rejected=len(part.rejects),
-                erased=tally[WriteOutcome.ERASED],
+                erased=len(own) - accepted - duplicates,
                 exposures=carried.count(WriteOutcome.ACCEPTED),
             )
         )

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from quantab_platform.domain.batch import SLOT_MARK
 
-# Rows for each statement. SQLite allows 32,766 variables, and a full page reuses its prepared statement.
-_PAGE_ROWS = 500
+# The most rows for one statement. SQLite allows 32,766 variables.
+_PAGE_ROWS = 512
 
 
 def driver(connection: sa.Connection) -> Any:
@@ -34,12 +34,13 @@ def insert(
             for row in zip(*columns.values(), *constants, strict=True):
                 copy.write_row(row)
         return
-    marks = ",".join(["?"] * len(columns) + [f"{value:d}" for value in shared.values()])
-    for rows, values in _pages(list(columns.values())):
-        # OR FAIL spares SQLite a statement journal; an error rolls back the whole transaction anyway.
-        driver(connection).execute(
-            f"INSERT OR FAIL INTO {target} VALUES {','.join([f'({marks})'] * rows)}", values
-        )
+    # Binding is much of the cost, so a list that fills two columns is bound once.
+    distinct = {id(column): column for column in columns.values()}
+    cells = [f"column{list(distinct).index(id(column)) + 1}" for column in columns.values()]
+    # OR FAIL spares SQLite a statement journal; an error rolls back the whole transaction anyway.
+    start = f"INSERT OR FAIL INTO {target} SELECT {', '.join(cells + ['?'] * len(shared))} FROM"
+    for page, values in _pages(list(distinct.values())):
+        driver(connection).execute(f"{start} ({page})", [*shared.values(), *values])
 
 
 def lookup(
@@ -72,10 +73,9 @@ def lookup(
         )
         return list(driver(connection).execute(query, [list(column) for column in keys.values()]))
     found: list[tuple[Any, ...]] = []
-    marks = f"({','.join('?' * (len(keys) + 1))})"
-    for rows, values in _pages([*keys.values(), positions]):
+    for page, values in _pages([*keys.values(), positions]):
         query = (
-            f"WITH k({aliases}, at) AS (VALUES {','.join([marks] * rows)}) "
+            f"WITH k({aliases}, at) AS ({page}) "
             f"SELECT at, {selected} FROM k CROSS JOIN {table.name} ON {matches}"
         )
         found += driver(connection).execute(query, values)
@@ -109,11 +109,16 @@ def _arrays(table: sa.Table, keys: Mapping[str, Sequence[Any]]) -> str:
     return ", ".join("%b::bigint[]" if table.c[key].type.python_type is int else "%b::text[]" for key in keys)
 
 
-def _pages(columns: list[Sequence[Any]]) -> Iterator[tuple[int, list[Any]]]:
-    """Each page's number of rows, and its values row by row."""
-    for start in range(0, len(columns[0]), _PAGE_ROWS):
-        rows = min(_PAGE_ROWS, len(columns[0]) - start)
-        values: list[Any] = [None] * (rows * len(columns))
+def _pages(columns: list[Sequence[Any]]) -> Iterator[tuple[str, list[Any]]]:
+    """Each page's VALUES clause, and its values row by row.
+
+    Preparing a statement costs more than running it. Pages are powers of two, so that a few serve for all.
+    """
+    start, width, marks = 0, len(columns), f"({','.join('?' * len(columns))})"
+    while left := len(columns[0]) - start:
+        rows = min(_PAGE_ROWS, 1 << (left.bit_length() - 1))
+        values: list[Any] = [None] * (rows * width)
         for position, column in enumerate(columns):
-            values[position :: len(columns)] = column[start : start + rows]
-        yield rows, values
+            values[position::width] = column[start : start + rows]
+        yield f"VALUES {f'{marks},' * (rows - 1)}{marks}", values
+        start += rows

@@ -56,7 +56,7 @@ def write(commit: Commit, batch: Batch, import_id: int | None = None) -> list[Wr
         ids = incoming.ids()
     incoming.resolve(commit, {kind: users.register(commit, kind, ids[kind], stored[kind]) for kind in ids})
     if import_id is not None:
-        imports.add_streams(commit.connection, import_id, incoming.columns["stream_id"])
+        imports.add_streams(commit.connection, import_id, incoming.stream_ids)
     rivals: set[int] = set()
     if len(set(incoming.columns["identity"])) < len(incoming):
         incoming.drop(incoming.superseded(), outcomes, WriteOutcome.DUPLICATE)
@@ -72,6 +72,7 @@ class _Incoming:
 
     def __init__(self, batch: Batch) -> None:
         self.kind = batch.kind
+        self.stream_ids: list[int] = []
         self.labels = {name: texts for name, texts in sorted(batch.labels.items()) if any(texts)}
         given = {
             "position": range(len(batch)),
@@ -122,10 +123,11 @@ class _Incoming:
         """Add the keys of streams and users, and a serial for each row."""
         columns = self.columns
         names = columns.pop("name")
-        if _is_constant(names):
-            columns["stream_id"] = [*streams.ensure(commit, self.kind, names[:1]).values()] * len(names)
-        else:
-            columns["stream_id"] = list(map(streams.ensure(commit, self.kind, names).__getitem__, names))
+        # A file's rows often share one name, and counting is much quicker than a set.
+        is_one = names.count(names[0]) == len(names)
+        ids = streams.ensure(commit, self.kind, names[:1] if is_one else names)
+        self.stream_ids = list(ids.values())
+        columns["stream_id"] = self.stream_ids * len(names) if is_one else list(map(ids.__getitem__, names))
         columns["owner_key"] = columns["user_key"] = list(map(keys[IdKind.USER].get, columns.pop("user_id")))
         if "anonymous_id" in columns:
             columns["anonymous_key"] = list(map(keys[IdKind.ANONYMOUS].get, columns.pop("anonymous_id")))
@@ -202,21 +204,17 @@ class _Incoming:
             column = self.columns[name]
             return np.fromiter(column if all(column) else (key or 0 for key in column), np.int64, len(self))
 
+        serials = self.columns["serial"]
         return Columns(
             users=keys("user_key"),
             anonymous=keys("anonymous_key"),
             times=np.fromiter(self.columns["time_us"], np.int64, len(self)),
-            amounts=np.array(self.columns["value"], np.float64)
-            if self.kind == "events"
-            else np.zeros(len(self)),
-            serials=np.fromiter(self.columns["serial"], np.int64, len(self)),
+            amounts=np.fromiter(self.columns.get("value", repeat(0)), np.float64, len(self)),
+            serials=np.arange(serials.start, serials.stop)
+            if isinstance(serials, range)
+            else np.array(serials),
             labels={name: Labels.of(texts) for name, texts in self.labels.items()},
         )
-
-
-def _is_constant(column: Sequence[object]) -> bool:
-    """Whether every cell is the same, as a file's metric often is. It is much quicker than a set."""
-    return column.count(column[0]) == len(column)
 
 
 def _as_json(labels: Mapping[str, Sequence[str | None]]) -> list[str | None] | None:
@@ -368,7 +366,7 @@ def _insert(commit: Commit, incoming: _Incoming, import_id: int | None, replaced
     if import_id is not None:
         shared["import_id"] = import_id
     ids = columns["stream_id"]
-    by_stream = groups(np.full(len(ids), ids[0]) if _is_constant(ids) else np.array(ids))
+    by_stream = groups(np.full(len(ids), ids[0]) if len(incoming.stream_ids) == 1 else np.array(ids))
     if len(by_stream) == 1:
         shared["stream_id"] = columns.pop("stream_id")[0]
     bulk.insert(commit.connection, table, columns, shared)
