@@ -1,6 +1,7 @@
 """Durable events over HTTP: 64 connections, on each database.
 
 The shape `protocols` sends by each protocol, singly and in batches of 100. The others send single events.
+Both servers stay up and take turns, so that they meet the same machine. A figure is the median round's.
 """
 
 import json
@@ -12,9 +13,9 @@ import time
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +31,9 @@ from tests.support.load import Load, request
 
 SHAPES = ("plain", "active", "protocols")
 CONNECTIONS = 64
-EVENTS = {"small": 3_000, "usual": 20_000, "tenfold": 200_000}
-WARM_UP_REQUESTS = 200
+ROUNDS = 5
+# The requests in a round, after one round to warm up. Batches take this many times fewer.
+REQUESTS, FEWER = {"small": 600, "usual": 2_000, "tenfold": 40_000}, 10
 BATCH = 100
 LONGEST_SECONDS = 900
 
@@ -72,14 +74,21 @@ class Item(NamedTuple):
     page: str
 
 
-NOW = datetime.now(UTC)
-_TIME, _TIME_NS = NOW.isoformat(), int(NOW.timestamp()) * 10**9
+_START = datetime.now(UTC).replace(microsecond=0) - timedelta(hours=1)
+
+
+def _time(number):
+    return (_START + timedelta(milliseconds=number)).isoformat()
+
+
+def _time_ns(number):
+    return int(_START.timestamp()) * 10**9 + number * 10**6
 
 
 def _native(items, metrics=("load",)):
     # Half the events need no id.
     events = [
-        {"user_id": user, "metric": metric, "value": float(number), "timestamp": _TIME}
+        {"user_id": user, "metric": metric, "value": float(number), "timestamp": _time(number)}
         | {"page": page, "device": "mobile"}
         | ({"event_id": f"e{number}"} if number % 2 else {})
         for number, user, page in items
@@ -90,7 +99,8 @@ def _native(items, metrics=("load",)):
 
 def _segment(items):
     messages = [
-        {"type": "track", "userId": user, "event": "load", "messageId": f"e{number}", "timestamp": _TIME}
+        {"type": "track", "userId": user, "event": "load", "messageId": f"e{number}"}
+        | {"timestamp": _time(number)}
         | {"properties": {"value": float(number), "page": page, "device": "mobile"}}
         | {"context": {"library": {"name": "analytics-python", "version": "2.4.0"}}}
         for number, user, page in items
@@ -101,7 +111,11 @@ def _segment(items):
 def _traces(encoding, items):
     usual = {"http.request.method": "GET", "url.scheme": "https", "http.response.status_code": 200}
     spans = [
-        otlp.span(number, {"user.id": user, "http.route": page, "url.path": page, **usual}, start_ns=_TIME_NS)
+        otlp.span(
+            number,
+            {"user.id": user, "http.route": page, "url.path": page, **usual},
+            start_ns=_time_ns(number),
+        )
         for number, user, page in items
     ]
     body = otlp.document("traces", spans, {"service.name": "shop", "service.version": "2.1"})
@@ -114,7 +128,7 @@ def _logs(encoding, items):
             "browser.web_vital",
             otlp.vital("lcp", float(number), id=f"e{number}")
             | {"user.id": user, "page": page, "device": "mobile"},
-            timeUnixNano=str(_TIME_NS),
+            timeUnixNano=str(_time_ns(number)),
         )
         for number, user, page in items
     ]
@@ -158,15 +172,29 @@ PROTOCOLS = [
 ]
 
 
-def _time(url, key, pid, messages):
-    """The seconds for all but the first messages, the worst wait of one, and the server's peak memory."""
-    requests = [request(url, key, path.replace("KEY", key), *rest) for path, *rest in messages]
-    with Load(url, key, connections=CONNECTIONS, requests=requests[:WARM_UP_REQUESTS]) as warm_up:
-        assert warm_up.wait(LONGEST_SECONDS), warm_up.statuses
-    started = time.perf_counter()
-    with Load(url, key, connections=CONNECTIONS, requests=requests[WARM_UP_REQUESTS:]) as load:
-        assert load.wait(LONGEST_SECONDS), load.statuses
-    return time.perf_counter() - started, max(load.acknowledged.values()), status_mb("VmHWM", pid)
+class _Side:
+    """A running server with its requests. The `worst_seconds` of any one leaves out the warm-up."""
+
+    def __init__(self, url, key, pids, messages):
+        self._url, self._key, self._pids = url, key, pids
+        self._requests = (request(url, key, path.replace("KEY", key), *rest) for path, *rest in messages)
+        self.worst_seconds = 0.0
+
+    def time(self, count):
+        """The seconds that its next requests take."""
+        requests, started = list(islice(self._requests, count)), time.perf_counter()
+        with Load(self._url, self._key, connections=CONNECTIONS, requests=requests) as load:
+            assert load.wait(LONGEST_SECONDS), load.statuses
+        seconds = time.perf_counter() - started
+        self.worst_seconds = max(self.worst_seconds, *load.acknowledged.values())
+        return seconds
+
+    def warm_up(self, count):
+        self.time(count)
+        self.worst_seconds = 0.0
+
+    def peak_mb(self):
+        return sum(status_mb("VmHWM", pid) for pid in self._pids)
 
 
 def _is_open(port):
@@ -174,24 +202,23 @@ def _is_open(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _time_ours(url, case, batches, experiments):
+@contextmanager
+def _ours(url, case, messages, experiments):
     with Platform(url) as platform:
         # The default rate is within reach of batches.
         key = platform.keys.create("bench", rate=10**9).secret
         for name in experiments:
             platform.experiments.create(name, {"control": 1, "treatment": 1})
         with Serve(url, *(["--no-scheduler"] if experiments else [])) as server:
-            figures = _time(server.url, key, server.process.pid, map(case.write, batches))
+            wait_until(lambda: experiments or server.monitors)
+            yield _Side(server.url, key, [server.process.pid, *server.monitors], messages)
         with platform.store.read() as connection:
             stored = connection.scalar(sa.select(sa.func.count()).select_from(tables.RECORDS[case.kind]))
-    assert stored == len(batches) * case.size * case.rows
-    return figures
+    assert stored == len(messages) * case.size * case.rows
 
 
-def _time_baseline(url, case, batches, experiments):
-    """It is sent as many rows as we store, always as plain events."""
-    metrics = [f"metric-{number}" for number in range(case.rows)]
-    messages = [_native(items, metrics) if metrics else ("/experiments",) for items in batches]
+@contextmanager
+def _baseline(url, messages, experiments):
     port, engine = postgres.free_port(), sa.create_engine(url, poolclass=sa.NullPool)
     baseline_collector.metadata.create_all(engine)
     with engine.begin() as connection:
@@ -203,19 +230,34 @@ def _time_baseline(url, case, batches, experiments):
     with subprocess.Popen([sys.executable, baseline_collector.__file__, url, str(port)]) as process:
         try:
             wait_until(lambda: _is_open(port))
-            return _time(f"http://127.0.0.1:{port}", baseline_collector.KEY, process.pid, messages)
+            yield _Side(f"http://127.0.0.1:{port}", baseline_collector.KEY, [process.pid], messages)
         finally:
             process.kill()
 
 
-def _compare(database, new_url, case, requests, users):
+def _messages(case, requests, users):
+    """Ours and the baseline's, which is sent as many rows as we store, always as plain events."""
     # Multiplying by a prime scatters the users, as real traffic does.
     items = (Item(number, f"user-{number * 7919 % users}", f"/p{number % 20}") for number in count())
-    batches = [[next(items) for _ in range(case.size)] for _ in range(WARM_UP_REQUESTS + requests)]
+    batches = [list(islice(items, case.size)) for _ in range(requests)]
+    metrics = [f"metric-{number}" for number in range(case.rows)]
+    plain = [_native(items, metrics) if metrics else ("/experiments",) for items in batches]
+    return list(map(case.write, batches)), plain
+
+
+def _compare(database, new_url, case, messages, plain):
     assigns = case.kind == "exposures" or not case.rows
     experiments = [f"e{number}" for number in range(case.size if assigns else 0)]
-    seconds, worst, peak = _time_ours(new_url(), case, batches, experiments)
-    baseline_seconds, baseline_worst, baseline_peak = _time_baseline(new_url(), case, batches, experiments)
+    requests = len(messages) // (1 + ROUNDS)
+    with (
+        _ours(new_url(), case, messages, experiments) as ours,
+        _baseline(new_url(), plain, experiments) as baseline,
+    ):
+        ours.warm_up(requests)
+        baseline.warm_up(requests)
+        rounds = [(ours.time(requests), baseline.time(requests)) for _ in range(ROUNDS)]
+        peak, baseline_peak = ours.peak_mb(), baseline.peak_mb()
+    seconds, baseline_seconds = sorted(rounds, key=lambda times: times[1] / times[0])[ROUNDS // 2]
     done, unit = (requests * case.size * case.rows, "rows") if case.rows else (requests, "requests")
     return Row(
         work=f"collector on {database}, {case.name}, {requests:,} requests of {case.size}",
@@ -227,14 +269,14 @@ def _compare(database, new_url, case, requests, users):
         baseline_peak_mb=baseline_peak,
         note=(
             f"{done / seconds:,.0f} against {done / baseline_seconds:,.0f} {unit}/s; "
-            f"worst wait {worst * 1000:,.0f} against {baseline_worst * 1000:,.0f} ms"
+            f"worst wait {ours.worst_seconds * 1000:,.0f} against {baseline.worst_seconds * 1000:,.0f} ms"
         ),
     )
 
 
 def run(size: str, shape: str, folder: Path) -> list[Row]:
-    events, numbers = EVENTS[size], count()
-    users = 50 if shape == "active" else events // 4
+    singly, numbers, rows = (1 + ROUNDS) * REQUESTS[size], count(), []
+    users = 50 if shape == "active" else singly // 4
     databases = {"SQLite": lambda: f"sqlite:///{scratch}/{next(numbers)}.db"}
     with (
         tempfile.TemporaryDirectory(dir=folder) as scratch,
@@ -242,8 +284,7 @@ def run(size: str, shape: str, folder: Path) -> list[Row]:
     ):
         if server:
             databases["PostgreSQL"] = server.create_database
-        return [
-            _compare(database, new_url, case, events if case.size == 1 else events // 20, users)
-            for database, new_url in databases.items()
-            for case in (PROTOCOLS if shape == "protocols" else [EVENT])
-        ]
+        for case in PROTOCOLS if shape == "protocols" else [EVENT]:
+            messages = _messages(case, singly if case.size == 1 else singly // FEWER, users)
+            rows += [_compare(database, new_url, case, *messages) for database, new_url in databases.items()]
+    return rows
