@@ -12,6 +12,9 @@ Answer = TypeVar("Answer")
 
 # The thread starts on demand and ends when idle, because a mounted app hears of neither start nor shutdown.
 _IDLE_SECONDS = 2.0
+# About what it takes to answer a caller and read its next request, and the most to wait for all of them.
+_RETURN_SECONDS = 0.0002
+_LONGEST_GATHERING_SECONDS = 0.005
 
 
 class _Waiter(NamedTuple):
@@ -35,20 +38,33 @@ class GroupWorker(Generic[Item, Answer]):
         self._waiting: deque[_Waiter] = deque()
         self._arrived = threading.Condition()
         self._running = False
+        self._waking: asyncio.AbstractEventLoop | None = None
 
-    def submit(self, item: Item, size: int = 1) -> asyncio.Future[Answer]:
-        """Queue an item, to be handled after this call. Cancelling withdraws it if it still waits."""
-        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+    async def ask(self, item: Item, seconds: float, size: int = 1) -> Answer:
+        """The item's answer, or TimeoutError after `seconds`. Giving up withdraws it if it still waits."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Answer] = loop.create_future()
+        self._waiting.append(_Waiter(item, size, future))
+        # Woken at once, the thread would take this turn's first request alone, and the rest after it.
+        if self._waking is not loop:
+            self._waking = loop
+            loop.call_soon(self._wake)
+        timer = loop.call_later(seconds, _resolve, [(future, TimeoutError())])
+        try:
+            return await future
+        finally:
+            timer.cancel()
+
+    def _wake(self) -> None:
+        self._waking = None
         with self._arrived:
             # While the store hangs, those who gave up must not pile up.
-            while self._waiting and self._waiting[0].future.cancelled():
+            while self._waiting and self._waiting[0].future.done():
                 self._waiting.popleft()
-            self._waiting.append(_Waiter(item, size, future))
             if not self._running:
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
                 self._running = True
             self._arrived.notify()
-        return future
 
     def _run(self) -> None:
         while group := self._next_group():
@@ -56,12 +72,21 @@ class GroupWorker(Generic[Item, Answer]):
                 answers = self._handle([waiter.item for waiter in group])
             except Exception as error:  # noqa: BLE001 - raised again in each waiting request
                 answers = [error] * len(group)
-            by_loop = defaultdict(list)
+            expected, by_loop = len(self._waiting) + len(group), defaultdict(list)
             for waiter, answer in zip(group, answers, strict=True):
                 by_loop[waiter.future.get_loop()].append((waiter.future, answer))
             for loop, results in by_loop.items():
                 with suppress(RuntimeError):  # That loop has closed, so nobody is waiting.
                     loop.call_soon_threadsafe(_resolve, results)
+            self._gather(expected, min(len(group) * _RETURN_SECONDS, _LONGEST_GATHERING_SECONDS))
+
+    def _gather(self, expected: int, seconds: float) -> None:
+        """Give the callers who were just answered a moment to come back, and share the next group.
+
+        Otherwise they and the others take turns for good, and a group's fixed cost is paid twice as often.
+        """
+        with self._arrived:
+            self._arrived.wait_for(lambda: len(self._waiting) >= expected, seconds)
 
     def _next_group(self) -> list[_Waiter]:
         group: list[_Waiter] = []
@@ -70,7 +95,7 @@ class GroupWorker(Generic[Item, Answer]):
             while not group and self._arrived.wait_for(lambda: self._waiting, _IDLE_SECONDS):
                 while self._waiting and size < self._group_size:
                     waiter = self._waiting.popleft()
-                    if not waiter.future.cancelled():
+                    if not waiter.future.done():
                         group.append(waiter)
                         size += waiter.size
             self._running = bool(group)
@@ -79,7 +104,7 @@ class GroupWorker(Generic[Item, Answer]):
 
 def _resolve(results: Sequence[tuple[asyncio.Future[Any], object]]) -> None:
     for future, answer in results:
-        if future.cancelled():
+        if future.done():
             continue
         if isinstance(answer, Exception):
             future.set_exception(answer)

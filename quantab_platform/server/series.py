@@ -1,6 +1,5 @@
 """The experiments' series on `/metrics`, from what the monitor last stored."""
 
-import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, get_args
@@ -48,7 +47,7 @@ class Series:
     async def text(self, experiments: Sequence[Experiment]) -> bytes:
         looked: list[_Sample] | None = None
         with suppress(StoreError, TimeoutError):
-            looked = await asyncio.wait_for(self._reader.submit(None), self._seconds)
+            looked = await self._reader.ask(None, self._seconds)
         now, samples = self._store.now(), list(looked or ())
         for each in experiments:
             labels = {"experiment": each.key}

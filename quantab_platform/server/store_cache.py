@@ -108,7 +108,8 @@ class StoreCache:
         left = (self._reading_since or now) + self._limits.stale_seconds - now
         if left > 0:
             with suppress(RefusedError, TimeoutError):
-                await asyncio.wait_for(self.refresh(), left)
+                async with asyncio.timeout(left):
+                    await self.refresh()
 
     async def require_writable(self) -> None:
         await self.ask(self._prober, None)
@@ -116,8 +117,7 @@ class StoreCache:
     async def ask(self, worker: GroupWorker[Any, Answer], item: object, size: int = 1) -> Answer:
         """Wait for work on the store. If it fails or hangs, refuse the request, and log that once."""
         try:
-            async with asyncio.timeout(self._limits.store_seconds):
-                answer = await worker.submit(item, size)
+            answer = await worker.ask(item, self._limits.store_seconds, size)
         except (StoreError, TimeoutError) as error:
             if self._failing is None:
                 self._failing = worker
