@@ -49,11 +49,15 @@ class Batch:
         if not others:
             return self
         batches = (self, *others)
+        sizes = [len(batch.names) for batch in batches]
 
         def chain(columns: list[Sequence[Any] | None], blank: int | None = None) -> Any:
-            pairs = zip(batches, columns, strict=True)
-            cells = (cell for batch, column in pairs for cell in column or [blank] * len(batch))
-            return list(cells) if any(columns) else None
+            if not any(columns):
+                return None
+            cells: list[Any] = []
+            for column, size in zip(columns, sizes, strict=True):
+                cells += column or [blank] * size
+            return cells
 
         blanks = dict.fromkeys(_COLUMNS) | {"skews_us": 0}
         columns = {name: chain([getattr(batch, name) for batch in batches], blanks[name]) for name in blanks}

@@ -1,12 +1,12 @@
 """What each field may hold. Files and requests both come through these rules.
 
 A rule reads one cell, and raises `UnreadableError` with the end of a sentence that starts with the field's
-name. Beside it stands a test that passes a whole clean column at once, without a Python call for each cell.
+name. Beside it stands a quick way with a whole column of usual cells, without a Python call for each.
 """
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -51,10 +51,10 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Rule:
-    """A field's rule: how to read one cell, and whether a whole column can be taken as it is."""
+    """A field's rule: how to read one cell, and a whole column, which is None unless every cell is usual."""
 
     read: Callable[[Any], Any]
-    is_clean: Callable[[list[Any]], bool]
+    read_usual: Callable[[list[Any]], list[Any] | None]
 
 
 def quoted(cell: object) -> str:
@@ -97,17 +97,24 @@ def _read_text(limit: int, cell: object) -> str | None:
     return text or None
 
 
-def _is_clean_text(limit: int, cells: list[Any], banned: Sequence[str] = ()) -> bool:
+def _usual_texts(
+    limit: int, is_odd: Callable[[list[str], str], object] | None, cells: list[Any]
+) -> list[Any] | None:
+    """The cells, if each is None or needs no change. `is_odd` is given the texts, and them joined by bars."""
+    texts = cells
     try:
-        joined = "|".join(cells)
+        joined = "|".join(texts)
     except TypeError:
-        return False
-    if not joined.isprintable() or (banned and any(mark in joined for mark in banned)):
-        return False
+        texts = [cell for cell in cells if cell is not None]
+        if set(map(type, texts)) - {str}:
+            return None
+        joined = "|".join(texts)
+    if not joined.isprintable() or (is_odd and is_odd(texts, joined)):
+        return None
     # The space is the only printable one of SPACES.
     if " " in joined and (" |" in joined or "| " in joined or joined[0] == " " or joined[-1] == " "):
-        return False
-    return all(cells) and (len(joined) <= limit or max(map(len, cells)) <= limit)
+        return None
+    return cells if all(texts) and (len(joined) <= limit or max(map(len, texts)) <= limit) else None
 
 
 def _read_id(blanks: frozenset[str], cell: object) -> str | None:
@@ -130,11 +137,9 @@ def _read_event_id(cell: object) -> str | None:
     return text
 
 
-def _is_clean_ids(blanks: frozenset[str], cells: list[Any]) -> bool:
-    if not _is_clean_text(MAX_ID_LENGTH, cells) or not blanks.isdisjoint(cells):
-        return False
-    joined = "|".join(cells)
-    return not (("." in joined or "," in joined or "+" in joined) and _FLOAT_END.search(joined))
+def _has_odd_id(blanks: frozenset[str], texts: list[str], joined: str) -> object:
+    may_be_float = "." in joined or "," in joined or "+" in joined
+    return not blanks.isdisjoint(texts) or (may_be_float and _FLOAT_END.search(joined))
 
 
 def _read_name(cell: object) -> str | None:
@@ -176,9 +181,14 @@ def _read_value(cell: Any) -> float:
     return value
 
 
-def _is_clean_values(cells: list[Any]) -> bool:
-    # A NaN or an infinity anywhere spoils the sum.
-    return set(map(type, cells)) == {float} and sum(map(abs, cells)) <= MAX_VALUE
+def _usual_values(cells: list[Any]) -> list[Any] | None:
+    if (types := set(map(type, cells))) == {float}:
+        # A NaN or an infinity anywhere spoils the sum.
+        return cells if sum(map(abs, cells)) <= MAX_VALUE else None
+    # JSON has one kind of number, so a whole value comes as an integer.
+    if types <= {int, float} and all(abs(cell) <= MAX_VALUE for cell in cells):
+        return list(map(float, cells))
+    return None
 
 
 def epoch_us(number: float) -> int:
@@ -219,24 +229,42 @@ def _read_time(earliest_us: int, latest_us: int, cell: object) -> int:
     return time_us
 
 
-def _is_clean_times(earliest_us: int, latest_us: int, cells: list[Any]) -> bool:
-    return set(map(type, cells)) == {int} and min(cells) >= earliest_us and max(cells) <= latest_us
+def _usual_times(earliest_us: int, latest_us: int, cells: list[Any]) -> list[Any] | None:
+    """The times, if all are epoch integers or all are ISO 8601 with a zone."""
+    if (types := set(map(type, cells))) == {int}:
+        if earliest_us <= min(cells) and max(cells) <= latest_us:
+            return cells
+        times = list(map(epoch_us, cells))
+    elif types == {str}:
+        try:
+            times = [to_us(datetime.fromisoformat(cell)) for cell in cells if "T" in cell]
+        except (TypeError, ValueError):
+            return None
+    else:
+        return None
+    return (
+        times if len(times) == len(cells) and earliest_us <= min(times) <= max(times) <= latest_us else None
+    )
 
 
 def time_rule(now_us: int, skew_us: int) -> Rule:
     """The rule for times on a clock that is `skew_us` behind ours."""
     bounds = max(EARLIEST_US, EARLIEST_US - skew_us), now_us + MAX_AHEAD_US - skew_us
-    return Rule(partial(_read_time, *bounds), partial(_is_clean_times, *bounds))
+    return Rule(partial(_read_time, *bounds), partial(_usual_times, *bounds))
 
 
 def dimension_rule(name: str) -> Rule:
     return _PAGE if name == "page" else _LABEL
 
 
-ID = Rule(partial(_read_id, NOBODY), partial(_is_clean_ids, NOBODY))
-EVENT_ID = Rule(_read_event_id, partial(_is_clean_ids, NULL_WORDS))
-NAME = Rule(_read_name, partial(_is_clean_text, MAX_NAME_LENGTH))
-VARIANT = Rule(_read_variant, NAME.is_clean)
-VALUE = Rule(_read_value, _is_clean_values)
-_LABEL = Rule(_read_label, partial(_is_clean_text, MAX_LABEL_LENGTH))
-_PAGE = Rule(_read_page, partial(_is_clean_text, MAX_LABEL_LENGTH, banned=("?", "#")))
+def _id_rule(read: Callable[[object], str | None], blanks: frozenset[str]) -> Rule:
+    return Rule(read, partial(_usual_texts, MAX_ID_LENGTH, partial(_has_odd_id, blanks)))
+
+
+ID = _id_rule(partial(_read_id, NOBODY), NOBODY)
+EVENT_ID = _id_rule(_read_event_id, NULL_WORDS)
+NAME = Rule(_read_name, partial(_usual_texts, MAX_NAME_LENGTH, None))
+VARIANT = Rule(_read_variant, NAME.read_usual)
+VALUE = Rule(_read_value, _usual_values)
+_LABEL = Rule(_read_label, partial(_usual_texts, MAX_LABEL_LENGTH, None))
+_PAGE = Rule(_read_page, partial(_usual_texts, MAX_LABEL_LENGTH, lambda _, text: "?" in text or "#" in text))

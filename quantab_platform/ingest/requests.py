@@ -12,6 +12,7 @@ from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
 
 # Below this, a difference between the clocks is mostly time in transit, and correcting it reorders events.
 LARGE_SKEW_US = 60_000_000
+_WORDS = (bool, str)
 
 
 def clock_skew_us(sent_at: object, received_us: int) -> int:
@@ -36,15 +37,20 @@ def parse_rows(
     """Check any JSON values as rows, and name the keys that were ignored. A reject's line is its index."""
     if not rows:
         return Checked(kind, None, None, ()), []
-    objects: list[dict[Any, Any]] = [row if isinstance(row, dict) else {} for row in rows]
-    broken = {
-        line: str(row) if isinstance(row, UnreadableError) else "the row is not an object"
-        for line, row in enumerate(rows)
-        if row is not objects[line]
-    }
-    fields = FIELDS[kind]
+    objects: Sequence[Any] = rows
+    broken = {}
+    if set(map(type, rows)) != {dict}:
+        objects = [row if isinstance(row, dict) else {} for row in rows]
+        broken = {
+            line: str(row) if isinstance(row, UnreadableError) else "the row is not an object"
+            for line, row in enumerate(rows)
+            if row is not objects[line]
+        }
+    fields, every_key = FIELDS[kind], dict[Any, Any]()
+    for row in objects:
+        every_key |= row
     columns, ignored = {}, []
-    for key in objects[0] if len(objects) == 1 else {key: None for row in objects for key in row}:
+    for key in every_key:
         if key in fields or (kind == "events" and key in dimensions):
             columns[key] = [row.get(key) for row in objects]
         else:
@@ -74,12 +80,14 @@ def parse_rows(
 
 def _as_known(columns: dict[str, list[Any]], metrics: KnownMetrics) -> None:
     """Spell each metric as the store does, and mark the booleans that stand where a measurement should."""
-    names = columns["metric"] = [
-        metrics.spelt(name.strip(SPACES)) if isinstance(name, str) else name for name in columns["metric"]
-    ]
+    names = columns["metric"]
+    spelt = {
+        name: metrics.spelt(name.strip(SPACES)) for name in {each for each in names if type(each) is str}
+    }
+    names = columns["metric"] = [spelt[name] if type(name) is str else name for name in names]
     values = columns.get("value", [])
     for at, cell in enumerate(values):
-        if isinstance(cell, bool | str) and (word := str(cell).strip(SPACES).lower()) in ("true", "false"):
+        if type(cell) in _WORDS and (word := str(cell).strip(SPACES).lower()) in ("true", "false"):
             values[at] = word + AMONG_MEASUREMENTS if metrics.is_measurement(str(names[at])) else cell
 
 

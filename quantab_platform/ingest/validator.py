@@ -71,13 +71,13 @@ class RowChecker:
 
     def column(self, field: str, rule: fields.Rule) -> Column:
         cells = self._cells(field)
-        return cells if rule.is_clean(cells) else self._read(field, rule, cells)
+        return rule.read_usual(cells) or self._read(field, rule, cells)
 
     def values(self, metrics: Column, uses: StreamUses | None) -> Column:
         """The column of values. With `uses`, an event that has no number gets the one that stands for it."""
         cells = self._cells("value")
-        if fields.VALUE.is_clean(cells):
-            return cells
+        if values := fields.VALUE.read_usual(cells):
+            return values
         blanks = (
             [at for at, cell in enumerate(cells) if fields.is_blank(cell) and metrics[at]] if uses else []
         )

@@ -1,7 +1,7 @@
 """The write path that files and requests share: checked rows in, counts out."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import add
 
@@ -24,7 +24,7 @@ class RowCounts(Document):
     exposures: int = 0
 
     def __add__(self, other: "RowCounts") -> "RowCounts":
-        return RowCounts(*map(add, astuple(self), astuple(other)))
+        return RowCounts(*map(add, vars(self).values(), vars(other).values()))
 
 
 def save(

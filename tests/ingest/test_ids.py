@@ -29,12 +29,12 @@ def compared(tmp_path, rows):
 @pytest.mark.parametrize(("given", "meant"), EXACT.items())
 def test_an_id_is_read_as_it_was_before_any_float(given, meant):
     assert fields.ID.read(given) == fields.EVENT_ID.read(given) == meant
-    assert fields.ID.is_clean(["a", given, "b"]) <= (given == meant)
+    assert fields.ID.read_usual(["a", given, None]) in (None, ["a", meant, None])
 
 
 @pytest.mark.parametrize("given", ROUNDED)
 def test_an_id_that_lost_digits_is_refused(given):
-    assert not fields.ID.is_clean(["a", given])
+    assert fields.ID.read_usual(["a", given]) is None
     with pytest.raises(fields.UnreadableError, match="as text"):
         fields.ID.read(given)
 

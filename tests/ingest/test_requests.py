@@ -220,8 +220,16 @@ def test_any_row_is_either_storable_or_rejected(kind, changes):
         assert all(map(math.isfinite, batch.values or ()))
 
 
-@given(st.lists(CELLS, min_size=1, max_size=2))
-def test_a_column_passes_whole_only_if_each_cell_would_pass_unchanged(cells):
+TIMES = st.one_of(
+    st.from_regex(
+        r"20[0-9]{2}-?03-?0[0-9][Tt 1]09(:30(:00([.,][0-9]{1,9})?)?)?e?(Z|z|[+-]10|\+05:30)?", fullmatch=True
+    ),
+    st.sampled_from([10**9, 10**12, 10**15, 10**18]).flatmap(lambda unit: st.integers(unit // 4, 2 * unit)),
+)
+
+
+@given(st.one_of(st.lists(each, min_size=1, max_size=2) for each in (CELLS, TIMES)))
+def test_a_column_is_read_whole_only_as_each_cell_would_be(cells):
     for rule in (
         fields.ID,
         fields.EVENT_ID,
@@ -230,7 +238,7 @@ def test_a_column_passes_whole_only_if_each_cell_would_pass_unchanged(cells):
         fields.dimension_rule("page"),
         fields.time_rule(NOW_US, 0),
     ):
-        assert not rule.is_clean(cells) or list(map(rule.read, cells)) == cells
+        assert (read := rule.read_usual(cells)) is None or repr(read) == repr(list(map(rule.read, cells)))
 
 
 def test_requests_need_no_table_library():

@@ -101,7 +101,7 @@ class Allowances:
         registered = submission.state.registered.get(field, ())
         slot = (submission.sender.id, field)
         sent = self._sent[slot]
-        for text in texts:
+        for text in set(texts):
             if text and text not in registered and _digest(text) not in sent:
                 break
         else:

@@ -149,4 +149,5 @@ def validate(upload: Upload, sender: StoredKey, state: CachedState, received_us:
         parts.append(Part(checked, source, lines))
         all_ignored += ignored
     size = sum(map(len, upload.rows.values())) + upload.skipped + upload.userless
-    return Submission(sender, state, parts, all_ignored, size, upload)
+    # Its rows take far more memory than the checked columns, so they do not wait for the commit.
+    return Submission(sender, state, parts, all_ignored, size, Upload({}, *upload[1:]))

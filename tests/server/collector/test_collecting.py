@@ -229,3 +229,13 @@ def test_a_hosts_access_log_does_not_get_the_key(sqlite_url, caplog):
             thread.join()
     assert caplog.text.count("key=hidden") >= 2
     assert key not in caplog.text
+
+
+@pytest.mark.parametrize("number", [2**64 - 1, 2**64 + 1, -(2**63) - 1, 2**127 + 1])
+def test_a_long_id_that_is_sent_as_a_number_keeps_its_digits(site, number):
+    site.send(event(user_id=number))
+    assert [row["user_id"] for row in stored(site.platform)] == [str(number)]
+
+
+def test_an_answer_can_name_a_field_that_is_not_valid_text(site):
+    assert site.send(event(**{"\ud800": 1}))["ignored_columns"] == ["\ud800"]

@@ -214,3 +214,9 @@ def test_plain_calls_and_revenue_count_when_a_metric_asks_for_them(site):
     ]
     reasons = sorted(each.reason for each in site.platform.ingest.rejects().rejects)
     assert reasons == ["value '$5' is not a number", "value is missing", "value is missing"]
+
+
+def test_a_nested_property_leaves_its_dimension_to_the_context(site):
+    message = track("lcp", {"value": 1, "page": {"title": "Cart"}}, context={"page": {"path": "/cart"}})
+    assert site.post(message, "/v1/track").status == 200
+    assert [row["page"] for row in stored(site.platform)] == ["/cart"]

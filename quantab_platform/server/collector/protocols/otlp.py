@@ -1,7 +1,7 @@
 """OpenTelemetry over HTTP: server spans and web vitals become events, and flag evaluations exposures."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 
 from quantab_platform.domain.batch import Kind
@@ -49,7 +49,7 @@ class _Rows:
 
     def __init__(self, call: Call) -> None:
         self._state = state = call.state
-        self._dimensions = [(name, (name, *_DIMENSIONS.get(name, ()))) for name in state.dimensions]
+        self._dimensions = _attribute_table(state.dimensions)
         timed = state.metrics.get(REQUEST_TIME)
         self._unit_ns = (timed and convert(1, timed.unit, "ns")) or 1e6
         self.rows: dict[Kind, dict[int, object]] = {"exposures": {}, "events": {}}
@@ -110,10 +110,16 @@ class _Rows:
         """The ids and dimensions of an event's row, or None if it names nobody."""
         if not (row := _ids(attributes)):
             return None
-        for dimension, names in self._dimensions:
-            if (label := _first(attributes, names)) is not None:
-                row[dimension] = label
+        for name, dimension in self._dimensions:
+            if name in attributes and attributes[name] != "":
+                row[dimension] = attributes[name]
         return row
+
+
+@lru_cache(maxsize=8)
+def _attribute_table(dimensions: frozenset[str]) -> list[tuple[str, str]]:
+    """Each attribute with the dimension that it gives, the preferred one last."""
+    return [(name, each) for each in dimensions for name in reversed((each, *_DIMENSIONS.get(each, ())))]
 
 
 def _first(attributes: Attributes, names: Iterable[str]) -> object:
@@ -125,8 +131,11 @@ def _first(attributes: Attributes, names: Iterable[str]) -> object:
 
 def _ids(attributes: Attributes) -> dict[str, object]:
     """The ids that name someone. "anonymous" is what many frameworks set on every other request."""
-    found = ((field, _first(attributes, names)) for field, names in _IDS.items())
-    return {field: given for field, given in found if given is not None and given not in NOBODY}
+    ids = {}
+    for field, names in _IDS.items():
+        if (given := _first(attributes, names)) is not None and given not in NOBODY:
+            ids[field] = given
+    return ids
 
 
 def _time_us(event: LogEvent) -> int | None:
@@ -154,7 +163,7 @@ def _read(messages: Sequence[TraceSpan | LogEvent], call: Call) -> Upload:
     for event in events:
         if not found.add_event(event, next(extra_indexes)):
             found.notes.add("Some events of spans name no user, and are not stored.")
-    used = sum(index < len(messages) for rows in found.rows.values() for index in rows)
+    used = sum(len(rows.keys() & range(len(messages))) for rows in found.rows.values())
     skipped = len(messages) - used - found.userless
     return Upload(found.rows, None, skipped, found.userless, len(messages), sorted(found.notes))
 

@@ -1,6 +1,7 @@
 """OTLP's two encodings, protobuf and JSON, read into the same few fields. Protobuf loads on first use."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from quantab_platform.server.collector.protocols.route import Call, Reply, decode_json, json_reply
@@ -13,6 +14,7 @@ Attributes = Mapping[str, str | int | float | None]
 _PROTOBUF = b"application/x-protobuf"
 _SCALARS = frozenset({"string_value", "bool_value", "int_value", "double_value"})
 _JSON_SCALARS = frozenset({"stringValue", "boolValue", "intValue", "doubleValue"})
+_TYPES = (str, int, float)
 # Of a log record's body, which is free in form.
 _BODY_FIELDS = frozenset({"name", "value", "id", "navigation_type"})
 _SERVER = 2
@@ -74,6 +76,7 @@ def _content_type(call: Call) -> bytes:
     return call.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
 
 
+@cache
 def _classes(signal: Signal) -> tuple[Any, Any]:
     from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
     from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
@@ -105,11 +108,15 @@ def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Conta
     except DecodeError:
         raise RefusedError(400, "invalid-body", f"The body is not OTLP's {signal} in protobuf.") from None
 
-    def attributes(pairs: Iterable[Any], inherited: Attributes, names: Container[str] = wanted) -> Attributes:
+    def attributes(pairs: Sequence[Any], inherited: Attributes, names: Container[str] = wanted) -> Attributes:
         found = dict(inherited)
-        for pair in pairs:
-            if (key := pair.key) in names and (kind := (value := pair.value).WhichOneof("value")) in _SCALARS:
-                found[key] = getattr(value, kind)
+        # A list is much quicker to go through than protobuf's container.
+        for pair in pairs[:]:
+            if (key := pair.key) in names:
+                if text := (value := pair.value).string_value:
+                    found[key] = text
+                elif (kind := value.WhichOneof("value")) in _SCALARS:
+                    found[key] = getattr(value, kind)
         return found
 
     def span(each: Any, resource: Attributes) -> TraceSpan:
@@ -121,7 +128,7 @@ def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Conta
             each.end_time_unix_nano,
             each.status.code,
             own,
-            [event(one, own) for one in each.events if one.name in wanted],
+            [event(one, own) for one in each.events[:] if one.name in wanted],
         )
 
     def event(each: Any, span: Attributes) -> LogEvent:
@@ -129,7 +136,7 @@ def _from_protobuf(signal: Signal, content: bytearray, call: Call, wanted: Conta
 
     def record(each: Any, resource: Attributes) -> LogEvent:
         time_ns = each.time_unix_nano or each.observed_time_unix_nano
-        body = attributes(each.body.kvlist_value.values, {}, _BODY_FIELDS)
+        body = attributes(each.body.kvlist_value.values, {}, _BODY_FIELDS) if each.HasField("body") else {}
         return _record(each.event_name, time_ns, attributes(each.attributes, resource), body)
 
     if signal == "traces":
@@ -162,9 +169,10 @@ def _from_json(signal: Signal, document: Mapping[str, Any], call: Call, wanted: 
 
     def record(each: Any, resource: Attributes) -> LogEvent:
         time_ns = _nanoseconds(each.get("timeUnixNano")) or _nanoseconds(each.get("observedTimeUnixNano"))
-        pairs = ((each.get("body") or {}).get("kvlistValue") or {}).get("values")
+        pairs = "body" in each and ((each["body"] or {}).get("kvlistValue") or {}).get("values")
+        body = _json_attributes(pairs, {}, _BODY_FIELDS) if pairs else {}
         attributes = _json_attributes(each.get("attributes"), resource, wanted)
-        return _record(each.get("eventName"), time_ns, attributes, _json_attributes(pairs, {}, _BODY_FIELDS))
+        return _record(each.get("eventName"), time_ns, attributes, body)
 
     kind, items = ("Spans", "spans") if signal == "traces" else ("Logs", "logRecords")
     groups = [
@@ -180,9 +188,12 @@ def _from_json(signal: Signal, document: Mapping[str, Any], call: Call, wanted: 
 def _json_attributes(pairs: Iterable[Any] | None, inherited: Attributes, names: Container[str]) -> Attributes:
     found = dict(inherited)
     for pair in pairs or ():
-        if (key := pair.get("key")) in names:
-            for kind, value in (pair.get("value") or {}).items():
-                if kind in _JSON_SCALARS and isinstance(value, str | int | float):
+        if (key := pair.get("key")) in names and (given := pair.get("value")):
+            if type(text := given.get("stringValue")) is str:
+                found[key] = text
+                continue
+            for kind, value in given.items():
+                if kind in _JSON_SCALARS and isinstance(value, _TYPES):
                     found[key] = int(value) if kind == "intValue" else value
     return found
 

@@ -6,9 +6,12 @@ Keys, limits, the commit and deduplication are the collector's, so they are the 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
+
+import orjson
 
 from quantab_platform.domain.key import Scope
 from quantab_platform.server.access import Credential, find_credential
@@ -22,10 +25,9 @@ Headers = Sequence[tuple[bytes, bytes]]
 # With a client's own 10 seconds, a stop reaches every user within 30.
 CONFIG_HEADERS = [(b"cache-control", b"private, max-age=10"), (b"vary", b"Origin, Authorization")]
 
+_AS_ZEROS = bytes.maketrans(b"-123456789", b"0" * 10)
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_MARKS = bytes(set(range(256)).difference(b'{}[]"'))
-
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
@@ -49,7 +51,11 @@ class Reply(NamedTuple):
 
 
 def json_reply(document: object, status: int = 200, headers: Headers = ()) -> Reply:
-    return Reply(status, _encode(document).encode(), [(b"content-type", b"application/json"), *headers])
+    try:
+        body = orjson.dumps(document)
+    except orjson.JSONEncodeError:  # It repeats a lone surrogate of the request's.
+        body = json.dumps(document).encode()
+    return Reply(status, body, [(b"content-type", b"application/json"), *headers])
 
 
 def unless_held(reply: Reply, call: Call, context: str = "") -> Reply:
@@ -64,10 +70,9 @@ def decode_json(content: bytearray, call: Call) -> dict[str, Any]:
     """The body's JSON object. The content type is ignored, since a beacon calls its JSON `text/plain`."""
     limit = call.limits.nesting
     try:
-        # This parser reads NaN and lone surrogates, which then cost one row and not the request.
-        document = json.loads(content)
+        document = _parse(content)
         # Only UTF-16 and UTF-32, which the parser also reads, have a NUL.
-        too_deep = _is_deeper(_encode(document).encode() if 0 in content else content, limit)
+        too_deep = _is_deeper(json.dumps(document).encode() if 0 in content else content, limit)
     except RecursionError:
         too_deep = True
     except ValueError as error:
@@ -79,11 +84,22 @@ def decode_json(content: bytearray, call: Call) -> dict[str, Any]:
     return document
 
 
+def _parse(content: bytearray) -> object:
+    # orjson would round an id of 20 digits that is sent as a number.
+    if b"0" * 20 not in content.translate(_AS_ZEROS):
+        with suppress(orjson.JSONDecodeError):
+            return orjson.loads(content)
+    # The slower parser also reads NaN and lone surrogates, which then cost one row and not the request.
+    return json.loads(content)
+
+
 def _is_deeper(text: bytes | bytearray, limit: int) -> bool:
     """Whether valid JSON is nested past the limit. Walking what it parsed to would cost more than parsing."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
-    marks = unescaped.translate(_AS_BRACKETS, _NOT_MARKS).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2])
+    marks = unescaped.translate(_AS_BRACKETS, _NOT_MARKS)
+    brackets = marks.translate(None, b'"')
+    if 2 * marks.count(b'""') != len(marks) - len(brackets):  # Some string holds a bracket.
+        brackets = b"".join(marks.split(b'"')[::2])
     # Each pass takes away the innermost level.
     while brackets and limit:
         brackets, limit = brackets.replace(b"[]", b""), limit - 1

@@ -21,14 +21,15 @@ _EXPERIMENT_FIELDS = ("experiment_id", "experimentId", "experiment_name", "exper
 _VARIANT_FIELDS = ("variation_id", "variationId", "variation_name", "variationName")
 # Where a track call may have its number. All but the first count only if a metric asks for the event.
 _VALUE_FIELDS = ("value", "revenue", "total")
-# Where Segment's libraries put our dimensions, within a message's context.
+# The groups of a message's context that hold one of our dimensions: its name, and its field there.
 _CONTEXT = {
     "page": ("page", "path"),
     "device": ("device", "type"),
     "os": ("os", "name"),
-    "country": ("location", "country"),
-    "release": ("app", "version"),
+    "location": ("country", "country"),
+    "app": ("release", "version"),
 }
+_SCALARS = (str, int, float)
 
 
 @dataclass
@@ -64,20 +65,29 @@ def _read(name: str, document: Mapping[str, Any], call: Call) -> Upload:
     check_count(len(messages), call.limits)
     events: dict[int, object] = {}
     exposures: dict[int, object] = {}
-    shared = _scalars(_in_context(document)) if name == "batch" else {}
+    state = call.state
+    shared = _labels(document, {}, ()) if name == "batch" else {}
     for index, message in enumerate(messages):
         if not isinstance(message, dict):
             events[index] = message  # The validator rejects it, with a reason.
         elif message.get("type", "track") == "track":
             properties = _object(message.get("properties"))
-            if message.get("event") == _EXPOSURE_EVENT:
-                exposures[index] = _exposure(message, properties, call.state)
-            elif (value := _value(message.get("event"), properties, call.state.uses)) is not None:
-                events[index] = shared | _event(message, properties, call.state.dimensions) | value
+            if (event := message.get("event")) == _EXPOSURE_EVENT:
+                exposures[index] = _exposure(message, properties, state)
+            elif (value := _value(event, properties, state.uses)) is not None:
+                events[index] = {
+                    **shared,
+                    **_labels(message, properties, state.dimensions),
+                    **_who_and_when(message),
+                    "metric": event,
+                    "event_id": _event_id(message, properties),
+                    **value,
+                }
     skipped = len(messages) - len(events) - len(exposures)
     # A replay's `sentAt` is of its first delivery, so its distance from now is no error in a clock.
-    replayed = any(_object(part).get("receivedAt") for part in (document, *messages))
-    sent_at = None if replayed else document.get("sentAt")
+    sent_at = document.get("sentAt")
+    if sent_at and any(_object(part).get("receivedAt") for part in (document, *messages)):
+        sent_at = None
     return Upload({"exposures": exposures, "events": events}, sent_at, skipped)
 
 
@@ -118,9 +128,8 @@ def _first(candidates: list[object], known: Collection[str]) -> object:
 
 def _value(event: object, properties: Mapping[str, Any], uses: StreamUses) -> dict[str, object] | None:
     """A track call's value as a field of its row, which a plain call lacks. None skips the call."""
-    if any(
-        is_unawaited_ttfb(name, properties.get("navigationType")) for name in (event, properties.get("name"))
-    ):
+    navigation = properties.get("navigationType")
+    if navigation and any(is_unawaited_ttfb(name, navigation) for name in (event, properties.get("name"))):
         return None
     if _is_numeric(properties.get("value")):
         return {"value": properties["value"]}
@@ -132,32 +141,26 @@ def _value(event: object, properties: Mapping[str, Any], uses: StreamUses) -> di
     return {"value": usable[0]} if usable else {}
 
 
-def _in_context(message: Mapping[str, Any]) -> dict[str, object]:
-    context = _object(message.get("context"))
-    return {
-        name: _object(context[group]).get(part)
-        for name, (group, part) in _CONTEXT.items()
-        if group in context
-    }
-
-
-def _scalars(labels: Mapping[str, object]) -> dict[str, object]:
-    """Segment's properties are free in form, so a nested `page` or `device` is no fault in the event."""
-    return {name: label for name, label in labels.items() if isinstance(label, str | int | float)}
-
-
-def _event(
+def _labels(
     message: Mapping[str, Any], properties: Mapping[str, Any], dimensions: Collection[str]
 ) -> dict[str, object]:
-    labels = _in_context(message) | {name: properties[name] for name in dimensions if name in properties}
+    """The dimensions in a message's context and properties. Being free in form, a nested one is no fault."""
+    labels: dict[str, object] = {}
+    for group, given in _object(message.get("context")).items():
+        if group in _CONTEXT:
+            name, part = _CONTEXT[group]
+            if isinstance(label := _object(given).get(part), _SCALARS):
+                labels[name] = label
+    for name in properties:
+        if name in dimensions and isinstance(label := properties[name], _SCALARS):
+            labels[name] = label
+    return labels
+
+
+def _event_id(message: Mapping[str, Any], properties: Mapping[str, Any]) -> object:
     # On any other event, `id` is more likely a product's, and would merge separate events.
-    vitals_id = properties.get("id") if _is_web_vital(message, properties) else None
-    return {
-        **_scalars(labels),
-        **_who_and_when(message),
-        "metric": message.get("event"),
-        "event_id": properties.get("event_id") or vitals_id or message.get("messageId"),
-    }
+    vitals_id = properties["id"] if "id" in properties and _is_web_vital(message, properties) else None
+    return properties.get("event_id") or vitals_id or message.get("messageId")
 
 
 def _is_web_vital(message: Mapping[str, Any], properties: Mapping[str, Any]) -> bool:
@@ -168,7 +171,7 @@ def _is_web_vital(message: Mapping[str, Any], properties: Mapping[str, Any]) -> 
 
 def _is_numeric(value: object) -> bool:
     if not isinstance(value, str):
-        return isinstance(value, int | float)
+        return isinstance(value, _SCALARS)
     try:
         fields.VALUE.read(value)
     except fields.UnreadableError:
