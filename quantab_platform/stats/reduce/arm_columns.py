@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.ordering import Bucketed, Weighted, distribution
-from quantab_platform.stats.reduce.passes import chunks, pieces, rows_between, tally
+from quantab_platform.stats.reduce.passes import Bits, chunks, packed, pieces, rows_between, tally
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Floats,
@@ -68,6 +68,7 @@ class ArmColumns:
         self.counts: NDArray[Any] = counts.astype(np.min_scalar_type(busiest), copy=False)
         self.activity = Activity.of(tally(pieces(self.counts), busiest + 1, size))
         self._distribution: Distribution | None = None
+        self._latest_bits: tuple[float, Bits] = (math.nan, np.empty(0, np.uint64))
         self._latest: tuple[float, NDArray[Any]] = (-math.inf, np.zeros(size, self.counts.dtype))
 
     @property
@@ -96,6 +97,12 @@ class ArmColumns:
         move = np.add if start < threshold else np.subtract
         self._latest = (threshold, move(counts, tally(users, self.size, self.activity.busiest)))
         return self._latest[1]
+
+    def bits_at_or_below(self, threshold: float) -> Bits:
+        """Mark the events at or below a threshold. The latest marks are kept, as each dimension asks."""
+        if self._latest_bits[0] != threshold:
+            self._latest_bits = (threshold, packed(self.values <= threshold))
+        return self._latest_bits[1]
 
     def moments(
         self, thresholds: Floats, level: float, step: float, covariates: Floats | None = None

@@ -106,7 +106,9 @@ class ArrayReducer:
         return self._arms[0].activity, self._arms[1].activity
 
     def quantiles(self, levels: Pair[Numbers], step: float = 0.0) -> Pair[Floats]:
-        return self._each(lambda arm, index: arm.distribution.quantiles(levels[index], step))
+        parts = self._distributions()
+        events = 0 if parts[0].is_open_at(levels[0]) or parts[1].is_open_at(levels[1]) else self._events
+        return for_both(lambda arm: parts[arm].quantiles(levels[arm], step), events)
 
     def pooled_quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         return pooled_quantiles(self._distributions(), levels, step)
@@ -183,7 +185,7 @@ class ArrayReducer:
         if (names, score) not in self._tables:
             labels, placed = self._placed(names)
             thresholds = score.thresholds or (None, None)
-            totals = self._each(lambda arm, i: placed[i].totals(arm.values, thresholds[i], score.step))
+            totals = self._each(lambda arm, i: placed[i].totals(arm, thresholds[i], score.step))
             events = np.array([arm.events for arm in placed])
             self._tables[names, score] = CellTable(names, labels, events, np.array(totals))
         return self._tables[names, score]

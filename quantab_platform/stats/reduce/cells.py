@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce import user_codes
-from quantab_platform.stats.reduce.passes import chunks, rows_between
+from quantab_platform.stats.reduce.arm_columns import ArmColumns
+from quantab_platform.stats.reduce.passes import Bits, chunks, for_both, packed, pieces, tally
 from quantab_platform.stats.reduce.protocol import MAX_CELLS, Floats, Ints, Pair, counted
 
-# Up to this many codes, a comparison with each is quicker than `numpy.bincount`.
+# Up to this many codes, a bit for each event and code is small, and quicker to count than the codes.
 _FEW_CODES = 16
 
 
@@ -33,69 +34,70 @@ def take(dimensions: Dimensions, rows: NDArray[Any]) -> Dimensions:
     return {name: column.take(rows) for name, column in dimensions.items()}
 
 
+class _Coded:
+    """An arm's events by their cell, which is `labels[code]`."""
+
+    def __init__(self, columns: Sequence[Dimension]) -> None:
+        self.labels, self.codes = _crossed(columns)
+        self._bits = None
+        if len(self.labels) <= _FEW_CODES:
+            codes = self.codes.astype(np.uint8, copy=False)
+            self._bits = [packed(codes == code) for code in range(len(self.labels))]
+        self.sizes = self.count(packed(np.ones(len(self.codes), bool)))
+
+    def count(self, among: Bits) -> Ints:
+        """Count the marked events with each code."""
+        if self._bits is not None:
+            return np.array([np.bitwise_count(bits & among).sum() for bits in self._bits], np.int64)
+        marks = np.unpackbits(among.view(np.uint8), count=len(self.codes)).view(bool)
+        marked = map(np.compress, pieces(marks), pieces(self.codes))
+        return tally(marked, len(self.labels), len(marks)).astype(np.int64)
+
+
 @dataclass(frozen=True)
 class Placed:
     """An arm's events in the columns of a `CellTable`: each event's is `columns[code]`."""
 
-    codes: NDArray[Any]
-    sizes: Ints
-    """The events with each code."""
+    coded: _Coded
     columns: NDArray[np.uint8]
     width: int
 
     @cached_property
     def places(self) -> NDArray[np.uint8]:
         """Each event's column."""
-        return np.concatenate([self.columns.take(self.codes[chunk]) for chunk in chunks(len(self.codes))])
+        return np.concatenate([*map(self.columns.take, pieces(self.coded.codes))])
 
     @property
     def events(self) -> Ints:
-        return np.bincount(self.columns, self.sizes, self.width).astype(np.int64)
+        return np.bincount(self.columns, self.coded.sizes, self.width).astype(np.int64)
 
-    def totals(self, values: Floats, threshold: float | None, step: float) -> Floats:
+    def totals(self, arm: ArmColumns, threshold: float | None, step: float) -> Floats:
         """Sum a `Score` in each column."""
-        sums = np.zeros(len(self.sizes))
+        values, codes, sums = arm.values, self.coded.codes, np.zeros(len(self.columns))
         if threshold is None:
             for chunk in chunks(len(values)):
-                sums += np.bincount(self.codes[chunk], values[chunk], len(sums))
+                sums += np.bincount(codes[chunk], values[chunk], len(sums))
         else:
-            sums += _sizes(self.codes, len(sums), values <= threshold - step / 2)
-            for rows in rows_between(values, threshold - step / 2, threshold + step / 2) if step else ():
-                sums += np.bincount(self.codes[rows], counted(values[rows], threshold, step), len(sums))
+            sums += self.coded.count(arm.bits_at_or_below(threshold - step / 2))
+            for rows in arm.rows_between(threshold - step / 2, threshold + step / 2) if step else ():
+                sums += np.bincount(codes[rows], counted(values[rows], threshold, step), len(sums))
         return np.asarray(np.bincount(self.columns, sums, self.width), np.float64)
 
 
 def place(arms: Pair[Sequence[Dimension]]) -> tuple[list[tuple[str, ...]], Pair[Placed]]:
     """Cross the dimensions. Give the commonest cells, and the events' places among those or after them."""
-    crossed = [(labels, codes, _sizes(codes, len(labels))) for labels, codes in map(_crossed, arms)]
+    coded = for_both(lambda arm: _Coded(arms[arm]), len(arms[0][0].codes) + len(arms[1][0].codes))
     sizes: dict[tuple[str, ...], int] = {}
-    for labels, _, own in crossed:
-        for label, size in zip(labels, own.tolist(), strict=True):
+    for arm in coded:
+        for label, size in zip(arm.labels, arm.sizes.tolist(), strict=True):
             sizes[label] = sizes.get(label, 0) + size
     kept = sorted(filter(sizes.__getitem__, sizes), key=lambda label: (-sizes[label], label))[:MAX_CELLS]
     number = {label: index for index, label in enumerate(kept)}
     control, treatment = (
-        Placed(
-            codes, own, np.array([number.get(label, len(kept)) for label in labels], np.uint8), len(kept) + 1
-        )
-        for labels, codes, own in crossed
+        Placed(arm, np.array([number.get(label, len(kept)) for label in arm.labels], np.uint8), len(kept) + 1)
+        for arm in coded
     )
     return kept, (control, treatment)
-
-
-def _sizes(codes: NDArray[Any], size: int, among: NDArray[np.bool_] | None = None) -> Ints:
-    """Count the events with each code, or only some of them."""
-    sizes = np.zeros(size, np.int64)
-    for chunk in chunks(len(codes)):
-        if size > _FEW_CODES:
-            sizes += np.bincount(
-                codes[chunk].compress(among[chunk]) if among is not None else codes[chunk], minlength=size
-            )
-            continue
-        part = codes[chunk].astype(np.uint8, copy=False)
-        for code in range(size):
-            sizes[code] += np.count_nonzero(part == code if among is None else (part == code) & among[chunk])
-    return sizes
 
 
 def _crossed(columns: Sequence[Dimension]) -> tuple[list[tuple[str, ...]], NDArray[Any]]:

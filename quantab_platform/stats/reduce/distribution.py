@@ -51,6 +51,10 @@ class Distribution:
         """Count the events that `open` would have to sort."""
         return 0.0
 
+    def is_open_at(self, levels: Numbers) -> bool:
+        """Say whether these levels' quantiles are at hand, so that a thread would cost more than they do."""
+        return True
+
     def quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         """Give the smallest value at which the share reaches each level."""
         inside = ranks(levels, self.events) - self._below

@@ -30,7 +30,7 @@ _AHEAD = 18
 _MOST_PASSES = 24
 _MOST_OPEN = 0.25
 # Up to this many runs of buckets, a comparison with each is quicker than looking keys up.
-_FEW_RUNS = 7
+_FEW_RUNS = 3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTE = np.uint64(0xFF)
 
@@ -154,7 +154,8 @@ class Bucketed(Distribution):
             self._keys[chunk] = keys = scale.buckets(events.values[chunk])
             events.add(chunk, keys, sums)
         self._lumps, self._edges = sums, np.concatenate([[0], sums.cumsum()])
-        self._opened, self._opened_rows = np.zeros(len(sums), bool), np.empty(0, np.intp)
+        self._opened = np.zeros(len(sums), bool)
+        self._opened_rows, self._opened_keys = np.empty(0, np.intp), np.empty(0, np.uint16)
         super().__init__(scale.middles[sums > 0], sums[sums > 0], events=len(events.values))
 
     def lumped(self, lows: Numbers, highs: Numbers) -> float:
@@ -164,31 +165,38 @@ class Bucketed(Distribution):
         spans = self._spans(lows, highs)
         self._open(spans, [_MARGIN * math.sqrt(self.events)] * len(spans))
 
+    def is_open_at(self, levels: Numbers) -> bool:
+        return not any(self._lumps[span].any() for span in self._spans_at(ranks(levels, self.events)))
+
     def quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         wanted = ranks(levels, self.events)
-        noises = np.sqrt(wanted * (1 - wanted / self.events))
-        stops = self._edges.searchsorted(wanted).tolist()
-        self._open([slice(stop - 1, stop) for stop in stops], _AHEAD * noises)
+        self._open(self._spans_at(wanted), _AHEAD * np.sqrt(wanted * (1 - wanted / self.events)))
         return super().quantiles(levels, step)
 
     def rows_between(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
         """Do as `passes.rows_between` does. If both ends are open, only their buckets' values are read."""
-        values, rows, [span] = self._source.values, self._opened_rows, self._spans([low], [high])
+        values, [span] = self._source.values, self._spans([low], [high])
         start, stop = span.start + math.isfinite(low), span.stop - math.isfinite(high)
         if low >= high or not (
             self._opened[span.start : start].all() and self._opened[stop : span.stop].all()
         ):
             yield from rows_between(values, low, high)
             return
+        known = _within(self._opened_keys, span.start, span.stop)
         if not self._opened[start:stop].all():
             yield from self._rows([[start, stop]])
-            rows = rows.compress(~_within(self._keys.take(rows), start, stop))
+            known &= ~_within(self._opened_keys, start, stop)
+        rows = self._opened_rows.compress(known)
         yield from map(rows.take, rows_between(values.take(rows), low, high))
 
     def _spans(self, lows: Numbers, highs: Numbers) -> list[slice]:
         """Give the buckets from each low's to its high's."""
         firsts, lasts = self._scale.buckets(np.array([lows, highs], np.float64)).tolist()
         return [slice(first, last + 1) for first, last in zip(firsts, lasts, strict=True)]
+
+    def _spans_at(self, wanted: Ints) -> list[slice]:
+        """Give the bucket that holds each rank."""
+        return [slice(stop - 1, stop) for stop in self._edges.searchsorted(wanted).tolist()]
 
     def _open(self, spans: list[slice], margins: Numbers) -> None:
         """Open each span that holds a lump, and its margin of events to either side."""
@@ -213,6 +221,7 @@ class Bucketed(Distribution):
         ends = np.flatnonzero(np.diff(opening, prepend=False, append=False))
         rows = np.concatenate([*self._rows(ends.reshape(-1, 2).tolist())])
         self._opened_rows = np.concatenate([self._opened_rows, rows])
+        self._opened_keys = np.concatenate([self._opened_keys, self._keys.take(rows)])
         self._opened[opening], self._lumps[opening] = True, 0
         assert self.counts is not None
         # Cut the old and the new at the ends of the runs, and take the pieces from each in turn.

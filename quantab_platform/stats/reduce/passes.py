@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from quantab_platform.stats.reduce.protocol import Floats, Pair
 
 T = TypeVar("T")
+Bits = NDArray[np.uint64]
 Rows = slice | NDArray[np.intp]
 
 # Below this many events a thread costs more than it saves.
@@ -61,6 +62,12 @@ def rows_between(values: Floats, low: float, high: float) -> Iterator[NDArray[np
 
 def pieces(column: NDArray[Any]) -> Iterator[NDArray[Any]]:
     return (column[chunk] for chunk in chunks(len(column)))
+
+
+def packed(marks: NDArray[np.bool_]) -> Bits:
+    """Give a bit for each mark, in whole words."""
+    bits = np.packbits(marks)
+    return np.concatenate([bits, np.zeros(-len(bits) % 8, np.uint8)]).view(np.uint64)
 
 
 def extremes(column: NDArray[Any]) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def common_values(
     dear = sum(part.lumped([low], [high]) for part in parts) > _DEAR_SHARE * sum(
         part.events for part in parts
     )
-    if dear and high - low < _MOST_CELLS * width and _fullest(arms, low, high, cell) < least:
+    if dear and high - low < _MOST_CELLS * width and _fullest(arms, low, high, origin, width) < least:
         return Cells(np.empty(0), np.empty(0, np.int64))
     open_all(parts, [low], [high])
     spans = [_Span(part, low, high, cell) for part in parts]
@@ -81,13 +81,17 @@ class _Span:
         return first
 
 
-def _fullest(arms: Pair[ArmColumns], low: float, high: float, cell: Callable[[Any], Any]) -> int:
+def _fullest(arms: Pair[ArmColumns], low: float, high: float, origin: float, width: float) -> int:
     """Count the events in the fullest cell. Continuous values leave all cells thin, and so need no order."""
-    first, last, events = cell(low), cell(high), sum(len(arm.values) for arm in arms)
+    first, last = np.floor((np.array([low, high]) - origin) / width)
+    events = sum(len(arm.values) for arm in arms)
 
-    def count(arm: int) -> NDArray[Any]:
-        values = arms[arm].values
-        inside = map(values.take, arms[arm].rows_between(math.nextafter(low, -math.inf), high))
-        return tally((cell(part) - first for part in inside), int(last - first) + 1, events)
+    def cells(arm: ArmColumns) -> Iterator[Floats]:
+        for rows in arm.rows_between(math.nextafter(low, -math.inf), high):
+            part = arm.values.take(rows)
+            part -= origin
+            part /= width
+            yield np.subtract(np.floor(part, out=part), first, out=part)
 
-    return int(np.add(*for_both(count, events)).max())
+    counts = for_both(lambda arm: tally(cells(arms[arm]), int(last - first) + 1, events), events)
+    return int(np.add(*counts).max())
