@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -167,7 +167,7 @@ class Platform:
             resamples=resamples,
             seed=seed,
         )
-        return analyze(self.store, key, request, partial(advised, self.store))
+        return analyze(self.store, key, request, advised)
 
     def check(self, key: str, wait: str | timedelta | None = None) -> "Gate":
         """Judge the guardrails now, or until they are decided. The answer is true only if all are safe."""

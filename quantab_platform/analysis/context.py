@@ -1,8 +1,8 @@
 """One look at one experiment: its definitions and its evidence, from the same snapshot."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from quantab_platform.evidence.stored.evidence import StoredEvidence
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.results import Horizon, Note
 from quantab_platform.store import definitions
+from quantab_platform.store.cache import Cache
 from quantab_platform.store.database import Store, commit_number
 from quantab_platform.version import __version__
 
@@ -42,6 +43,18 @@ class Context:
     as_of: int | None
     metrics: dict[str, Metric] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+
+    @contextmanager
+    def beside(self, request: Request) -> Iterator["Context"]:
+        """Another look in the same snapshot, which need not read a store's events again."""
+        window = self.experiment.window(request.phase)
+        # An analysis records how much it asked of a warehouse, so there each has its own connection.
+        with (
+            nullcontext(self.evidence)
+            if window == self.window and self.experiment.source is None
+            else open_evidence(self.connection, self.experiment, window, self.now, self.as_of)
+        ) as evidence:
+            yield replace(self, window=window, evidence=evidence, request=request, metrics={}, notes=[])
 
     @cached_property
     def widened(self) -> tuple[datetime, str] | None:
@@ -126,7 +139,7 @@ def open_context(
     with store.read() as connection:
         experiment = definitions.experiment(connection, key, as_of)
         window = experiment.window(request.phase)
-        with open_evidence(connection, experiment, window, now, as_of) as evidence:
+        with open_evidence(connection, experiment, window, now, as_of, store.cache) as evidence:
             yield Context(
                 connection=connection,
                 experiment=experiment,
@@ -141,11 +154,19 @@ def open_context(
 
 @contextmanager
 def open_evidence(
-    connection: sa.Connection, experiment: Experiment, window: Window, now: datetime, as_of: int | None = None
+    connection: sa.Connection,
+    experiment: Experiment,
+    window: Window,
+    now: datetime,
+    as_of: int | None = None,
+    cache: Cache | None = None,
 ) -> Iterator[Evidence]:
     """The experiment's data in this snapshot of the store, or at the commit `as_of`, or in its warehouse."""
     if experiment.source is None:
-        yield StoredEvidence(connection, experiment, window, now, as_of)
+        if cache:
+            cache.follow(connection)
+        with closing(StoredEvidence(connection, experiment, window, now, as_of, cache)) as stored:
+            yield stored
         return
     if as_of is not None:
         raise UnsupportedError(

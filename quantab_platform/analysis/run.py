@@ -28,12 +28,14 @@ from quantab_platform.store.events import users
 _MOST_CROSSED = 3
 
 
-def analyze(store: Store, key: str, request: Request, complete: Callable[[Analysis], Analysis]) -> Analysis:
+def analyze(
+    store: Store, key: str, request: Request, complete: Callable[[Context, Analysis], Analysis]
+) -> Analysis:
     """Analyse an experiment, and store the analysis as `complete` returns it."""
     while True:
-        with store.read() as connection:
-            erased = users.erased_since(connection, 0)
-        analysis = complete(compute(store, key, request))
+        with open_context(store, key, request) as context:
+            erased = users.erased_since(context.connection, 0)
+            analysis = complete(context, compute_in(context))
         with store.write() as commit:
             # A segment's name may hold an id that was erased meanwhile.
             if (
@@ -47,57 +49,55 @@ def compute(
     store: Store, key: str, request: Request | None = None, earlier: Analysis | None = None
 ) -> Analysis:
     """An analysis that is not yet stored. With `earlier`, of the data as it stood for that one."""
-    request = request or Request()
-    if request.seed is None and request.method is not None:
-        request = replace(request, seed=choose_seed(Options()))
-    with open_context(store, key, request, earlier) as context:
-        measures = _measures(context)
-        methods, usual = methods_for(request.method, measures), methods_for(None, measures)
-        unusual = [each for each in measures if methods[each.statistic] != usual[each.statistic]]
-        whole = analysis_family(context, measures).by_chosen_method(unusual)
-        main = Comparer(
-            context, whole.sliced(measures, len(measures)) if request.is_narrowed else whole, methods
-        )
-        found = _read(main, measures)
-        segments, tests = list[Segment](), list[SegmentTest]()
-        if request.by:
-            comparisons = sum(len(group) * len(cells) for _, group, cells in found.cells)
-            segments, tests = compare_segments(
-                replace(main, family=whole.sliced(measures, comparisons)), found.cells
-            )
-        as_declared = not (request.measures or request.is_narrowed or unusual)
-        own = (
-            [each for each in found.results if not each.note("watched")]
-            if as_declared
-            else own_results(context)
-        )
-        health = health_checks.assess(context, found.counts, own)
+    with open_context(store, key, request or Request(), earlier) as context:
+        return compute_in(context, earlier)
 
-        def marked(results: Sequence[Result]) -> tuple[Result, ...]:
-            return tuple(
-                health_checks.marked(each, health, context.metrics[str(each.metric)]) for each in results
-            )
 
-        latest = context.window.phase == context.experiment.phase_count
-        # A gain at one percentile can hide harm at another, which must be known before it is shipped.
-        is_promising = as_declared and latest and any(_is_gain(context, each) for each in own)
-        if not request.curves and (is_promising if earlier is None else earlier.curves):
-            for metric, _ in context.by_metric(measures):
-                found.curves += (
-                    main.curves(metric, context.evidence.events(metric)) if has_curve(metric) else []
-                )
-        analysis = context.analysis(
-            "analysis" if as_declared and latest else "exploratory",
-            health,
-            results=marked(found.results),
-            segments=tuple(replace(segment, results=marked(segment.results)) for segment in segments),
-            segment_tests=tuple(tests),
-            harmed=tuple(found.harmed) if health.trustworthy else (),
-            curves=tuple(found.curves),
-            dimensions=tuple(sorted(found.dimensions)),
+def compute_in(context: Context, earlier: Analysis | None = None) -> Analysis:
+    if context.request.seed is None and context.request.method is not None:
+        context = replace(context, request=replace(context.request, seed=choose_seed(Options())))
+    request = context.request
+    measures = _measures(context)
+    methods, usual = methods_for(request.method, measures), methods_for(None, measures)
+    unusual = [each for each in measures if methods[each.statistic] != usual[each.statistic]]
+    whole = analysis_family(context, measures).by_chosen_method(unusual)
+    main = Comparer(context, whole.sliced(measures, len(measures)) if request.is_narrowed else whole, methods)
+    found = _read(main, measures)
+    segments, tests = list[Segment](), list[SegmentTest]()
+    if request.by:
+        comparisons = sum(len(group) * len(cells) for _, group, cells in found.cells)
+        segments, tests = compare_segments(
+            replace(main, family=whole.sliced(measures, comparisons)), found.cells
         )
-        exposed, late = context.evidence.exposed(), context.choices.end_is_late
-        return replace(analysis, outlook=outlook(analysis, context.experiment, exposed, end_is_late=late))
+    as_declared = not (request.measures or request.is_narrowed or unusual)
+    own = (
+        [each for each in found.results if not each.note("watched")] if as_declared else own_results(context)
+    )
+    health = health_checks.assess(context, found.counts, own)
+
+    def marked(results: Sequence[Result]) -> tuple[Result, ...]:
+        return tuple(
+            health_checks.marked(each, health, context.metrics[str(each.metric)]) for each in results
+        )
+
+    latest = context.window.phase == context.experiment.phase_count
+    # A gain at one percentile can hide harm at another, which must be known before it is shipped.
+    is_promising = as_declared and latest and any(_is_gain(context, each) for each in own)
+    if not request.curves and (is_promising if earlier is None else earlier.curves):
+        for metric, _ in context.by_metric(measures):
+            found.curves += main.curves(metric, context.evidence.events(metric)) if has_curve(metric) else []
+    analysis = context.analysis(
+        "analysis" if as_declared and latest else "exploratory",
+        health,
+        results=marked(found.results),
+        segments=tuple(replace(segment, results=marked(segment.results)) for segment in segments),
+        segment_tests=tuple(tests),
+        harmed=tuple(found.harmed) if health.trustworthy else (),
+        curves=tuple(found.curves),
+        dimensions=tuple(sorted(found.dimensions)),
+    )
+    exposed, late = context.evidence.exposed(), context.choices.end_is_late
+    return replace(analysis, outlook=outlook(analysis, context.experiment, exposed, end_is_late=late))
 
 
 def has_curve(metric: Metric) -> bool:

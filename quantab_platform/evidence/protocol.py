@@ -136,7 +136,7 @@ class Events(Protocol):
 
 
 class Evidence(Protocol):
-    """One window of one experiment. Callers hold on to what they need, so nothing is remembered for them."""
+    """One window of one experiment. What it gives must not be used after it is closed."""
 
     def exposed(self) -> Exposed: ...
 

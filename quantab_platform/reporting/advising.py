@@ -5,15 +5,15 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from quantab_platform.analysis.model import Analysis
+from quantab_platform.analysis.context import Context
+from quantab_platform.analysis.model import Analysis, Request
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.catalog.rules import same_facts
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.guardrails.look import evaluate, latest_look, with_holds
+from quantab_platform.guardrails.look import latest_look, look_at, with_holds
 from quantab_platform.reporting.advice import recommend
 from quantab_platform.store import analyses, definitions
-from quantab_platform.store.database import Store
 
 
 def stored_recommendation(
@@ -28,28 +28,23 @@ def stored_recommendation(
     return _recommend(connection, experiment, Analysis.from_dict(bodies[0]) if bodies else None, look, now)
 
 
-def fresh_look(store: Store, key: str) -> Analysis | None:
+def fresh_look(context: Context) -> Analysis | None:
     """A look at the guardrails, if there are any, which changes no state and sends no alert."""
-    with store.read() as connection:
-        if not definitions.experiment(connection, key).guardrails:
-            return None
-    look = evaluate(store, key)
-    with store.read() as connection:
-        return with_holds(connection, look)
+    if not context.experiment.guardrails:
+        return None
+    with context.beside(Request()) as own:
+        return with_holds(context.connection, look_at(own))
 
 
-def fresh_recommendation(store: Store, analysis: Analysis, look: Analysis | None) -> Recommendation:
-    with store.read() as connection:
-        experiment = definitions.experiment(connection, analysis.experiment)
-        return _recommend(connection, experiment, analysis, look, analysis.created)
+def fresh_recommendation(context: Context, analysis: Analysis, look: Analysis | None) -> Recommendation:
+    return _recommend(context.connection, context.experiment, analysis, look, context.now)
 
 
-def advised(store: Store, analysis: Analysis) -> Analysis:
+def advised(context: Context, analysis: Analysis) -> Analysis:
     """The analysis with its recommendation, unless it is exploratory."""
     if analysis.kind != "analysis":
         return analysis
-    look = fresh_look(store, analysis.experiment)
-    return replace(analysis, recommendation=fresh_recommendation(store, analysis, look))
+    return replace(analysis, recommendation=fresh_recommendation(context, analysis, fresh_look(context)))
 
 
 def _recommend(

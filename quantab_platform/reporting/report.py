@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.model import Analysis, Request
-from quantab_platform.analysis.run import compute, save
+from quantab_platform.analysis.run import compute_in, save
 from quantab_platform.analysis.segments import DAY
-from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError, writing
@@ -18,7 +18,6 @@ from quantab_platform.reporting import spreadsheet
 from quantab_platform.reporting.advising import fresh_look, fresh_recommendation
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.timeline import read_timeline
-from quantab_platform.store import definitions
 from quantab_platform.store.database import Store
 
 MEDIA_TYPES = {"html": "text/html", "csv": "text/csv", "json": "application/json"}
@@ -74,15 +73,18 @@ def format_for(path: str | Path | None, format: str | None = None) -> str:
 def build_report(store: Store, key: str, request: Request | None = None, *, keep: bool = True) -> Report:
     """With `keep`, the report's analysis is stored, so that it can be verified later."""
     request = replace(request or Request(), curves=True)
-    analysis, look = compute(store, key, request), fresh_look(store, key)
-    is_whole = analysis.kind == "analysis"
-    recommendation = fresh_recommendation(store, analysis if is_whole else compute(store, key), look)
-    analysis = replace(analysis, recommendation=recommendation if is_whole else None)
-    look = look if look and look.phase == analysis.phase else analysis
-    with store.read() as connection:
-        experiment = definitions.experiment(connection, key, analysis.commit)
-        record = read_timeline(connection, experiment, analysis, look)
-    daily = _by_day(store, experiment, analysis)
+    with open_context(store, key, request) as context:
+        experiment, analysis, look = context.experiment, compute_in(context), fresh_look(context)
+        is_whole = analysis.kind == "analysis"
+        recommendation = fresh_recommendation(
+            context, analysis if is_whole else _beside(context, Request()), look
+        )
+        analysis = replace(analysis, recommendation=recommendation if is_whole else None)
+        look = look if look and look.phase == analysis.phase else analysis
+        record, daily = (
+            read_timeline(context.connection, experiment, analysis, look),
+            _by_day(context, analysis),
+        )
     if keep:
         with store.write() as commit:
             analysis = save(commit, analysis)
@@ -96,10 +98,16 @@ def build_report(store: Store, key: str, request: Request | None = None, *, keep
     )
 
 
-def _by_day(store: Store, experiment: Experiment, analysis: Analysis) -> Analysis | None:
+def _by_day(context: Context, analysis: Analysis) -> Analysis | None:
     """The effect on each day. A warehouse would run queries for every one, so there it must be asked for."""
+    experiment = context.experiment
     if experiment.source:
         return analysis if analysis.request.by == DAY else None
     # A guardrail's metric may be defined by a filter that contradicts the one asked for.
     measures = () if analysis.request.where else tuple(map(str, experiment.all_measures))
-    return compute(store, experiment.key, replace(analysis.request, by=DAY, measures=measures, curves=False))
+    return _beside(context, replace(analysis.request, by=DAY, measures=measures, curves=False))
+
+
+def _beside(context: Context, request: Request) -> Analysis:
+    with context.beside(request) as other:
+        return compute_in(other)

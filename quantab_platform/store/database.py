@@ -19,6 +19,7 @@ from quantab_platform.domain.times import to_us
 from quantab_platform.errors import StoreLockedError, StoreUnavailableError
 from quantab_platform.store import engines, migrate, postgres
 from quantab_platform.store.bulk import driver
+from quantab_platform.store.cache import Cache
 from quantab_platform.store.tables import counter, probes
 
 Clock = Callable[[], datetime]
@@ -77,6 +78,7 @@ class Store:
         self.now = clock
         self.path = engines.sqlite_path(self.engine.url)
         self.where = engines.describe(self.engine.url)
+        self.cache = Cache()
         self._checked = False
         self._write_failed = False
         # Exists while SQLite's files hold old pages with erased data.
@@ -95,6 +97,7 @@ class Store:
 
     def close(self) -> None:
         """Release our connections. A host's Engine stays open."""
+        self.cache.clear()
         self._cleanup.close()
 
     @contextmanager

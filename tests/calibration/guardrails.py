@@ -32,9 +32,15 @@ class Replay(StoredEvidence):
         super().__init__(*arguments, None)
         self._rows = rows
 
-    def _scan(self, kind, *_):
+    def _exposures(self):
+        return self._so_far("exposures")
+
+    def _run(self, join):
+        return join.add(join.begin(len(self._rows["events"])), self._so_far("events"))
+
+    def _so_far(self, kind):
         rows = self._rows[kind]
-        yield rows.take(np.arange(rows.times.searchsorted(self._now_us)))
+        return [rows.take(np.arange(rows.times.searchsorted(self._now_us)))]
 
 
 @cache

@@ -184,14 +184,14 @@ def test_an_analysis_that_an_erasure_overtook_is_not_stored(platform, store, mon
     platform.experiments.create("test", ["control", "treatment"], ["load:p50"])
     add_exposures(store, "test", ["ann", "bob"], ["control", "treatment"])
     add_events(store, "load", ["ann", "bob"], 1, page=["/profile/ann", "/cart"])
-    compute = run.compute
+    compute = run.compute_in
 
     def overtaken(*arguments):
         analysis = compute(*arguments)
         platform.users.erase("ann")
         return analysis
 
-    monkeypatch.setattr(run, "compute", overtaken)
+    monkeypatch.setattr(run, "compute_in", overtaken)
     assert [segment.value for segment in platform.analyze("test", by="page").segments] == ["/cart"]
     assert b"/profile/ann" not in everything(store)
 

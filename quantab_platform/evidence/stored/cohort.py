@@ -64,6 +64,10 @@ class Cohort:
     untouched: Integers
     lookback_us: int = 0
 
+    @property
+    def bytes(self) -> int:
+        return sum(table.nbytes for table in (self.arms, self.codes, self.opens, self.untouched))
+
 
 def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window) -> Cohort:
     field, names = id_field(experiment), experiment.variant_names
@@ -160,7 +164,7 @@ def _sift(
 
 
 def _assign(
-    places: Integers, codes: Integers, seen: list[str | None], names: tuple[str, ...]
+    places: Integers, codes: NDArray[np.integer], seen: list[str | None], names: tuple[str, ...]
 ) -> tuple[NDArray[np.uint16], int]:
     """Each place's arm, and the number of users who saw several variants."""
     excluded, size = len(names), int(places.max()) + 2
@@ -175,7 +179,7 @@ def _assign(
 
 
 def _unknown(
-    places: Integers, codes: Integers, seen: list[str | None], names: tuple[str, ...]
+    places: Integers, codes: NDArray[np.integer], seen: list[str | None], names: tuple[str, ...]
 ) -> dict[str, int]:
     undeclared = np.array([name not in names for name in seen])
     if not undeclared.any():

@@ -17,11 +17,13 @@ from quantab_platform.evidence.protocol import (
     tenure_end_us,
 )
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort
-from quantab_platform.evidence.stored.joining import Joined, Piece
+from quantab_platform.evidence.stored.joining import Joined
+from quantab_platform.evidence.stored.pieces import Piece
 from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
+from quantab_platform.stats.reduce.passes import chunks, for_both
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
 from quantab_platform.store.blocks.encoding import DAY_US
 
@@ -60,6 +62,10 @@ class StoredEvents:
 
     def reduce(self, treatment: str, work: Callable[[Reducer], T]) -> T:
         return work(self._reducer(treatment))
+
+    def forget(self) -> None:
+        """Let go of what can be worked out again from the events."""
+        self._reducers.clear()
 
     def sample(self, variant: str) -> tuple[ArmData, float]:
         return self._arm(variant), 1.0
@@ -107,13 +113,20 @@ class StoredEvents:
 
     @cached_property
     def presence(self) -> dict[str, Presence]:
-        arms = zip(self.cohort.exposed.users.items(), self.joined.current, strict=True)
-        return {name: _presence(arm, size, self.now_us + CLOCK_SLACK_US) for (name, size), arm in arms}
+        arms, until_us = self.joined.current, self.now_us + CLOCK_SLACK_US
+        names, sizes = zip(*self.cohort.exposed.users.items(), strict=True)
+        halves = for_both(
+            lambda half: {
+                names[arm]: _presence(arms[arm], sizes[arm], until_us) for arm in range(half, len(arms), 2)
+            },
+            sum(len(arm.times) for arm in arms),
+        )
+        return {name: halves[arm % 2][name] for arm, name in enumerate(names)}
 
     def _reducer(self, treatment: str) -> ArrayReducer:
         # Only the latest is kept, so that memory does not grow with the number of variants.
         if treatment not in self._reducers:
-            self._reducers.clear()
+            self.forget()
             control = next(iter(self.cohort.exposed.users))
             self._reducers[treatment] = ArrayReducer(
                 self._arm(control), self._arm(treatment), cap=self.metric.cap
@@ -155,8 +168,12 @@ class StoredEvents:
 
 def _presence(arm: Piece, size: int, until_us: int) -> Presence:
     last = np.full(size, -1)
-    ahead = arm.times.max(initial=0) > until_us
-    np.maximum.at(last, arm.users, np.where(arm.times > until_us, 0, arm.times) if ahead else arm.times)
+    for chunk in chunks(len(arm.times)):
+        times = arm.times[chunk]
+        ahead = times.max(initial=0) > until_us
+        np.maximum.at(
+            last, arm.users[chunk].astype(np.intp), np.where(times > until_us, 0, times) if ahead else times
+        )
     measured, last = int(np.count_nonzero(last >= 0)), last[last > 0]
     minutes, count = user_codes.compact(last // MINUTE_US)
     newest = np.zeros(count, np.int64)

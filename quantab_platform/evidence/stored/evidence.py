@@ -1,13 +1,14 @@
 """Evidence from our own store."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
-from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.history import HISTORY_US
 from quantab_platform.domain.metric import Metric
@@ -19,11 +20,18 @@ from quantab_platform.evidence.stored.joining import Join, Joined
 from quantab_platform.evidence.stored.newest import Roster
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns
+from quantab_platform.store.cache import Cache
 from quantab_platform.store.events import rows, streams
+
+# A snapshot holds on to this much of what it has joined, for the next analysis that shares it.
+_HELD_BYTES = 256 << 20
 
 
 class StoredEvidence:
-    """Reads the column blocks; or, for an earlier commit, the rows and their history."""
+    """Reads the column blocks; or, for an earlier commit, the rows and their history.
+
+    With a `cache`, its events may lie in memory that others use after `close`.
+    """
 
     def __init__(
         self,
@@ -32,15 +40,30 @@ class StoredEvidence:
         window: Window,
         now: datetime,
         as_of: int | None,
+        cache: Cache | None = None,
     ) -> None:
         self._connection, self._experiment, self._window, self._as_of = connection, experiment, window, as_of
         self._now_us = to_us(now)
+        self._cache = cache if cache and as_of is None else Cache(0)
+        self._held: dict[str, StoredEvents] = {}
+        self._borrowed = ExitStack()
+
+    def close(self) -> None:
+        self._held.clear()
+        self._borrowed.close()
 
     def exposed(self) -> Exposed:
         return self._cohort.exposed
 
     def events(self, metric: Metric) -> StoredEvents:
-        return StoredEvents(self._cohort, self._joined(metric.of_events), metric, self._now_us)
+        for name, other in self._held.items():
+            if name != repr(metric):
+                other.forget()
+        if (events := self._held.get(repr(metric))) is None:
+            events = StoredEvents(self._cohort, self._joined(metric.of_events), metric, self._now_us)
+            if sum(each.joined.bytes for each in (events, *self._held.values())) <= _HELD_BYTES:
+                self._held[repr(metric)] = events
+        return events
 
     def roster(self, since_us: int) -> Roster:
         return Roster.of(self._cohort, since_us)
@@ -49,33 +72,68 @@ class StoredEvidence:
         return {"kind": "store"}
 
     @cached_property
+    def _terms(self) -> str:
+        """All that the cohort depends on. A stream's record changes with any of its rows."""
+        exposures = streams.find(self._connection, "exposures", self._experiment.key)
+        return repr((exposures, self._experiment, self._window))
+
+    @cached_property
     def _cohort(self) -> Cohort:
-        fields = (id_field(self._experiment), "times", "labels")
-        return read_cohort(
-            self._scan("exposures", self._experiment.key, fields), self._experiment, self._window
-        )
+        cohort: Cohort | None = self._cache.get(self._terms)
+        if cohort is None:
+            cohort = read_cohort(self._exposures(), self._experiment, self._window)
+            self._cache.offer(self._terms, cohort, cohort.bytes)
+        return cohort
 
-    def _joined(self, metric: Metric) -> Joined:
-        span, anyone = Span.of(self._window), any(self._cohort.exposed.users.values())
-        join = Join(
-            cohort=self._cohort,
-            span=span,
-            start=int(self._cohort.opens.min()) - HISTORY_US if anyone else NEVER,
-            id_field=id_field(self._experiment),
-            metric=metric,
-            with_history=self._experiment.variance_reduction,
-        )
-        joined = join.run(self._scan("events", metric.stream, join.fields, join.start, span.end))
-        if self._as_of is None and (stream := streams.find(self._connection, "events", metric.stream)):
-            joined.dropped["outside_window" if anyone else "not_exposed"] = stream.rows - joined.in_range
-        return joined
-
-    def _scan(
-        self, kind: Kind, name: str, fields: Sequence[str], start: int = -NEVER, end: int = NEVER
-    ) -> Iterator[Columns]:
-        stream = streams.find(self._connection, kind, name)
+    def _exposures(self) -> Iterable[Columns]:
+        stream = streams.find(self._connection, "exposures", self._experiment.key)
         if stream is None:
-            return iter(())
+            return ()
         if self._as_of is not None:
             return rows.scan_as_of(self._connection, stream, self._as_of)
-        return blocks.scan(self._connection, stream.id, fields, start, end)
+        listed = blocks.overlapping(self._connection, stream.id, None, None)
+        return self._standing(listed, (id_field(self._experiment), "times", "labels"))
+
+    def _joined(self, metric: Metric) -> Joined:
+        anyone = any(self._cohort.exposed.users.values())
+        return self._run(
+            Join(
+                cohort=self._cohort,
+                span=Span.of(self._window),
+                start=int(self._cohort.opens.min()) - HISTORY_US if anyone else NEVER,
+                id_field=id_field(self._experiment),
+                metric=metric,
+                with_history=self._experiment.variance_reduction,
+            )
+        )
+
+    def _run(self, join: Join) -> Joined:
+        stream = streams.find(self._connection, "events", join.metric.stream)
+        if stream is None:
+            return join.add(join.begin(0), ())
+        if self._as_of is not None:
+            return join.add(join.begin(stream.rows), rows.scan_as_of(self._connection, stream, self._as_of))
+        listed = blocks.overlapping(self._connection, stream.id, join.start, join.span.end)
+        settled = self._settled(join, tuple(block for block in listed if block.day != blocks.LOOSE))
+        loose = [block for block in listed if block.day == blocks.LOOSE or block.retraction]
+        joined = join.add(settled, self._standing(loose, join.fields))
+        joined.dropped["not_exposed" if join.start == NEVER else "outside_window"] = (
+            stream.rows - joined.in_range
+        )
+        return joined
+
+    def _settled(self, join: Join, listed: tuple[blocks.Block, ...]) -> Joined:
+        """Join the days' blocks, which new events leave alone. The room after them is ours until `close`."""
+        key = self._terms, repr(join.metric), listed
+        found: tuple[Joined, threading.Lock] | None = self._cache.get(key)
+        if found and found[1].acquire(blocking=False):
+            self._borrowed.callback(found[1].release)
+            return found[0]
+        room = sum(block.rows for block in listed)
+        joined, lock = join.add(join.begin(room), self._standing(listed, join.fields)), threading.Lock()
+        self._borrowed.enter_context(lock)
+        self._cache.offer(key, (joined, lock), joined.bytes)
+        return joined
+
+    def _standing(self, listed: Sequence[blocks.Block], fields: Sequence[str]) -> Iterable[Columns]:
+        return blocks.standing(self._connection, listed, fields, self._cache)

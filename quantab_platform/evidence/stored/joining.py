@@ -1,10 +1,11 @@
 """Joining a metric's events to the cohort, a block at a time, so that the work stays in the CPU's cache."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,29 +15,15 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us
 from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import Cohort, Span
+from quantab_platform.evidence.stored.pieces import Filling, Piece
 from quantab_platform.stats.failures import with_failures
-from quantab_platform.store.blocks.encoding import Columns, Floats, Integers, Labels
+from quantab_platform.store.blocks.encoding import Columns, Labels
 
 _BLOCKS_AHEAD = 6
-
-
-class Piece(NamedTuple):
-    """Some of one arm's events. `labels` has codes for each dimension, and lacks those that no event has."""
-
-    users: NDArray[np.int32]
-    values: Floats
-    times: Integers
-    labels: Mapping[str, NDArray[Any]]
-
-    def take(self, rows: NDArray[np.intp]) -> "Piece":
-        labels = {name: codes.take(rows) for name, codes in self.labels.items()}
-        return Piece(self.users.take(rows), self.values.take(rows), self.times.take(rows), labels)
-
-    def label(self, dimension: str) -> NDArray[Any]:
-        return self.labels[dimension] if dimension in self.labels else np.zeros(len(self.users), np.uint8)
-
-
-_NOTHING = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int64), {})
+# Below this many rows a thread costs more than it saves.
+_THREADED_ROWS = 300_000
+# An arm gets room for this many times its share of the rows.
+_SPARE = 1.25
 
 
 @dataclass(kw_only=True)
@@ -48,6 +35,11 @@ class Joined:
     dropped: Counter[str] = field(default_factory=Counter)
     names: defaultdict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(lambda: {NOT_SET: 0}))
     in_range: int = 0
+    fillings: tuple[list[Filling], list[Filling]] = field(default_factory=lambda: ([], []))
+
+    @property
+    def bytes(self) -> int:
+        return sum(piece.bytes for piece in (*self.current, *self.history))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,25 +57,33 @@ class Join:
     def fields(self) -> tuple[str, ...]:
         return (self.id_field, "times", "amounts", "labels")
 
-    def run(self, parts: Iterable[Columns]) -> Joined:
-        joined, arms = Joined(), range(len(self.cohort.exposed.users))
-        current: list[list[Piece]] = [[] for _ in arms]
-        history: list[list[Piece]] = [[] for _ in arms]
+    def begin(self, rows: int) -> Joined:
+        """A join of no events yet, with room for its part of about so many rows."""
+        users = self.cohort.exposed.users.values()
+        rooms = [round(_SPARE * rows * arm / max(sum(users), 1)) for arm in users]
+        return Joined(fillings=([*map(Filling, rooms)], [*map(Filling, rooms)]))
 
-        def add(part: Columns) -> None:
-            self._add(self._selected(part, joined), joined, current, history)
-
-        # One thread joins the blocks, in order, while this one reads the next few.
-        with ThreadPoolExecutor(1, "quantab-join") as joiner:
+    def add(self, earlier: Joined, parts: Iterable[Columns]) -> Joined:
+        """`earlier` with these rows too. It stays as it is, but anything else made from it is overwritten."""
+        current, history = ([*map(copy, arms)] for arms in earlier.fillings)
+        joined = Joined(
+            dropped=earlier.dropped.copy(), in_range=earlier.in_range, fillings=(current, history)
+        )
+        joined.names.update({name: dict(numbers) for name, numbers in earlier.names.items()})
+        # Once there are many, one thread copies the chosen events while this one reads and chooses the next.
+        with ThreadPoolExecutor(1, "quantab-join") as copier:
             waiting = deque[Future[None]]()
             for part in parts:
-                waiting.append(joiner.submit(add, part))
+                moving = self._choose(self._selected(part, joined), joined)
+                if joined.in_range - earlier.in_range < _THREADED_ROWS:
+                    moving()
+                else:
+                    waiting.append(copier.submit(moving))
                 if len(waiting) > _BLOCKS_AHEAD:
                     waiting.popleft().result()
             for job in waiting:
                 job.result()
-        joined.current = [_merged(pieces) for pieces in current]
-        joined.history = [_merged(pieces) for pieces in history]
+        joined.current, joined.history = ([arm.piece for arm in arms] for arms in joined.fillings)
         return joined
 
     def _selected(self, part: Columns, joined: Joined) -> Columns:
@@ -93,29 +93,22 @@ class Join:
             keep &= matching(part, self.metric.where)
         return part if keep.all() else part.take(np.flatnonzero(keep))
 
-    def _add(
-        self, part: Columns, joined: Joined, current: list[list[Piece]], history: list[list[Piece]]
-    ) -> None:
+    def _choose(self, part: Columns, joined: Joined) -> Callable[[], None]:
+        """Find the events that count and those that are history, and give the work of copying them."""
         if not len(part):
-            return
+            return lambda: None
+        current, history = joined.fillings
         cohort, keys = self.cohort, getattr(part, self.id_field)
         places = keys - cohort.base
         arms = cohort.arms.take(places, mode="clip")
         opens = cohort.opens.take(places, mode="clip")
         counts = part.times >= opens
-        values = with_failures(part.amounts, self.metric)
-        labels = {name: numbered(column, joined.names[name]) for name, column in part.labels.items()}
-
-        def collect(chosen: NDArray[np.bool_], into: list[list[Piece]]) -> None:
-            for arm, pieces in enumerate(into):
-                piece = Piece(places, values, part.times, labels).take(np.flatnonzero(chosen & (arms == arm)))
-                pieces.append(piece._replace(users=cohort.codes.take(piece.users)))
-
+        chosen = [(counts, current)]
         if not counts.all():
             early = self._tally(keys, arms, counts, joined.dropped)
             if early and self.with_history:
                 until = cohort.untouched.take(places, mode="clip")
-                collect((part.times < until - GAP_US) & (part.times >= until - HISTORY_US), history)
+                chosen.append(((part.times < until - GAP_US) & (part.times >= until - HISTORY_US), history))
         if self.span.pauses:
             paused = counts & self.span.paused(part.times)
             joined.dropped["paused"] += int(np.count_nonzero(paused))
@@ -124,8 +117,26 @@ class Join:
             late = counts & (part.times >= opens + (cohort.lookback_us + duration_us(self.metric.window)))
             joined.dropped["after_window"] += int(np.count_nonzero(late))
             counts &= ~late
-        if counts.any():
-            collect(counts, current)
+        values = with_failures(part.amounts, self.metric)
+        numbers = {name: _numbers(column, joined.names[name]) for name, column in part.labels.items()}
+        moves = [
+            (into, rows)
+            for marks, destinations in chosen
+            for arm, into in enumerate(destinations)
+            if len(rows := np.flatnonzero(marks & (arms == arm)))
+        ]
+
+        def move() -> None:
+            for into, rows in moves:
+                new = into.extend(len(rows), {name: own.dtype for name, own in numbers.items()})
+                # Only with a `mode` does `take` write straight into `out`.
+                cohort.codes.take(places.take(rows), out=new.users, mode="clip")
+                values.take(rows, out=new.values, mode="clip")
+                part.times.take(rows, out=new.times, mode="clip")
+                for name, own in numbers.items():
+                    own.take(part.labels[name].codes.take(rows), out=new.labels[name], mode="clip")
+
+        return move
 
     def _tally(
         self,
@@ -160,14 +171,9 @@ def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
 
 def numbered(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
     """A block's labels as codes in `numbers`, which gains those that are new."""
+    return _numbers(column, numbers).take(column.codes)
+
+
+def _numbers(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
     known = [numbers.setdefault(text or NOT_SET, len(numbers)) for text in column.names]
-    return np.array(known, np.min_scalar_type(len(numbers))).take(column.codes)
-
-
-def _merged(pieces: list[Piece]) -> Piece:
-    """One piece. The list is emptied, so that only one arm is ever held twice."""
-    users, values, times, labels = zip(_NOTHING, *pieces, strict=True)
-    names = dict.fromkeys(name for own in labels for name in own)
-    codes = {name: np.concatenate([piece.label(name) for piece in pieces]) for name in names}
-    pieces.clear()
-    return Piece(np.concatenate(users), np.concatenate(values), np.concatenate(times), codes)
+    return np.array(known, np.min_scalar_type(len(numbers)))

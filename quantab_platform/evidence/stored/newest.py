@@ -98,4 +98,6 @@ def read_newest(
         metric=metric.of_events,
         with_history=False,
     )
-    return StoredEvents(cohort, join.run([replace(events, users=own)]), metric, now_us)
+    return StoredEvents(
+        cohort, join.add(join.begin(len(events)), [replace(events, users=own)]), metric, now_us
+    )

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks.encoding import DAY_US, FIELDS, Columns, Integers, concatenate, groups
+from quantab_platform.store.cache import Cache
 from quantab_platform.store.tables import blocks
 
 # Sorts before every real day, so that one range of the index holds the loose blocks alone.
@@ -113,12 +114,22 @@ def scan(
     end_us: int | None = None,
 ) -> Iterator[Columns]:
     """The standing rows of every block that overlaps [start, end). The caller trims them to that range."""
-    listed = overlapping(connection, stream_id, start_us, end_us)
+    return standing(connection, overlapping(connection, stream_id, start_us, end_us), fields)
+
+
+def standing(
+    connection: sa.Connection, listed: Sequence[Block], fields: Sequence[str], cache: Cache | None = None
+) -> Iterator[Columns]:
+    """These blocks' rows, less those that the retractions among them cancel.
+
+    A writer must pass no `cache`, since the ids of a commit that fails are given out again.
+    """
     gone = _serials_by_day(connection, [block for block in listed if block.retraction])
-    standing = [block for block in listed if not block.retraction]
-    yield from _read(connection, [block for block in standing if block.day not in gone], fields)
-    touched = [block for block in standing if block.day in gone]
-    for block, rows in zip(touched, _read(connection, touched, list({*fields, "serials"})), strict=True):
+    held = [block for block in listed if not block.retraction]
+    yield from _read(connection, [block for block in held if block.day not in gone], fields, cache)
+    touched = [block for block in held if block.day in gone]
+    read = _read(connection, touched, sorted({*fields, "serials"}), cache)
+    for block, rows in zip(touched, read, strict=True):
         yield rows.take(np.flatnonzero(np.isin(rows.serials, gone[block.day], invert=True)))
 
 
@@ -182,17 +193,30 @@ def _size_class(rows: int) -> int:
     return (rows.bit_length() - 1) // (FAN_IN.bit_length() - 1)
 
 
-def _read(connection: sa.Connection, listed: Sequence[Block], fields: Sequence[str]) -> Iterator[Columns]:
+def _read(
+    connection: sa.Connection, listed: Sequence[Block], fields: Sequence[str], cache: Cache | None = None
+) -> Iterator[Columns]:
     """The blocks by rising id, fetched a few at a time."""
-    ids: list[int] = []
-    rows = 0
-    for number, block in enumerate(sorted(listed), 1):
-        ids.append(block.id)
+    for batch in _batches(sorted(listed)):
+        found = {block: cache.get((block, *fields)) if cache else () for block in batch}
+        if missing := [block for block in batch if not found[block]]:
+            fetched = bulk.fetch_blobs(connection, blocks, [block.id for block in missing], fields)
+            for block, blobs in zip(missing, fetched, strict=True):
+                found[block] = blobs
+                if cache:
+                    cache.offer((block, *fields), blobs, sum(map(len, blobs)))
+        for blobs in found.values():
+            yield Columns.unpack(dict(zip(fields, blobs, strict=True)))
+
+
+def _batches(listed: Sequence[Block]) -> Iterator[list[Block]]:
+    batch, rows = [], 0
+    for block in listed:
+        batch.append(block)
         rows += block.rows
-        if rows >= _FETCH_ROWS or len(ids) == _FETCH_BLOCKS or number == len(listed):
-            for blobs in bulk.fetch_blobs(connection, blocks, ids, fields):
-                yield Columns.unpack(dict(zip(fields, blobs, strict=True)))
-            ids, rows = [], 0
+        if rows >= _FETCH_ROWS or len(batch) == _FETCH_BLOCKS or block is listed[-1]:
+            yield batch
+            batch, rows = [], 0
 
 
 def _withdraw(connection: sa.Connection, listed: Sequence[Block]) -> list[Columns]:

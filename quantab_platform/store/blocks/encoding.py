@@ -28,7 +28,7 @@ class Labels:
     """One dimension, or the variant: each row's text is `names[code]`, and None where it has none."""
 
     names: list[str | None]
-    codes: Integers
+    codes: NDArray[np.integer]
 
     @classmethod
     def of(cls, texts: Sequence[str | None]) -> Self:
@@ -119,11 +119,11 @@ def pack_integers(values: Integers, scales: Sequence[int] = ()) -> bytes:
     return _HEADER.pack(base, scale, len(values), width) + narrow.tobytes()
 
 
-def unpack_integers(blob: bytes, start: int = 0) -> Integers:
-    base, scale, count, width = _HEADER.unpack_from(blob, start)
+def unpack_integers(blob: bytes) -> Integers:
+    base, scale, count, width = _HEADER.unpack_from(blob)
     if not width:
         return np.full(count, base, np.int64)
-    values = np.frombuffer(blob, f"<u{width}", count, start + _HEADER.size).astype(np.int64)
+    values = np.frombuffer(blob, f"<u{width}", count, _HEADER.size).astype(np.int64)
     if scale > 1:
         values *= scale
     values += base
@@ -159,4 +159,12 @@ def _unpack_labels(blob: bytes) -> dict[str, Labels]:
     (length,) = _LENGTH.unpack_from(blob)
     end = _LENGTH.size + length
     index = orjson.loads(blob[_LENGTH.size : end])
-    return {name: Labels(names, unpack_integers(blob, end + start)) for name, (start, names) in index.items()}
+    return {name: Labels(names, _unpack_codes(blob, end + start)) for name, (start, names) in index.items()}
+
+
+def _unpack_codes(blob: bytes, start: int) -> NDArray[np.integer]:
+    """Codes count from 0, so they can be used as they lie."""
+    *_, count, width = _HEADER.unpack_from(blob, start)
+    if not width:
+        return np.zeros(count, np.uint8)
+    return np.frombuffer(blob, f"<u{width}", count, start + _HEADER.size)

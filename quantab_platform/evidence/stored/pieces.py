@@ -1,0 +1,75 @@
+"""Some of one arm's events as arrays, and how those arrays are filled."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantab_platform.store.blocks.encoding import Floats, Integers
+
+
+class Piece(NamedTuple):
+    """Some of one arm's events. `labels` has codes for each dimension, and lacks those that no event has."""
+
+    users: NDArray[np.int32]
+    values: Floats
+    times: Integers
+    labels: Mapping[str, NDArray[Any]]
+
+    def take(self, rows: NDArray[np.intp]) -> "Piece":
+        labels = {name: codes.take(rows) for name, codes in self.labels.items()}
+        return Piece(self.users.take(rows), self.values.take(rows), self.times.take(rows), labels)
+
+    @property
+    def bytes(self) -> int:
+        codes = sum(column.nbytes for column in self.labels.values())
+        return self.users.nbytes + self.values.nbytes + self.times.nbytes + codes
+
+    def label(self, dimension: str) -> NDArray[Any]:
+        return self.labels[dimension] if dimension in self.labels else np.zeros(len(self.users), np.uint8)
+
+
+class Filling:
+    """A piece that is filled in place, since joining small ones would touch all its memory twice.
+
+    `room` is the number of events to expect. Room that is never filled costs no memory. A shallow copy goes
+    on in the same arrays, and so overwrites what an earlier copy added.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room, self._size = room, 0
+        self._whole = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int64), {})
+
+    def extend(self, rows: int, labels: Mapping[str, np.dtype[Any]]) -> Piece:
+        """Add rows for the caller to fill, with codes of these types. Other dimensions are not set there."""
+        start, self._size = self._size, self._size + rows
+        if self._size > self._room:
+            self._room = 2 * self._size
+
+        def widened(column: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+            if len(column) >= self._size and column.dtype == dtype:
+                return column
+            wider, filled = np.zeros(self._room, dtype), column[:start]
+            wider[: len(filled)] = filled
+            return wider
+
+        arrays: tuple[NDArray[Any], ...] = self._whole[:3]
+        known = self._whole.labels
+        users, values, times = (widened(column, column.dtype) for column in arrays)
+        types = {name: column.dtype for name, column in known.items()} | dict(labels)
+        codes = {name: widened(known.get(name, np.empty(0)), dtype) for name, dtype in types.items()}
+        self._whole = Piece(users, values, times, codes)
+        for name in codes.keys() - labels.keys():
+            codes[name][start : self._size] = 0
+        return self._from(start)
+
+    @property
+    def piece(self) -> Piece:
+        return self._from(0)
+
+    def _from(self, start: int) -> Piece:
+        rows, (users, values, times, labels) = slice(start, self._size), self._whole
+        return Piece(
+            users[rows], values[rows], times[rows], {name: codes[rows] for name, codes in labels.items()}
+        )
