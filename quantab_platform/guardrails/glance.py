@@ -8,7 +8,8 @@ from quantab_platform.analysis.model import Analysis, MetricHealth, Standing
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import from_us, to_us
 from quantab_platform.evidence.protocol import MINUTE_US
-from quantab_platform.evidence.stored.newest import Roster, read_newest
+from quantab_platform.evidence.stored.evidence import StoredEvidence
+from quantab_platform.evidence.stored.newest import Roster
 from quantab_platform.guardrails.look import strict_options, views_by_treatment
 from quantab_platform.guardrails.views import silences
 
@@ -33,7 +34,8 @@ def glance(context: Context, look: Analysis, roster: Roster, metric: Metric, len
     # Windows end at the newest data that both arms have, which lags behind the clock if the feed does.
     fresh = [to_us(time) for time in known.fresh_until.values() if time and not metric.per_user]
     start_us = min([*fresh, now_us if fresh else to_us(look.created)]) - length_us - MINUTE_US
-    events = read_newest(context.connection, context.experiment, roster, metric, start_us, now_us)
+    assert isinstance(context.evidence, StoredEvidence)
+    events = context.evidence.newest(roster, metric, start_us)
     counts, (strict, _) = replace(events.counts(), exposed=roster.exposed.users), strict_options(context)
     exposed = replace(roster.exposed, newest_us=events.cohort.exposed.newest_us)
 

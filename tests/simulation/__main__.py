@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from scipy.stats import binomtest
 
+from tests.simulation import delay
 from tests.simulation.traffic import LOOKS, Setting, run
 
 # In each the true harm equals the tolerance, which is the hardest case that must not breach.
@@ -68,6 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--harmless", type=int, default=100, help="experiments in each harmless setting")
     parser.add_argument("--harmful", type=int, default=40, help="experiments in each harmful setting")
+    parser.add_argument("--paced", type=int, default=60, help="experiments for the delay that glances cause")
     options = parser.parse_args()
     print(f"| Harmless, {LOOKS} looks | Experiments | Breached | Rate (95% interval) | With another alert |")
     print("|---|--:|--:|---|--:|")
@@ -79,6 +81,7 @@ def main():
     print("\n| Harmful | Experiments | Caught | Half by | Nine in ten by |\n|---|--:|--:|---|---|")
     for setting in HARMFUL:
         report_harmful(setting.name, simulate(setting, options.harmful))
+    delay.report(options.paced)
     return rate > PROMISE
 
 

@@ -17,7 +17,7 @@ from quantab_platform.evidence.protocol import Exposed
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span, id_field, read_cohort
 from quantab_platform.evidence.stored.events import StoredEvents
 from quantab_platform.evidence.stored.joining import Join, Joined
-from quantab_platform.evidence.stored.newest import Roster
+from quantab_platform.evidence.stored.newest import Roster, read_newest
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns
 from quantab_platform.store.cache import Cache
@@ -67,6 +67,11 @@ class StoredEvidence:
 
     def roster(self, since_us: int) -> Roster:
         return Roster.of(self._cohort, since_us)
+
+    def newest(self, roster: Roster, metric: Metric, start_us: int) -> StoredEvents:
+        return read_newest(
+            self._connection, self._cache, self._experiment, roster, metric, start_us, self._now_us
+        )
 
     def provenance(self) -> Mapping[str, Any]:
         return {"kind": "store"}

@@ -17,12 +17,16 @@ from quantab_platform.evidence.stored.joining import Join
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.blocks.encoding import Columns, Integers, Labels, concatenate
+from quantab_platform.store.cache import Cache
 from quantab_platform.store.events import streams
 
 
 @dataclass(frozen=True)
 class Roster:
-    """A cohort in about a byte a user: each one's arm, and the `entries` of the `latest` to enter, by key."""
+    """A cohort in about a byte a user: each one's arm, and the `entries` of the `latest` to enter, by key.
+
+    `arms` has twice the cohort's, plus one for the latest.
+    """
 
     exposed: Exposed
     base: int
@@ -35,7 +39,8 @@ class Roster:
         """Those who entered before `since_us` are only known to have done so."""
         variants = len(cohort.exposed.users)
         places = np.flatnonzero((cohort.opens >= since_us - cohort.lookback_us) & (cohort.arms < variants))
-        arms = cohort.arms.astype(np.min_scalar_type(variants + 1))
+        arms = 2 * cohort.arms.astype(np.min_scalar_type(2 * variants + 3))
+        arms[places] += 1
         return cls(
             cohort.exposed, cohort.base, arms, places + cohort.base, cohort.opens[places] + cohort.lookback_us
         )
@@ -48,20 +53,22 @@ class Roster:
         """An exposure for each of these users who has entered, under their place among `keys`, from 1."""
         names = [*self.exposed.users, None]
         arms = self.arms.take(keys - self.base, mode="clip")
-        known = np.flatnonzero(arms < len(names))
-        # The search below is several times quicker in order.
-        known = known[keys[known].argsort()]
-        times = np.full(len(known), self.exposed.first_us or 0)
-        if len(self.latest):
-            found = self.latest.searchsorted(keys[known]).clip(max=len(self.latest) - 1)
-            times = np.where(self.latest[found] == keys[known], self.entries[found], times)
-        return Columns(
-            times=times, users=known + 1, labels={"variant": Labels(names, arms[known].astype(np.int64))}
+        known = np.flatnonzero(arms < 2 * len(names))
+        keys, arms, times = (
+            keys.take(known),
+            arms.take(known),
+            np.full(len(known), self.exposed.first_us or 0),
         )
+        late = np.flatnonzero(arms & 1 == 1)
+        # The search is several times quicker in order.
+        late = late.take(keys.take(late).argsort())
+        times[late] = self.entries.take(self.latest.searchsorted(keys.take(late)))
+        return Columns(times=times, users=known + 1, labels={"variant": Labels(names, arms >> 1)})
 
 
 def read_newest(
     connection: sa.Connection,
+    cache: Cache,
     experiment: Experiment,
     roster: Roster,
     metric: Metric,
@@ -73,10 +80,10 @@ def read_newest(
 
     def read(kind: Kind, name: str, fields: list[str]) -> Columns:
         stream = streams.find(connection, kind, name)
-        parts = blocks.scan(connection, stream.id, [field, "times", *fields], start_us) if stream else ()
+        listed = blocks.overlapping(connection, stream.id, start_us, None) if stream else []
         kept = [
             part.take(np.flatnonzero((part.times >= start_us) & (getattr(part, field) != 0)))
-            for part in parts
+            for part in blocks.standing(connection, listed, [field, "times", *fields], cache)
         ]
         return concatenate(kept) if kept else Columns(times=np.empty(0, np.int64))
 

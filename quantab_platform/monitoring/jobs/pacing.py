@@ -2,7 +2,8 @@
 
 A fortnight's verdict cannot change in a minute, but the last quarter-hour's can. So a full look is taken when
 the data has grown by a hundredth, or hourly, and between those a glance at the newest events says whether one
-is needed sooner. All that is remembered is in memory, and losing it only costs a full look.
+is needed sooner. Close to a breach, less growth is enough. All that is remembered is in memory, and losing it
+only costs a full look.
 """
 
 import threading
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 
 from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.model import Analysis, MetricHealth, Request
+from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import to_us
 from quantab_platform.evidence.protocol import MINUTE_US
 from quantab_platform.evidence.stored.evidence import StoredEvidence
@@ -123,8 +125,8 @@ def _glance(context: Context, memory: _Memory, rows: dict[tuple[str, str], int])
     found = {}
     for name, metric in context.metrics.items():
         seen = glance(context, look, memory.roster, metric, max(due))
-        if seen.objects or seen.counted * added.get(("events", metric.stream), 0) > GROWTH * _deciding_events(
-            look, name
+        if seen.objects or seen.counted * added.get(("events", metric.stream), 0) > _spare_events(
+            look, metric
         ):
             return None
         found[name] = seen.health
@@ -132,11 +134,27 @@ def _glance(context: Context, memory: _Memory, rows: dict[tuple[str, str], int])
     return found
 
 
-def _deciding_events(look: Analysis, metric: str) -> int:
-    """The fewest events that any guardrail on a metric rests on: those since a ramp, say, or else all."""
-    recent = [
-        each.result.control.events + each.result.treatment.events
-        for each in look.standings
-        if each.guardrail.measure.metric == metric and each.since and each.state != "breached"
-    ]
-    return min([*recent, sum(look.health.metrics[metric].events.values())])
+def _spare_events(look: Analysis, metric: Metric) -> float:
+    """How many more events may count before some guardrail on a metric is due for a full look."""
+    everything = sum(look.health.metrics[metric.name].events.values())
+    spare = [GROWTH * everything]
+    for each in look.standings:
+        if each.guardrail.measure.metric != metric.name or each.state == "breached":
+            continue
+        if each.since:
+            # It rests on fewer: those since a ramp, say.
+            spare.append(GROWTH * (each.result.control.events + each.result.treatment.events))
+        elif each.harm and each.detectable and each.detectable > (allowed := each.allowed_harm(metric)):
+            spare.append(
+                everything * safe_growth((each.harm.estimate - allowed) / (each.detectable - allowed))
+            )
+    return min(spare)
+
+
+def safe_growth(nearness: float) -> float:
+    """The growth that can hardly bring a breach, from a z statistic at this share of its critical value.
+
+    Growth g moves z by about √g, and that value is above 2.5, so this is 3.5 standard deviations or more.
+    Without it, a z that crossed and came back between two looks would delay the breach by far more than g.
+    """
+    return min(GROWTH, max(1 - nearness, 0) ** 2 / 2)

@@ -39,6 +39,7 @@ class Stream(Document):
         return None if self.newest_us is None else from_us(self.newest_us)
 
 
+_FIND = streams.select().where(streams.c.kind == sa.bindparam("kind"), streams.c.name == sa.bindparam("name"))
 _NEWEST = sa.bindparam("newest", type_=sa.BigInteger)
 _GROW = (
     streams.update()
@@ -57,7 +58,7 @@ _NOTE_CHANGE = sa.text(
 
 
 def find(connection: sa.Connection, kind: Kind, name: str) -> Stream | None:
-    row = connection.execute(streams.select().where(streams.c.kind == kind, streams.c.name == name)).first()
+    row = connection.execute(_FIND, {"kind": kind, "name": name}).first()
     return None if row is None else Stream(*row)
 
 

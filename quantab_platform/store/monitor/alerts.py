@@ -157,18 +157,23 @@ def enqueue(
     connection.execute(insert(deliveries), values | {"attempts": 0, "due_us": to_us(at)})
 
 
+_earlier = deliveries.alias("earlier")
+_OVERTAKES = exists().where(
+    _earlier.c.alert_id == deliveries.c.alert_id,
+    _earlier.c.destination == deliveries.c.destination,
+    _earlier.c.id < deliveries.c.id,
+    _earlier.c.due_us.is_not(None),
+)
+_PENDING = (
+    select(deliveries)
+    .where(deliveries.c.due_us.is_not(None), ~_OVERTAKES)
+    .order_by(deliveries.c.due_us, deliveries.c.id)
+)
+
+
 def pending(connection: Connection) -> list[Delivery]:
     """The messages that wait to be delivered, longest first. A recovery waits behind its alert."""
-    earlier = deliveries.alias("earlier")
-    overtakes = exists().where(
-        earlier.c.alert_id == deliveries.c.alert_id,
-        earlier.c.destination == deliveries.c.destination,
-        earlier.c.id < deliveries.c.id,
-        earlier.c.due_us.is_not(None),
-    )
-    query = select(deliveries).where(deliveries.c.due_us.is_not(None), ~overtakes)
-    rows = connection.execute(query.order_by(deliveries.c.due_us, deliveries.c.id))
-    return list(map(_delivery, rows))
+    return list(map(_delivery, connection.execute(_PENDING)))
 
 
 def opening(connection: Connection, delivery: Delivery) -> Delivery:

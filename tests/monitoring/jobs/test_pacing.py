@@ -5,42 +5,10 @@ import pytest
 
 from quantab_platform.guardrails.look import evaluate
 from quantab_platform.monitoring.jobs import pacing
-from tests.support.data import add_events, add_exposures
-from tests.support.monitored import GUARDRAILS_ONLY, on_sqlite
-from tests.support.production import VARIANTS, Production, microseconds, moment
-
-pytestmark = on_sqlite
-BEGUN, GLANCED = 70, "The newest events change nothing."
-
-
-class Live:
-    """An experiment that has run for three days, and whose traffic goes on arriving."""
-
-    def __init__(self, platform, clock, seen, **options):
-        self.platform, self.clock, self.seen, self.hour = platform, clock, seen, -1000
-        clock.now = moment(0)
-        platform.metrics.add("load", unit="ms")
-        platform.experiments.create(
-            "test", {"control": 50, "treatment": 50}, schedules=GUARDRAILS_ONLY, **options
-        )
-        platform.guardrails.add("test", "load:p90", "25%")
-        self.tick(60 * (BEGUN - self.hour))
-
-    def tick(self, minutes=2):
-        """Send what came in that time, and say what the monitor did."""
-        seen, store, start = self.seen, self.platform.store, self.hour
-        self.hour += minutes / 60
-        self.clock.now = moment(self.hour)
-        users, rows = (np.flatnonzero((at >= start) & (at < self.hour)) for at in (seen.entry, seen.hour))
-        add_exposures(store, "test", users, VARIANTS[seen.arm[users]], microseconds(seen.entry[users]))
-        add_events(store, "load", seen.user[rows], seen.value[rows], microseconds(seen.hour[rows]))
-        (run,) = self.platform.monitor.run_once().runs
-        assert run.status != "failed", run.detail
-        return run.detail
-
-    @property
-    def state(self):
-        return self.platform.status().experiments[0].guardrails[0].state
+from tests.support.data import add_events
+from tests.support.live import BEGUN, GLANCED, Live
+from tests.support.monitored import on_sqlite
+from tests.support.production import Production, microseconds
 
 
 @pytest.fixture
@@ -49,6 +17,7 @@ def seen(monkeypatch):
     return Production.draw(np.random.default_rng(1), 12_000, 80)
 
 
+@on_sqlite
 def test_a_healthy_experiment_is_mostly_glanced_at_and_stays_fresh(platform, clock, seen):
     live = Live(platform, clock, seen, quiet_after="10m")
     done = [live.tick() for _ in range(35)]
@@ -59,6 +28,7 @@ def test_a_healthy_experiment_is_mostly_glanced_at_and_stays_fresh(platform, clo
 
 
 @pytest.mark.parametrize("fault", ["slow", "silent", "slow for new users"])
+@on_sqlite
 def test_a_breach_comes_at_the_same_look_as_it_would_in_full(platform, clock, seen, fault):
     harmed = seen.treated & ((seen.entry[seen.user] if "new" in fault else seen.hour) >= BEGUN)
     live = Live(platform, clock, seen.keeping(~harmed) if fault == "silent" else seen.slower(6, harmed))
@@ -69,6 +39,7 @@ def test_a_breach_comes_at_the_same_look_as_it_would_in_full(platform, clock, se
     assert live.state == "breached"
 
 
+@on_sqlite
 def test_a_ramp_a_backfill_or_a_new_tolerance_brings_a_full_look(platform, clock, seen):
     live = Live(platform, clock, seen, coverage="50%")
     platform.experiments.ramp("test", "100%")
@@ -81,7 +52,27 @@ def test_a_ramp_a_backfill_or_a_new_tolerance_brings_a_full_look(platform, clock
     assert live.tick() == "1 breached"
 
 
+@on_sqlite
 def test_a_monitor_with_no_room_looks_in_full(platform, clock, seen, monkeypatch):
     monkeypatch.setattr(pacing, "MOST_BYTES", 1000)
     live = Live(platform, clock, seen)
     assert live.tick() == "1 safe"
+
+
+def test_a_z_that_crosses_and_comes_back_is_seldom_missed():
+    """Brownian motion stands for the test. The data grows by a twentieth of a percent each minute."""
+    rng, sizes = np.random.default_rng(2), 1.0005 ** np.arange(-2500, 2500)
+    steps = np.diff(sizes, prepend=0)
+    nearness = (rng.normal(3 * steps, np.sqrt(steps), (400, len(sizes))).cumsum(axis=1)) / np.sqrt(sizes) / 3
+
+    def late(growth):
+        count = 0
+        for path in nearness[nearness.max(axis=1) > 1]:
+            minute, due = 0, sizes[(path > 1).argmax()]
+            while minute < len(sizes) and path[minute] <= 1:
+                minute = sizes.searchsorted(sizes[minute] * (1 + growth(path[minute])), "right")
+            count += minute == len(sizes) or sizes[minute] > 1.02 * due
+        return count
+
+    assert late(lambda _: pacing.GROWTH) > 40
+    assert late(pacing.safe_growth) <= 3
