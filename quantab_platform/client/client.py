@@ -188,6 +188,11 @@ def _text(value: object) -> str | None:
     return None if value is None else str(value).strip() or None
 
 
+def _number(value: SupportsFloat) -> float:
+    """Python's and NumPy's booleans stay so, since the collector refuses one as a time."""
+    return bool(value) if type(value).__name__ in ("bool", "bool_") else float(value)
+
+
 _open_clients: set[Client] = set()
 
 
@@ -212,8 +217,3 @@ _close_in_worker(_close_all)
 multiprocessing.util.register_after_fork(_close_all, _close_in_worker)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)
-
-
-def _number(value: SupportsFloat) -> float:
-    """Python's and NumPy's booleans stay so, since the collector refuses one as a time."""
-    return bool(value) if type(value).__name__ in ("bool", "bool_") else float(value)

@@ -212,11 +212,12 @@ class Validator:
         keep = checker.sound()
         if not (all(names) and all(variants)):
             keep = [all(row) for row in zip(names, variants, keep or names, strict=True)]
-        batch = Batch(kind="exposures", names=names, identities=(), labels={"variant": variants}, **shared)
-        batch = batch.select(keep)
-        rows = zip(batch.times_us, batch.labels["variant"], batch.anonymous_ids or repeat(None), strict=False)
-        identities = [f"{us:x}:{len(variant or '')}:{variant}{device or ''}" for us, variant, device in rows]
-        return self._corrected(replace(batch, identities=identities))
+        rows = zip(shared["times_us"], variants, shared["anonymous_ids"] or repeat(None), strict=False)
+        # A row without a time or a variant is not kept.
+        identities = [f"{us or 0:x}:{len(name or '')}:{name}{device or ''}" for us, name, device in rows]
+        labels = {"variant": variants}
+        batch = Batch(kind="exposures", names=names, identities=identities, labels=labels, **shared)
+        return self._corrected(batch.select(keep))
 
     def _events(self, checker: RowChecker, shared: dict[str, Any], users: Column) -> Batch | None:
         dimensions = [name for name in checker.rows.columns if name in self._dimensions]

@@ -116,16 +116,14 @@ class StatusReader:
         self._store = store
         self._finished: dict[str, tuple[object, ExperimentStatus]] = {}
 
-    def read(self, *, only_running: bool = False) -> Status:
+    def read(self) -> Status:
         now = self._store.now()
         with self._store.read() as connection:
             experiments = definitions.experiments(connection)
             running = [each for each in experiments if each.state(now) == "running"]
             keys = {each.key for each in running}
             open_alerts = alerts.find(connection, only_open=True)
-            shown = list(
-                self._of_each(connection, running if only_running else experiments, open_alerts, now)
-            )
+            shown = list(self._of_each(connection, experiments, open_alerts, now))
             scheduled, arrived = statuses(connection, now), streams.listing(connection)
             rejects = feeds.rejected(connection, arrived, now)
             found = [
@@ -170,10 +168,12 @@ class StatusReader:
             yield known[1]
 
 
-def of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
+def last_seen(
+    connection: Connection, experiment: Experiment
+) -> tuple[Analysis | None, datetime | None, list[GuardrailStatus]]:
+    """The latest look, its time, and where each guardrail stands."""
     latest = looks.latest(connection, experiment.key)
     look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
-    looked_at = latest.at if latest else None
     states = guardrail_states.current(connection, experiment.key)
     in_phase = [state for state in states if state.phase == experiment.phase_count]
     guardrails = [
@@ -181,6 +181,11 @@ def of_experiment(connection: Connection, experiment: Experiment, now: datetime)
         for guardrail in experiment.guardrails
         for variant in experiment.variant_names[1:]
     ]
+    return look, latest.at if latest else None, guardrails
+
+
+def of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
+    look, looked_at, guardrails = last_seen(connection, experiment)
     breached = {(each.measure, each.variant): each.since for each in guardrails if each.state == "breached"}
     situation = Situation(
         experiment=experiment,

@@ -55,7 +55,8 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
 
     @app.get("/metrics", dependencies=[Depends(require_read_key)])
     async def metrics() -> Response:
-        content = generate_latest(collector.registry) + await series.text(collector.cache.state.experiments)
+        experiments = collector.cache.state.experiments.values()
+        content = generate_latest(collector.registry) + await series.text(experiments)
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/docs")

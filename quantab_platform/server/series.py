@@ -1,21 +1,21 @@
 """The experiments' series on `/metrics`, from what the monitor last stored."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, get_args
+from datetime import datetime
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from sqlalchemy import Connection
 
 from quantab_platform.domain.experiment import Experiment, Stage
 from quantab_platform.errors import StoreError
 from quantab_platform.server.group_worker import GroupWorker
 from quantab_platform.server.refusals import Limits
 from quantab_platform.store.database import Store
-
-if TYPE_CHECKING:
-    from quantab_platform.monitoring.status import ExperimentStatus, Status
+from quantab_platform.store.monitor import alerts
 
 # A gauge's name after `quantab_`, its labels and its value.
 _Sample = tuple[str, dict[str, str], float]
@@ -44,10 +44,10 @@ class Series:
         self._store, self._seconds = store, limits.status_seconds
         self._reader = GroupWorker("quantab-status", self._read, limits.open_requests)
 
-    async def text(self, experiments: Sequence[Experiment]) -> bytes:
+    async def text(self, experiments: Collection[Experiment]) -> bytes:
         looked: list[_Sample] | None = None
         with suppress(StoreError, TimeoutError):
-            looked = await self._reader.ask(None, self._seconds)
+            looked = await self._reader.ask(experiments, self._seconds)
         now, samples = self._store.now(), list(looked or ())
         for each in experiments:
             labels = {"experiment": each.key}
@@ -55,10 +55,9 @@ class Series:
             samples.append(("experiment_coverage_ratio", labels, each.coverage))
         return generate_latest(_Gauges([*samples, ("status_readable", {}, looked is not None)]))
 
-    def _read(self, callers: list[None]) -> list[list[_Sample]]:
-        from quantab_platform.monitoring.status import StatusReader
-
-        return [list(_of_status(StatusReader(self._store).read(only_running=True)))] * len(callers)
+    def _read(self, callers: list[Collection[Experiment]]) -> list[list[_Sample]]:
+        with self._store.read() as connection:
+            return [list(_of_store(connection, callers[-1], self._store.now()))] * len(callers)
 
 
 class _Gauges(Collector):
@@ -77,29 +76,34 @@ def _one_of(name: str, labels: dict[str, str], present: str, states: Iterable[st
     return [(name, labels | {"state": state}, state == present) for state in states]
 
 
-def _of_status(status: "Status") -> Iterator[_Sample]:
-    yield "alerts_open", {}, sum(alert.state == "open" for alert in status.alerts)
+def _of_store(connection: Connection, experiments: Iterable[Experiment], now: datetime) -> Iterator[_Sample]:
+    from quantab_platform.monitoring.jobs.service import statuses
+
+    yield "alerts_open", {}, sum(alert.state == "open" for alert in alerts.find(connection, only_open=True))
+    jobs = statuses(connection, now)
     for state in ("overdue", "failing"):
-        yield "jobs", {"state": state}, sum(job.state == state for job in status.jobs)
-    for experiment in status.experiments:
-        yield from _of_experiment(experiment)
+        yield "jobs", {"state": state}, sum(job.state == state for job in jobs)
+    for experiment in experiments:
+        if experiment.state(now) == "running":
+            yield from _of_experiment(connection, experiment, now)
 
 
-def _of_experiment(experiment: "ExperimentStatus") -> Iterator[_Sample]:
+def _of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> Iterator[_Sample]:
     from quantab_platform.analysis import model
-    from quantab_platform.monitoring import rollout
+    from quantab_platform.monitoring import rollout, status
 
     labels = {"experiment": experiment.key}
-    if experiment.looked_at:
-        yield "experiment_look_timestamp_seconds", labels, experiment.looked_at.timestamp()
-        yield "experiment_trustworthy", labels, bool(experiment.trustworthy)
-    for metric, until in experiment.fresh_until.items():
-        if until:
-            yield "experiment_fresh_timestamp_seconds", labels | {"metric": metric}, until.timestamp()
-    if experiment.rollout:
-        yield from _one_of("rollout_state", labels, experiment.rollout.state, get_args(rollout.RolloutState))
-        yield "rollout_hold_timestamp_seconds", labels, experiment.rollout.hold_until.timestamp()
-    for each in experiment.guardrails:
+    look, looked_at, guardrails = status.last_seen(connection, experiment)
+    if look and looked_at:
+        yield "experiment_look_timestamp_seconds", labels, looked_at.timestamp()
+        yield "experiment_trustworthy", labels, look.trustworthy
+        for metric, health in look.health.metrics.items():
+            if until := health.whole_until:
+                yield "experiment_fresh_timestamp_seconds", labels | {"metric": metric}, until.timestamp()
+    if progress := rollout.progress(connection, experiment, now):
+        yield from _one_of("rollout_state", labels, progress.state, get_args(rollout.RolloutState))
+        yield "rollout_hold_timestamp_seconds", labels, progress.hold_until.timestamp()
+    for each in guardrails:
         named = labels | {"measure": each.measure, "variant": each.variant}
         yield from _one_of("guardrail_state", named, each.state, (*get_args(model.State), "not-checked"))
         if each.harm and each.allowed_harm is not None:

@@ -1,12 +1,10 @@
 """The keys and definitions that requests are judged by, held in memory."""
 
-import asyncio
 import logging
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -21,7 +19,7 @@ from quantab_platform.errors import StoreError
 from quantab_platform.ingest.metric_names import KnownMetrics
 from quantab_platform.ingest.numberless import StreamUses
 from quantab_platform.server.group_worker import GroupWorker
-from quantab_platform.server.refusals import Limits, RefusedError, unavailable
+from quantab_platform.server.refusals import Limits, unavailable
 from quantab_platform.store import definitions, keys
 from quantab_platform.store.database import Store
 from quantab_platform.store.definition_cache import ExperimentCache
@@ -46,7 +44,7 @@ class CachedState:
     edition: int = -1
     changed_at: datetime | None = None
     keys: Mapping[str, StoredKey] = field(default_factory=dict)
-    experiments: Sequence[Experiment] = ()
+    experiments: Mapping[str, Experiment] = field(default_factory=dict)
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     uses: StreamUses = field(default_factory=StreamUses)
     known: KnownMetrics = field(default_factory=KnownMetrics)
@@ -56,7 +54,8 @@ class CachedState:
 
     @cached_property
     def _schedule(self) -> list[datetime]:
-        times = ((each.start, each.end, *(phase.start for phase in each.phases)) for each in self.experiments)
+        experiments = self.experiments.values()
+        times = ((each.start, each.end, *(phase.start for phase in each.phases)) for each in experiments)
         return sorted(filter(None, chain.from_iterable(times)))
 
     def last_scheduled(self, now: datetime) -> datetime | None:
@@ -107,9 +106,14 @@ class StoreCache:
         now = time.monotonic()
         left = (self._reading_since or now) + self._limits.stale_seconds - now
         if left > 0:
-            with suppress(RefusedError, TimeoutError):
-                async with asyncio.timeout(left):
-                    await self.refresh()
+            try:
+                await self._reader.ask(None, left)
+            except StoreError as error:
+                self._note_failure(self._reader, str(error))
+            except TimeoutError:
+                pass
+            else:
+                self._note_success(self._reader)
 
     async def require_writable(self) -> None:
         await self.ask(self._prober, None)
@@ -119,15 +123,21 @@ class StoreCache:
         try:
             answer = await worker.ask(item, self._limits.store_seconds, size)
         except (StoreError, TimeoutError) as error:
-            if self._failing is None:
-                self._failing = worker
-                cause = str(error) or f"It gave no answer in {self._limits.store_seconds:g} seconds."
-                logger.error("Answering 503 until the store is back. %s", cause)
+            late = f"It gave no answer in {self._limits.store_seconds:g} seconds."
+            self._note_failure(worker, str(error) or late)
             raise unavailable() from None
+        self._note_success(worker)
+        return answer
+
+    def _note_failure(self, worker: GroupWorker[Any, Any], cause: str) -> None:
+        if self._failing is None:
+            self._failing = worker
+            logger.error("Answering 503 until the store is back. %s", cause)
+
+    def _note_success(self, worker: GroupWorker[Any, Any]) -> None:
         if self._failing is worker:
             self._failing = None
             logger.warning("The store is back.")
-        return answer
 
     def _read(self, callers: list[None]) -> list[CachedState]:
         self._reading_since = time.monotonic()
@@ -170,7 +180,7 @@ def _load(connection: Connection, edition: int, cache: ExperimentCache) -> Cache
         edition=edition,
         changed_at=definitions.last_change(connection),
         keys=in_force,
-        experiments=experiments,
+        experiments=cache.experiments,
         metrics=metrics,
         uses=StreamUses.read(connection, experiments),
         known=KnownMetrics.read(connection, experiments, tied),

@@ -23,8 +23,13 @@ class Exposure(NamedTuple):
     time_us: int
 
     def row(self) -> dict[str, object]:
-        named = ("experiment", "variant", "user_id", "anonymous_id")
-        return {"timestamp": self.time_us, **{name: getattr(self, name) for name in named}}
+        return {
+            "experiment": self.experiment,
+            "variant": self.variant,
+            "user_id": self.user_id,
+            "anonymous_id": self.anonymous_id,
+            "timestamp": self.time_us,
+        }
 
 
 class ExposureLog:
@@ -45,7 +50,7 @@ class ExposureLog:
         """
         if abs(exposure.time_us - self._since_us) > _MEMORY_US or len(self._stored) >= _MEMORY_ROWS:
             self._stored, self._since_us = set(), exposure.time_us
-        mark = hash((edition, exposure._replace(time_us=0)))
+        mark = hash((edition, exposure[:-1]))  # All but its time.
         if mark in self._stored:
             return
         if mark not in self._writes:

@@ -87,7 +87,7 @@ def test_the_collector_decodes_only_the_experiments_that_changed(platform, decod
         before = await cache.refresh()
         add_ended(platform, ["b"])
         decoded.clear()
-        return ["".join(each.key for each in state.experiments) for state in (before, await cache.refresh())]
+        return ["".join(state.experiments) for state in (before, await cache.refresh())]
 
     assert asyncio.run(keys_before_and_after()) == ["ac", "abc"]
     assert decoded == ["b"]

@@ -28,9 +28,9 @@ def _reply(_document: None, call: Call) -> Reply:
 
 
 def _features(state: CachedState, now: datetime) -> Reply:
-    config, experiments = config_of(state, now), state.experiments
+    config = config_of(state, now)
     features: dict[str, object] = {
-        each.key: {"defaultValue": config.controls.get(each.key, DEFAULT_CONTROL)} for each in experiments
+        key: {"defaultValue": config.controls.get(key, DEFAULT_CONTROL)} for key in state.experiments
     }
     for split in config.experiments:
         features[split.key] = {

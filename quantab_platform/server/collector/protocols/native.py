@@ -102,7 +102,7 @@ def _config(_document: None, call: Call) -> Reply:
 def config_of(state: CachedState, now: datetime) -> Config:
     """What every protocol assigns users by. Anyone can read it, so it says no more than that."""
     splits, controls = [], {}
-    for experiment in state.experiments:
+    for experiment in state.experiments.values():
         if experiment.state(now) == "running":
             splits.append(_split(experiment, now))
         elif experiment.shipped or experiment.control != DEFAULT_CONTROL:

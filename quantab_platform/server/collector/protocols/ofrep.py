@@ -1,11 +1,11 @@
 """OpenFeature's remote evaluation protocol. Each experiment is a flag whose value is a variant's name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-from quantab_platform.client.assignment import DEFAULT_CONTROL
-from quantab_platform.domain.experiment import Experiment
+from quantab_platform.client.assignment import Split
 from quantab_platform.domain.key import digest
 from quantab_platform.domain.times import to_us
 from quantab_platform.ingest import fields
@@ -21,6 +21,7 @@ from quantab_platform.server.collector.protocols.route import (
     unless_held,
 )
 from quantab_platform.server.refusals import RefusedError
+from quantab_platform.server.store_cache import CachedState
 
 _ERROR_CODES = {
     "invalid-json": "PARSE_ERROR",
@@ -40,14 +41,14 @@ class _Evaluation(NamedTuple):
 
 def _evaluate_one(content: bytearray, call: Call) -> _Evaluation:
     context = _context(content, call)
-    experiments = [each for each in call.state.experiments if each.key == call.name]
-    if not experiments:
+    if call.name not in call.state.experiments:
         raise RefusedError(404, "not-found", "No experiment has this key. See `quantab experiment list`.")
-    return _evaluate(experiments, context, call)[0]
+    return _evaluate(call.name, context, call.state, call.now())
 
 
 def _reply_all(context: Mapping[str, str | None], call: Call) -> Reply:
-    flags = [each.flag for each in _evaluate(call.state.experiments, context, call)]
+    now = call.now()
+    flags = [_evaluate(key, context, call.state, now).flag for key in call.state.experiments]
     return unless_held(json_reply({"flags": flags}), call, repr(context))
 
 
@@ -66,33 +67,27 @@ def _context(content: bytearray, call: Call) -> dict[str, str | None]:
     return ids
 
 
-def _evaluate(
-    experiments: Sequence[Experiment], context: Mapping[str, str | None], call: Call
-) -> list[_Evaluation]:
-    now, unit = call.now(), context.get("targetingKey")
-    config = call.state.as_of(now, config_of)
-    splits = {split.key: split for split in config.experiments}
-    shipped = {each.key for each in experiments if each.shipped}
-
-    def evaluate(key: str) -> _Evaluation:
-        split = splits.get(key)
-        if split is None:
-            # A provider may take DISABLED to mean the code's own default.
-            reason = "STATIC" if key in shipped else "DISABLED"
-            return _Evaluation(_flag(key, config.controls.get(key, DEFAULT_CONTROL), reason))
-        if "targetingKey" not in context:
-            advice = f"Give the {split.id} as the targeting key."
-            return _Evaluation({"key": key, "errorCode": "TARGETING_KEY_MISSING", "errorDetails": advice})
-        variant = unit and split.choose(unit)
-        if not variant:
-            return _Evaluation(_flag(key, split.variants[0], "STATIC"))
-        ids = {**context, split.id: unit}
-        exposure = Exposure(
-            key, split.phase, variant, ids.get("user_id"), ids.get("anonymous_id"), to_us(now)
+def _evaluate(key: str, context: Mapping[str, str | None], state: CachedState, now: datetime) -> _Evaluation:
+    split, unit = state.as_of(now, _splits).get(key), context.get("targetingKey")
+    if split is None:
+        experiment = state.experiments[key]
+        # A provider may take DISABLED to mean the code's own default.
+        return _Evaluation(
+            _flag(key, experiment.default_variant, "STATIC" if experiment.shipped else "DISABLED")
         )
-        return _Evaluation(_flag(key, variant, "SPLIT") | {"metadata": {"phase": split.phase}}, exposure)
+    if "targetingKey" not in context:
+        advice = f"Give the {split.id} as the targeting key."
+        return _Evaluation({"key": key, "errorCode": "TARGETING_KEY_MISSING", "errorDetails": advice})
+    variant = unit and split.choose(unit)
+    if not variant:
+        return _Evaluation(_flag(key, split.variants[0], "STATIC"))
+    ids = {**context, split.id: unit}
+    exposure = Exposure(key, split.phase, variant, ids.get("user_id"), ids.get("anonymous_id"), to_us(now))
+    return _Evaluation(_flag(key, variant, "SPLIT") | {"metadata": {"phase": split.phase}}, exposure)
 
-    return [evaluate(experiment.key) for experiment in experiments]
+
+def _splits(state: CachedState, now: datetime) -> dict[str, Split]:
+    return {split.key: split for split in config_of(state, now).experiments}
 
 
 def _flag(key: str, variant: str, reason: str) -> dict[str, Any]:

@@ -97,9 +97,8 @@ class _Rows:
         attributes, row = event.attributes, _ids(event.attributes)
         key = attributes.get(_FLAG_KEY)
         if (unit := _first(attributes, [_TARGETING_KEY])) is not None:
-            row[next((each.id_column for each in self._state.experiments if each.key == key), "user_id")] = (
-                unit
-            )
+            experiment = self._state.experiments.get(str(key))
+            row[experiment.id_column if experiment else "user_id"] = unit
         if not row:
             return False
         row |= {"experiment": key, "variant": _first(attributes, _VARIANT), "timestamp": _time_us(event)}

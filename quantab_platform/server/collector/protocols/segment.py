@@ -109,9 +109,9 @@ def _uncorrected_time(message: Mapping[str, Any]) -> object:
 
 
 def _exposure(message: Mapping[str, Any], properties: Mapping[str, Any], state: CachedState) -> object:
-    keys = state.registered.get("experiment", ())
-    key = _first([properties.get(name) for name in _EXPERIMENT_FIELDS], keys)
-    declared = next((each.variant_names for each in state.experiments if each.key == key), ())
+    key = _first([properties.get(name) for name in _EXPERIMENT_FIELDS], state.experiments)
+    experiment = state.experiments.get(key) if isinstance(key, str) else None
+    declared = experiment.variant_names if experiment else ()
     variant = _first([properties.get(name) for name in _VARIANT_FIELDS], declared)
     return {**_who_and_when(message), "experiment": key, "variant": variant}
 
