@@ -27,8 +27,8 @@ def plain_resample(values, starts, counts, level, rng):
     return np.quantile(values[rows], level, overwrite_input=True)
 
 
-def row(arms, users, shape, statistic):
-    by_user, rng = [grouped(*arm) for arm in arms], np.random.default_rng(1)
+def row(arms, by_user, users, shape, statistic):
+    rng = np.random.default_rng(1)
     ours = measure(lambda: compare(*(Sample(*arm) for arm in arms), statistic, method="bootstrap", seed=1))
     theirs = measure(
         lambda: [plain_resample(*arm, LEVELS[statistic], rng) for arm in by_user], TIMED_RESAMPLES
@@ -48,4 +48,5 @@ def row(arms, users, shape, statistic):
 
 def run(size: str, shape: str, folder: Path) -> list[Row]:
     arms = shuffled_arms(USERS_AN_ARM[size], shape)
-    return [row(arms, USERS_AN_ARM[size], shape, statistic) for statistic in LEVELS]
+    by_user = [grouped(*arm) for arm in arms]
+    return [row(arms, by_user, USERS_AN_ARM[size], shape, statistic) for statistic in LEVELS]

@@ -27,6 +27,7 @@ from quantab_platform.stats.reduce.user_codes import Codes, mix
 _OWN_SUMS = 4
 # A narrow band's thresholds are taken together, up to this many events in all.
 _BATCH_CELLS = 1 << 15
+_STRIDE = 251
 
 
 @dataclass(frozen=True)
@@ -248,7 +249,15 @@ class ArmColumns:
 def _counts(users: Codes, size: int) -> NDArray[Any]:
     """Count each user's events. Two bytes are nearly always enough, and the total shows when they are not."""
     counts = tally(pieces(users), size, np.iinfo(np.uint16).max)
-    return counts if counts.sum() == len(users) else tally(pieces(users), size, len(users))
+    if counts.sum() != len(users):
+        # A sample shows who can have had more, unless the rows fall in step with it.
+        codes, copies = np.unique(users[::_STRIDE], return_counts=True)
+        counts = counts.astype(np.uint32)
+        for code in codes[copies * _STRIDE > 1 << 15]:
+            counts[code] = np.count_nonzero(users == code)
+        if counts.sum() != len(users):
+            return tally(pieces(users), size, len(users))
+    return counts
 
 
 def _paired(events: NDArray[Any], below: NDArray[Any]) -> Ints:

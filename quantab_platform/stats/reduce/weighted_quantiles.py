@@ -41,7 +41,8 @@ class Weights:
     def totals(self, table: Floats) -> Floats:
         """Weigh each row of a table that has a column for each group."""
         count = len(self.singles)
-        found = table[:, count:] @ self.groups.astype(np.float64)
+        # BLAS would start threads for this one, and they spin against ours for long after it.
+        found: Floats = np.einsum("jg,gd->jd", table[:, count:], self.groups.astype(np.float64))
         for start in range(0, count, _CHUNK):
             rows = slice(start, min(start + _CHUNK, count))
             found += table[:, rows] @ self.singles[rows].astype(np.float64)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantab_platform.stats.compare import compare
-from quantab_platform.stats.reduce import ordering, passes
+from quantab_platform.stats.reduce import arm_columns, ordering, passes
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
 from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer
 from quantab_platform.stats.reduce.cells import Dimension
@@ -141,6 +141,13 @@ def test_counts_do_not_overflow_a_narrow_table(busiest):
     users = np.repeat(np.arange(3, dtype=np.int32), [busiest, 30, 1])
     window = ArmColumns(users, np.zeros(len(users)), 3).window(1.0, 2.0)
     assert window.events.tolist() == window.below.tolist() == [1, 30, busiest]
+
+
+@pytest.mark.parametrize("seen", [True, False])
+def test_a_user_with_too_many_events_for_two_bytes_is_counted_whether_or_not_the_sample_sees_them(seen):
+    users = np.full(70_000, 1, np.int32)
+    users[int(seen) :: arm_columns._STRIDE] = 2
+    assert ArmColumns(users, np.zeros(len(users)), 3).counts.tolist() == np.bincount(users).tolist()
 
 
 @pytest.mark.parametrize("method", ["cluster-score", "bootstrap"])
