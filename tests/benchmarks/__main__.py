@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from importlib import import_module
@@ -82,7 +83,7 @@ def main():
     if unknown := set(arguments.topics) - set(TOPICS):
         parser.error(f"no such topic: {', '.join(unknown)}")
     print(f"| {' | '.join(HEADERS)} |\n{'|---' * len(HEADERS)}|", flush=True)
-    missed = 0
+    missed, started = 0, time.monotonic()
     with nullcontext(arguments.folder) if arguments.folder else tempfile.TemporaryDirectory() as folder:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for topic, size, shape in _cases(arguments):
@@ -90,6 +91,7 @@ def main():
                 for row in process.submit(_module(topic).run, size, shape, Path(folder).resolve()).result():
                     print(_line(row, size, shape), flush=True)
                     missed += row.target is not None and row.ratio < row.target
+            print(f"{(time.monotonic() - started) / 60:.1f} minutes so far", file=sys.stderr)
     return 1 if missed else 0
 
 

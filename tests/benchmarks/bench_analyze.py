@@ -42,12 +42,17 @@ COLUMNS = {
 }
 
 
-def open_baseline(home):
-    """DuckDB's own tables. The new batches stay in the store, so these stay beside it, and in step."""
-    database = duckdb.connect(home / "baseline.duckdb")
+def _connect(path):
+    database = duckdb.connect(path)
     database.execute("SET enable_progress_bar = false")
+    return database
+
+
+def open_baseline(home):
+    """DuckDB's own tables of the same rows, which are made once."""
+    database = _connect(home / "baseline.duckdb")
     everyone = (
-        f"SELECT DISTINCT user_id AS name FROM read_parquet('{home}/*-*.parquet', union_by_name = true)"
+        f"SELECT DISTINCT user_id AS name FROM read_parquet('{home}/e*-*.parquet', union_by_name = true)"
     )
     # Our store joins on integer keys, so DuckDB gets them too.
     database.execute(
@@ -60,35 +65,56 @@ def open_baseline(home):
     return database
 
 
+def _insert(database, table, rows):
+    database.register("batch", rows)
+    database.execute(
+        "INSERT INTO ids SELECT user_id, (SELECT max(id) FROM ids) + row_number() OVER () "
+        "FROM batch ANTI JOIN ids ON name = user_id"
+    )
+    columns = COLUMNS[table].replace("user_id", "id")
+    database.execute(f"INSERT INTO {table} SELECT {columns} FROM batch JOIN ids ON name = user_id")
+
+
 def run(size, shape, folder):
-    home, url = stored.build(folder, size, shape)
-    tables, users, rng = home / "baseline.duckdb", stored.known_users(home, 100), np.random.default_rng()
-    repeats = 5
-    with Platform(url) as platform, open_baseline(home) as database:
+    home, _ = stored.build(folder, size, shape)
+    open_baseline(home).close()
+    with stored.copied(home / "quantab.db") as store, stored.copied(home / "baseline.duckdb") as tables:
+        return _rows(f"sqlite:///{store}", tables, stored.known_users(home, 100), shape)
 
-        def add_batch():
-            database.register("batch", stored.new_batch(platform, users, rng))
-            database.execute(
-                "INSERT INTO events SELECT id, timestamp, metric, value FROM batch JOIN ids ON name = user_id"
-            )
 
-        platform.analyze(stored.KEY)
-        ours = measure(lambda: platform.analyze(stored.KEY), repeats, before=add_batch)
+def _rows(url, tables, users, shape):
+    repeats, rng = 5, np.random.default_rng()
+    with Platform(url) as platform, _connect(tables) as database:
+
+        def add_events(owners=users):
+            _insert(database, "events", stored.new_batch(platform, owners, rng))
+
+        def add_users():
+            _insert(database, "exposures", entering := stored.new_users(platform, 25, rng))
+            add_events([*users, *entering.user_id])
+
         # Both sides are timed with their data in memory.
+        for _ in range(2):
+            platform.analyze(stored.KEY)
+        ours = {
+            change: measure(lambda: platform.analyze(stored.KEY), repeats, before=add)
+            for change, add in (("new events", add_events), ("new users too", add_users))
+        }
         for table in COLUMNS:
             database.execute(f"SELECT max(COLUMNS(*)) FROM {table}").fetchall()
         theirs = measure(lambda: database.execute(DUCKDB_QUERY).fetchall(), repeats)
-        events = agree(ours.value, theirs.value)
+        events = agree(ours["new users too"].value, theirs.value)
         rows = [
             Row(
-                "analyze, open Platform",
+                f"analyze, open Platform, {change}",
                 "DuckDB query",
-                ours.seconds,
+                own.seconds,
                 theirs.seconds,
                 5,
-                ours.peak_mb,
+                own.peak_mb,
                 theirs.peak_mb,
             )
+            for change, own in ours.items()
         ]
     cold = measure_process([QUANTAB, "--db", url, "analyze", stored.KEY], repeats)
     cold_duckdb = measure_process([sys.executable, "-c", COLD_DUCKDB, tables, DUCKDB_QUERY], repeats)

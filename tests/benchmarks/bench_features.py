@@ -16,10 +16,10 @@ LATE_ENTRY = START + timedelta(days=11)
 
 
 def run(size, shape, folder):
-    home, url = stored.build(folder, size, shape)
+    home, _ = stored.build(folder, size, shape)
     repeats = 1 if size == "tenfold" else 3
-    with Platform(url) as platform:
-        _prepare(platform, home)
+    with stored.copied(home / "quantab.db") as store, Platform(f"sqlite:///{store}") as platform:
+        _prepare(platform, home, store.parent)
         features = {
             "segments, 2 devices": lambda: platform.analyze(stored.KEY, by="device"),
             "segments, 5 pages": lambda: platform.analyze(stored.KEY, by="page"),
@@ -31,17 +31,17 @@ def run(size, shape, folder):
             "plan": lambda: platform.plan("page_load:p90", "2%"),
             "variance reduction": lambda: _reduced(platform.analyze(WITH_HISTORY)),
         }
-        platform.analyze(stored.KEY)
-        default = measure(lambda: platform.analyze(stored.KEY), repeats)
-        timed = {work: measure(feature, repeats) for work, feature in features.items()}
+        default = _warm(lambda: platform.analyze(stored.KEY), repeats)
+        timed = {work: _warm(feature, repeats) for work, feature in features.items()}
         guarded = {
             "check, one guardrail": lambda: platform.check(stored.KEY),
             "analyze with a guardrail": lambda: platform.analyze(stored.KEY),
-            "HTML report with a guardrail": lambda: platform.report(stored.KEY).write(home / "report.html"),
+            "HTML report with a guardrail": lambda: platform.report(stored.KEY).write(
+                store.with_suffix(".html")
+            ),
         }
         platform.guardrails.add(stored.KEY, "page_load:p90", "5%")
-        timed |= {work: measure(feature, repeats) for work, feature in guarded.items()}
-        platform.guardrails.remove(stored.KEY, "page_load:p90")
+        timed |= {work: _warm(feature, repeats) for work, feature in guarded.items()}
     return [
         Row(
             work,
@@ -56,15 +56,19 @@ def run(size, shape, folder):
     ]
 
 
+def _warm(work, repeats):
+    """A platform remembers what it has read twice, and each side gets that help."""
+    work(), work()
+    return measure(work, repeats)
+
+
 def _reduced(analysis):
     """Timing an analysis that did not use its history would prove nothing."""
     assert all(result.unadjusted for result in analysis.results)
 
 
-def _prepare(platform, home):
-    late = home / "late-entry.parquet"
-    if late.exists():
-        return
+def _prepare(platform, home, scratch):
+    late = scratch / "late-entry.parquet"
     # Dealt afresh, since a history that holds the first experiment's effect would not be used.
     variant = "CASE WHEN hash(user_id) % 2 = 0 THEN 'control' ELSE 'treatment' END AS variant"
     duckdb.sql(

@@ -43,9 +43,8 @@ def build(folder, size, shape):
 
 def run(size, shape, folder):
     home = build(folder, size, shape)
-    copy = shutil.copyfile(home / "fleet.db", folder / "fleet-copy.db")
-    url, arrivals = f"sqlite:///{copy}", Arrivals(home, size, keys=())
-    with Platform(url) as platform:
+    arrivals = Arrivals(home, size, keys=())
+    with stored.copied(home / "fleet.db") as store, Platform(url := f"sqlite:///{store}") as platform:
         key = platform.keys.create("probe").secret
         arrivals.send(platform.store)
         with Serve(url) as server, Load(server.url, key, connections=4, pause=0.02, metric="probe") as load:
@@ -56,7 +55,6 @@ def run(size, shape, folder):
             ended = time.time()
             peak_mb = sum(status_mb("VmHWM", pid) for pid in (server.process.pid, *server.monitors))
         oldest = max(_longest_gap(platform, key, started, ended) for key in KEYS)
-    copy.unlink()
     waits = list(load.acknowledged.values())
     refused = load.statuses.total() - len(waits)
     return [

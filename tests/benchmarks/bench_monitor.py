@@ -1,6 +1,5 @@
 """The CPU that an hour of monitoring takes, beside the usual warehouse query each minute."""
 
-import shutil
 import time
 from datetime import timedelta
 
@@ -14,6 +13,8 @@ from tests.support.data import START, Clock, add_events, add_exposures
 
 SHAPES, SIZES = ("plain",), ("small", "usual")
 MINUTES, MINUTE = 60, timedelta(minutes=1)
+# After the first hour, the last one holds only new arrivals, so stores differ in their history alone.
+LATER = 20
 
 
 class Arrivals:
@@ -48,36 +49,37 @@ def cpu_seconds(work):
     return time.process_time() - started
 
 
+def _monitored(home, arrivals, minutes):
+    """The CPU time of an A/A check, and of each of so many minutes."""
+    clock = Clock(START + timedelta(days=14))
+    with stored.copied(home / "quantab.db") as store, Platform(f"sqlite:///{store}", clock=clock) as platform:
+        platform.guardrails.add(stored.KEY, "page_load:p90", "5%")
+        platform.monitor.run_once()
+        aa, times = cpu_seconds(lambda: platform.aa(stored.KEY)), []
+        for _ in range(minutes):
+            clock.advance(MINUTE)
+            arrivals.send(platform.store)
+            times.append(cpu_seconds(platform.monitor.run_once))
+        assert not any(job.failures for job in platform.status().jobs)
+    return aa, times
+
+
 def run(size, shape, folder):
     home, _ = stored.build(folder, size, shape)
     with bench_analyze.open_baseline(home) as database:
         query = min(
             cpu_seconds(lambda: database.execute(bench_analyze.DUCKDB_QUERY).fetchall()) for _ in range(3)
         )
-    copy = shutil.copyfile(home / "quantab.db", folder / "monitored.db")
-    clock, arrivals = Clock(START + timedelta(days=14)), Arrivals(home, size)
-    with Platform(f"sqlite:///{copy}", clock=clock) as platform:
-        if not platform.guardrails.list(stored.KEY):
-            platform.guardrails.add(stored.KEY, "page_load:p90", "5%")
-        platform.monitor.run_once()
-        aa, minutes = cpu_seconds(lambda: platform.aa(stored.KEY)), []
-        for _ in range(MINUTES):
-            clock.advance(MINUTE)
-            arrivals.send(platform.store)
-            minutes.append(cpu_seconds(platform.monitor.run_once))
-        assert not any(job.failures for job in platform.status().jobs)
-    copy.unlink()
+    aa, times = _monitored(home, Arrivals(home, size), MINUTES + LATER)
     note = (
         "CPU time, with a 24th of the daily A/A check; a routine minute "
-        f"takes {1000 * np.median(minutes):.0f} ms"
+        f"takes {1000 * np.median(times[:MINUTES]):.0f} ms"
     )
-    return [
-        Row(
-            "an hour of monitoring",
-            "DuckDB query each minute",
-            sum(minutes) + aa / 24,
-            MINUTES * query,
-            30,
-            note=note,
-        )
-    ]
+    hour = sum(times[:MINUTES]) + aa / 24
+    rows = [Row("an hour of monitoring", "DuckDB query each minute", hour, MINUTES * query, 30, note=note)]
+    if size == "usual":
+        less, _ = stored.build(folder, "tenth", shape)
+        _, fewer = _monitored(less, Arrivals(less, size), MINUTES + LATER)
+        ours, theirs = np.median(times[MINUTES:]), np.median(fewer[MINUTES:])
+        rows.append(Row("a routine minute", "the same with a tenth of the history", ours, theirs, 0.5))
+    return rows

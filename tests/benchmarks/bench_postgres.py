@@ -42,9 +42,9 @@ def _row(name, url, theirs):
 
 def _load(connection, home):
     connection.execute(
-        "CREATE TABLE exposures (user_id text, timestamp timestamp, experiment text, variant text)"
+        "CREATE TABLE exposures (user_id int, timestamp timestamp, experiment text, variant text)"
     )
-    connection.execute("CREATE TABLE events (user_id text, timestamp timestamp, metric text, value float8)")
+    connection.execute("CREATE TABLE events (user_id int, timestamp timestamp, metric text, value float8)")
     path = home / "rows.csv"
     with open_baseline(home) as database:
         for table in COLUMNS:

@@ -1,7 +1,10 @@
 """Files of a fortnight's experiment with text ids, and a store that has ingested them."""
 
 import shutil
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import duckdb
 import numpy as np
@@ -10,13 +13,13 @@ import pandas as pd
 from quantab_platform import Platform
 from quantab_platform.domain.times import to_us
 from quantab_platform.stats.scenario import Scenario
-from tests.support.data import START, add_events
+from tests.support.data import START, add_events, add_exposures
 
 KEY = "lazy-images"
-EVENTS = {"small": 100_000, "usual": 10_000_000, "tenfold": 100_000_000}
+EVENTS = {"small": 100_000, "tenth": 1_000_000, "usual": 10_000_000, "tenfold": 100_000_000}
 SCENARIOS = {"ties": {"step": 100.0}, "active": {"pareto": 1.2}}
 FORTNIGHT_MS = 14 * 86_400_000
-TINY_BATCHES = {"small": 5_000, "usual": 100_000, "tenfold": 100_000}
+TINY_BATCHES = 20_000
 _PART_USERS = 500_000
 _PAGES = "['/', '/search', '/item', '/cart', '/checkout']"
 
@@ -89,6 +92,16 @@ def known_users(folder, count):
     return [user for (user,) in duckdb.sql(query).fetchall()]
 
 
+def new_users(platform, count, rng):
+    """A few exposures, and the same rows for a baseline's table."""
+    users, when = [f"{number:x}" for number in rng.integers(2**62, size=count)], START + timedelta(days=14)
+    variants = rng.choice(["control", "treatment"], count)
+    add_exposures(platform.store, KEY, users, variants, when)
+    return pd.DataFrame(
+        {"user_id": users, "timestamp": when.replace(tzinfo=None), "experiment": KEY, "variant": variants}
+    )
+
+
 def new_batch(platform, users, rng):
     """A few events as the collector would commit them, and the same rows for a baseline's table."""
     values, when = rng.lognormal(7.2, 0.7, len(users)), START + timedelta(days=14)
@@ -97,6 +110,13 @@ def new_batch(platform, users, rng):
     return pd.DataFrame(
         {"user_id": users, "timestamp": when.replace(tzinfo=None), "metric": "page_load", "value": values}
     )
+
+
+@contextmanager
+def copied(path):
+    """A copy of a database to change, so that no benchmark sees what another did."""
+    with TemporaryDirectory(dir=path.parent) as folder:
+        yield Path(shutil.copy(path, folder))
 
 
 def build(folder, size, shape):
@@ -115,9 +135,7 @@ def build(folder, size, shape):
         platform.ingest.events(sorted(home.glob("events-*.parquet")))
         if shape == "batches":
             users, rng = np.array(known_users(home, 100_000)), np.random.default_rng(21)
-            batches = [
-                new_batch(platform, rng.choice(users, 3).tolist(), rng) for _ in range(TINY_BATCHES[size])
-            ]
+            batches = [new_batch(platform, rng.choice(users, 3).tolist(), rng) for _ in range(TINY_BATCHES)]
             duckdb.from_df(pd.concat(batches)).write_parquet(str(home / "events-batches.parquet"))
     (home / "complete").touch()
     return home, url
