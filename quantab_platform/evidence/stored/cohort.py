@@ -169,7 +169,7 @@ def _assign(
     """Each place's arm, and the number of users who saw several variants."""
     excluded, size = len(names), int(places.max()) + 2
     # One of each user's variants lands here; any row that disagrees with it shows a second one.
-    chosen = np.full(size, len(seen), np.int32)
+    chosen = np.full(size, len(seen), np.min_scalar_type(len(seen)))
     chosen[places] = codes
     several = np.unique(places[chosen.take(places) != codes])
     arm_of = [names.index(name) if name in names else excluded for name in seen]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +13,10 @@ from quantab_platform.domain.history import GAP_US, HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us
 from quantab_platform.evidence.protocol import NOT_SET
-from quantab_platform.evidence.stored.cohort import Cohort, Span
+from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span
 from quantab_platform.evidence.stored.pieces import Filling, Piece
 from quantab_platform.stats.failures import with_failures
-from quantab_platform.store.blocks.encoding import Columns, Labels
+from quantab_platform.store.blocks.encoding import Columns
 
 _BLOCKS_AHEAD = 6
 # Below this many rows a thread costs more than it saves.
@@ -87,7 +86,9 @@ class Join:
         return joined
 
     def _selected(self, part: Columns, joined: Joined) -> Columns:
-        keep = (part.times >= self.start) & (part.times < self.span.end)
+        keep = part.times >= self.start
+        if self.span.end < NEVER:
+            keep &= part.times < self.span.end
         joined.in_range += int(np.count_nonzero(keep))
         if self.metric.where:
             keep &= matching(part, self.metric.where)
@@ -118,7 +119,9 @@ class Join:
             joined.dropped["after_window"] += int(np.count_nonzero(late))
             counts &= ~late
         values = with_failures(part.amounts, self.metric)
-        numbers = {name: _numbers(column, joined.names[name]) for name, column in part.labels.items()}
+        labels = {
+            name: column.renumbered(joined.names[name], NOT_SET) for name, column in part.labels.items()
+        }
         moves = [
             (into, rows)
             for marks, destinations in chosen
@@ -128,13 +131,13 @@ class Join:
 
         def move() -> None:
             for into, rows in moves:
-                new = into.extend(len(rows), {name: own.dtype for name, own in numbers.items()})
+                new = into.extend(len(rows), {name: own.dtype for name, own in labels.items()})
                 # Only with a `mode` does `take` write straight into `out`.
                 cohort.codes.take(places.take(rows), out=new.users, mode="clip")
                 values.take(rows, out=new.values, mode="clip")
                 part.times.take(rows, out=new.times, mode="clip")
-                for name, own in numbers.items():
-                    own.take(part.labels[name].codes.take(rows), out=new.labels[name], mode="clip")
+                for name, own in labels.items():
+                    own.take(rows, out=new.labels[name], mode="clip")
 
         return move
 
@@ -167,13 +170,3 @@ def matching(part: Columns, where: Mapping[str, str]) -> NDArray[np.bool_]:
         column = part.label(dimension)
         keep &= np.array([(text or NOT_SET) == wanted for text in column.names]).take(column.codes)
     return keep
-
-
-def numbered(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
-    """A block's labels as codes in `numbers`, which gains those that are new."""
-    return _numbers(column, numbers).take(column.codes)
-
-
-def _numbers(column: Labels, numbers: dict[str, int]) -> NDArray[Any]:
-    known = [numbers.setdefault(text or NOT_SET, len(numbers)) for text in column.names]
-    return np.array(known, np.min_scalar_type(len(numbers)))

@@ -13,8 +13,9 @@ from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word, suggestion
 from quantab_platform.domain.times import duration_us
 from quantab_platform.errors import NotFoundError
+from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import NEVER
-from quantab_platform.evidence.stored.joining import Joined, matching, numbered
+from quantab_platform.evidence.stored.joining import Joined, matching
 from quantab_platform.stats.failures import with_failures
 from quantab_platform.stats.planning.replay import DAY_US, Past, Reduction, Visits
 from quantab_platform.stats.reduce.cells import Dimension
@@ -144,7 +145,7 @@ class _Reader:
             filled = slice(count, count + int(np.count_nonzero(keep)))
             keys[filled], times[filled], values[filled] = owners[rows], part.times[rows], part.amounts[rows]
             for name, column in codes.items():
-                column[filled] = numbered(part.label(name), names[name])[rows]
+                column[filled] = part.label(name).renumbered(names[name], NOT_SET)[rows]
             count, signed_in = filled.stop, signed_in + int(np.count_nonzero(part.users[rows]))
         values = with_failures(values[:count], metric)
         if metric.cap is not None:

@@ -35,6 +35,11 @@ class Labels:
         places = {text: code for code, text in enumerate(dict.fromkeys(texts))}
         return cls(list(places), np.fromiter(map(places.__getitem__, texts), np.int64, len(texts)))
 
+    def renumbered(self, known: dict[Any, int], missing: str | None = None) -> NDArray[np.integer]:
+        """Each row's number in `known`, which gains the new texts. A row with none goes by `missing`."""
+        found = [known.setdefault(missing if text is None else text, len(known)) for text in self.names]
+        return np.array(found, np.min_scalar_type(len(known))).take(self.codes)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
@@ -60,7 +65,7 @@ class Columns:
         )
 
     def label(self, name: str) -> Labels:
-        return self.labels.get(name) or Labels([None], np.zeros(len(self), np.int64))
+        return self.labels.get(name) or Labels([None], np.zeros(len(self), np.uint8))
 
     def pack(self) -> dict[str, bytes]:
         return {
@@ -87,10 +92,7 @@ def concatenate(parts: Sequence[Columns]) -> Columns:
     labels = {}
     for name in dict.fromkeys(name for part in parts for name in part.labels):
         places: dict[str | None, int] = {}
-        codes = [
-            np.array([places.setdefault(text, len(places)) for text in column.names]).take(column.codes)
-            for column in (part.label(name) for part in parts)
-        ]
+        codes = [part.label(name).renumbered(places) for part in parts]
         labels[name] = Labels(list(places), np.concatenate(codes))
     arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS}
     return Columns(**arrays, labels=labels)
