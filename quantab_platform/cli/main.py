@@ -1,5 +1,6 @@
 """The `quantab` command. A subcommand's module is imported only when that subcommand runs."""
 
+import atexit
 import gc
 import io
 import logging
@@ -166,6 +167,8 @@ def _choose_store(
 
 def main() -> None:
     gc.set_threshold(common.GC_THRESHOLD)
+    # Python would search every object for cycles on its way out, which takes a tenth of a second.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not lose the rest of the output.
         sys.stdout.reconfigure(errors="backslashreplace")
