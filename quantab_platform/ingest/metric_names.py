@@ -13,6 +13,7 @@ from quantab_platform.store import definitions
 from quantab_platform.store.events import streams
 
 WEB_VITALS = ("lcp", "inp", "cls", "fcp", "ttfb")
+UNAWAITED_NAVIGATIONS = ("back-forward-cache", "soft-navigation", "prerender")
 # What follows a boolean in a measurement's cell, so that the rules reject it and show why.
 AMONG_MEASUREMENTS = " (among measurements)"
 
@@ -65,4 +66,4 @@ class KnownMetrics:
 def is_unawaited_ttfb(metric: object, navigation: object) -> bool:
     """Whether a web vital is the TTFB of a page for which nobody waited. Its 0 lowers percentiles."""
     is_ttfb = isinstance(metric, str) and metric.lower() == "ttfb"
-    return is_ttfb and navigation in ("back-forward-cache", "soft-navigation", "prerender")
+    return is_ttfb and navigation in UNAWAITED_NAVIGATIONS

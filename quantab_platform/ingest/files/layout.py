@@ -145,7 +145,7 @@ class Layout:
 
     `units` has the unit that a column's name states: under its metric, or under None for `value`.
     With `has_units_row`, the first row states them instead. `unit_column` states one for each row.
-    `zone` is what the name of the times' column has in brackets.
+    `zone` is what the name of the times' column has in brackets. `navigation` says how a page was reached.
     """
 
     fields: Positions
@@ -156,6 +156,7 @@ class Layout:
     has_units_row: bool
     unit_column: Sequence[int]
     zone: str
+    navigation: Sequence[int]
     row_per_user: bool
     notes: Sequence[str]
 
@@ -174,7 +175,8 @@ class Layout:
 
     @property
     def used(self) -> list[int]:
-        groups = (*self.fields.values(), *self.metrics.values(), self.time_of_day, self.unit_column)
+        aids = (self.time_of_day, self.unit_column, self.navigation)
+        groups = (*self.fields.values(), *self.metrics.values(), *aids)
         return sorted({position for group in groups for position in group})
 
 
@@ -240,7 +242,11 @@ class Header:
         is_wide = "value" not in fields and "metric" not in fields
         metrics = self._metrics([*fields.values(), time_of_day]) if is_wide else {}
         taken = set(chain(time_of_day, *fields.values(), *metrics.values()))
-        for field, at in self.telltales():
+        telltales = list(self.telltales())
+        # This column may be a dimension as well.
+        navigation = [at for field, at in telltales if field == "navigation"]
+        taken.update(navigation)
+        for field, at in telltales:
             if at not in taken and not self._is_settled(field, fields, metrics):
                 fields[field] = [at]
                 taken.add(at)
@@ -279,12 +285,13 @@ class Header:
             has_units_row=bool(under_header),
             unit_column=[] if timed else unit_column,
             zone=self._zone([*time_of_day, *fields.get("timestamp", ())]),
+            navigation=navigation,
             row_per_user=options.row_per_user and not has_ids,
             notes=notes,
         )
 
     def telltales(self) -> Iterator[tuple[str, int]]:
-        """Columns whose top cells show what they hold, whatever they are called: the field, and where."""
+        """Columns that show what they hold without being named for a field: what that is, and where."""
         wanted = self._wanted
         leaves = list(map(_leaf, self.names))
         has_vitals = "name" in leaves and not _VITALS_KEYS.isdisjoint(leaves)
@@ -301,6 +308,8 @@ class Header:
                 yield "event_id", at
             if name in ("unit", "units") and any(map(is_unit, texts)):
                 yield "row unit", at
+            if name == "navigationtype":
+                yield "navigation", at
 
     def suspects(self) -> Iterator[tuple[str, int]]:
         """Columns that may turn out, below the top rows, to name each row's metric or experiment."""

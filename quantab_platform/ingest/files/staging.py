@@ -14,11 +14,12 @@ from quantab_platform.errors import InputError
 from quantab_platform.ingest.fields import MAX_AHEAD_US, SPACES
 from quantab_platform.ingest.files import spellings
 from quantab_platform.ingest.files.input_file import InputFile, display_name, open_input, require_file
-from quantab_platform.ingest.files.layout import Layout, Wanted
+from quantab_platform.ingest.files.layout import Layout, Wanted, plain
 from quantab_platform.ingest.files.readers import delimited, documents, frames, typed, workbook
 from quantab_platform.ingest.files.readers.table import FileTable
 from quantab_platform.ingest.files.units import Stated, is_unit
-from quantab_platform.ingest.files.workspace import Workspace, literal
+from quantab_platform.ingest.files.workspace import Workspace, as_list, literal
+from quantab_platform.ingest.metric_names import UNAWAITED_NAVIGATIONS
 from quantab_platform.ingest.validator import FIELDS, Rows
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -94,6 +95,9 @@ class OpenFile:
         )
         if layout.unit_column:
             shared += f", {_cell(layout.unit_column)} AS unit"
+        if layout.navigation:
+            kinds = ", ".join(map(literal, UNAWAITED_NAVIGATIONS))
+            shared += f", {_cell(layout.navigation)} IN ({kinds}) AS unawaited"
         rows = _unpivoted(shared, layout) if layout.metrics else f"SELECT {shared} FROM raw"
         timed = f", {spellings.STANDARD_TIME} AS standard_us" if "timestamp" in layout else ""
         self.space.run(f"CREATE TABLE cells AS SELECT *{timed} FROM ({rows})")
@@ -104,7 +108,17 @@ class OpenFile:
             self._respell()
         if "value" in layout:
             spellings.read_booleans(self.space, "metric" in layout, self.wanted.known)
-        return layout
+        return self._drop_unawaited(layout) if layout.navigation and "value" in layout else layout
+
+    def _drop_unawaited(self, layout: Layout) -> Layout:
+        """Leave out the TTFBs that nobody waited for, as the browser script and the collector do."""
+        names = self.table.header.names
+        metric = "metric" if "metric" in layout else literal(plain(names[layout.fields["value"][0]]))
+        (dropped,) = self.space.row(
+            f"DELETE FROM cells WHERE unawaited AND lower({metric}) = 'ttfb' AND value IS NOT NULL"
+        )
+        note = f"TTFBs left out, of restores, prerenders and soft navigations: {dropped:,}."
+        return dataclasses.replace(layout, notes=[*layout.notes, note]) if dropped else layout
 
     def _load_raw(self, layout: Layout) -> Layout:
         header = self.table.header

@@ -220,6 +220,37 @@ def test_a_web_vital_that_is_reported_again_replaces_its_earlier_value(load, sav
     assert sorted(load(saved(rows)).column("value")) == [0.05, 0.3]
 
 
+NAVIGATIONS = ["navigate", "back-forward-cache", "prerender", "soft-navigation", "back-forward", None]
+
+
+@pytest.mark.parametrize("dimension", [{}, {"navigation": "navigationType"}])
+def test_a_ttfb_that_nobody_waited_for_is_left_out(load, saved, dimension):
+    rows = table(name=["TTFB"] * 6 + ["LCP"], value=range(7), navigationType=[*NAVIGATIONS, "prerender"])
+
+    loaded = load(saved(rows), columns=dimension)
+
+    assert sorted(loaded.column("value")) == [0, 4, 5, 6]
+    assert "TTFBs left out, of restores, prerenders and soft navigations: 3." in loaded.report.files[0].notes
+
+
+def test_such_a_ttfb_is_left_out_of_wide_and_nested_rows_too(load, saved):
+    wide = table(ttfb=[80, 0], lcp=[900, 30], navigation_type=NAVIGATIONS[:2])
+    nested = table(data=[{"name": "TTFB", "value": 80, "navigationType": each} for each in NAVIGATIONS])
+
+    assert sorted(load(saved(wide)).column("value")) == [30, 80, 900]
+    assert load(saved(nested), columns={"value": "data.value"}).report.accepted == 3
+
+
+def test_a_web_vitals_key_may_first_appear_far_down(load):
+    rows = table(name=["TTFB"] * 300, value=[80] * 300, id=[f"m{n}" for n in range(300)])
+    rows[-1] |= {"value": 0, "navigationType": "prerender"}
+
+    loaded = load(json_lines(rows))
+
+    assert loaded.column("value") == [80] * 299
+    assert sorted(loaded.column("event_id")) == sorted(row["id"] for row in rows[:-1])
+
+
 def test_any_other_id_column_merges_no_events(load):
     assert load(as_csv(table(user_id="uu", id="77", value=[1, 2])), metric="lcp").report.accepted == 2
 

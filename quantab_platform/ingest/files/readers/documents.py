@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any, TextIO
 
 import orjson
@@ -11,7 +11,7 @@ import orjson
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.files import nested
 from quantab_platform.ingest.files.input_file import MAX_LINE_LENGTH, InputFile
-from quantab_platform.ingest.files.layout import NAMING, Header, Wanted
+from quantab_platform.ingest.files.layout import Header, Wanted
 from quantab_platform.ingest.files.readers.table import TOP_ROWS, FileTable, NumberedRow, as_text, spool_raw
 from quantab_platform.ingest.files.workspace import Chunk, Workspace
 
@@ -31,16 +31,27 @@ def is_json(source: InputFile, start: str) -> bool:
 def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, start: str) -> FileTable:
     """Load every key that might be wanted, since the keys are only known at the end."""
     positions: dict[str, int] = {}
+    telltales: set[str] = set()
     paths = [name for name in wanted.options.columns.values() if "." in name]
 
     def keys(rows: list[dict[str, Any]]) -> list[str]:
         found = list(dict.fromkeys(key for shape in dict.fromkeys(map(tuple, rows)) for key in shape))
-        for key in found:
-            if positions.setdefault(key, len(positions)) >= MAX_KEYS:
-                raise InputError(
-                    f"{source.name} has over {MAX_KEYS:,} different keys. Give each row the same ones."
-                )
+        new = [key for key in found if key not in positions]
+        if len(positions) + len(new) > MAX_KEYS:
+            raise InputError(
+                f"{source.name} has over {MAX_KEYS:,} different keys. Give each row the same ones."
+            )
+        if new:
+            positions.update(zip(new, count(len(positions))))
+            look_again()
         return found
+
+    def look_again() -> None:
+        """A new key may be telling, or may show what an earlier one holds."""
+        known = header()
+        telltales.update(known.names[at] for _, at in chain(known.telltales(), known.suspects()))
+        inner = [known.names[at] for at in known.paths if known.names[at] not in paths]
+        paths.extend(name for name in inner if name in wanted or name in telltales)
 
     def header() -> Header:
         rows = [[row.get(key) for key in positions] for row in top]
@@ -50,14 +61,11 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         columns = {
             f"c{positions[key]}": as_text([row.get(key) for row in rows], wanted.role(key))
             for key in keys(rows)
-            if key in wanted or key.strip() in telltales or is_late_suspect(key)
+            if key in wanted or key.strip() in telltales
         }
         for number, path in enumerate(paths):
             columns[f"p{number}"] = as_text([nested.inside(row, path) for row in rows], wanted.role(path))
         return columns
-
-    def is_late_suspect(key: str) -> bool:
-        return positions[key] >= early.width and any(wanted.may_name_rows(field, key, ()) for field in NAMING)
 
     def load(used: Sequence[int]) -> None:
         for at in whole.paths.keys() & used:
@@ -69,10 +77,6 @@ def read(space: Workspace, source: InputFile, wanted: Wanted, encoding: str, sta
         first = list(islice(records, TOP_ROWS))
         top = [row for _, row in first if isinstance(row, dict)]
         keys(top)
-        early = header()
-        telltales = {early.names[at] for _, at in chain(early.telltales(), early.suspects())}
-        inner = [early.names[at] for at in early.paths]
-        paths += [name for name in inner if name not in paths and (name in wanted or name in telltales)]
         spool_raw(space, chain(first, records), cells, blank={})
     if not positions and space.size("loaded"):
         line, fault = space.row("SELECT line, fault FROM raw ORDER BY position LIMIT 1")
@@ -110,7 +114,7 @@ def _sequence(source: InputFile, stream: TextIO, opening: re.Match[str]) -> Iter
     """The values after an opening bracket. In a file of one line, they are numbered instead."""
     closing = "" if opening.re is _SPREAD_OBJECT else "]}" if opening["wrapper"] else "]"
     decode = json.JSONDecoder().raw_decode
-    line, count = 1 + stream.read(opening.end()).count("\n"), 0
+    line, items = 1 + stream.read(opening.end()).count("\n"), 0
     text, at, counted = "", 0, 0
     while True:
         if len(text) - at < MAX_LINE_LENGTH and (more := stream.read(2 * MAX_LINE_LENGTH)):
@@ -127,8 +131,8 @@ def _sequence(source: InputFile, stream: TextIO, opening: re.Match[str]) -> Iter
             raise _damaged(
                 source, f"the row that starts on line {line:,} is incomplete, malformed or too long"
             ) from None
-        count += 1
-        yield _record(line if source.lines > 1 else count, value)
+        items += 1
+        yield _record(line if source.lines > 1 else items, value)
     if "".join(text[at:].split()) != closing or stream.read(1):
         raise _damaged(source, f"the list of rows does not end the file, at line {line:,}")
 
