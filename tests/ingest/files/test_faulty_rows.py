@@ -166,6 +166,14 @@ def test_both_csv_parsers_agree(load, monkeypatch, cells):
     assert (either.events, either.faults) == (python.events, python.faults)
 
 
+def test_ids_that_resemble_a_header_or_a_rule_need_no_slow_parser(load, monkeypatch):
+    monkeypatch.delattr(delimited, "load_records")
+
+    loaded = load("user,value,timestamp\nuser-1,1,2026-03-04\n--x7_Qa,2,2026-03-04\n", metric="lcp")
+
+    assert loaded.column("user_id") == ["--x7_Qa", "user-1"]
+
+
 @settings(max_examples=60)
 @given(
     st.from_regex(

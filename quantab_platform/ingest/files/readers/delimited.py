@@ -88,11 +88,12 @@ def _load_regular(
         )
     except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.NotImplementedException):
         return False
-    first, name = f"c{positions[0]}", header.names[positions[0]]
+    # Whatever `_data` might leave out. Ids may well hold their column's name, or start with dashes.
     blank = " AND ".join(f"coalesce(c{at}, '') < '!'" for at in positions)
-    no_data = f"({blank}) OR contains({first}, {literal(name)}) OR starts_with({first}, '--')"
-    rows, odd = space.row(f"SELECT count(*), count(*) FILTER ({no_data}) FROM loaded")
-    if odd or rows != source.lines - header_line:
+    repeat = " AND ".join(f"contains(c{at}, {literal(header.names[at])})" for at in positions)
+    rule = f"starts_with(c{positions[0]}, '--') AND NOT regexp_matches(c{positions[0]}, '[[:alnum:]]')"
+    odd = space.rows(f"SELECT 1 FROM loaded WHERE ({blank}) OR ({repeat}) OR ({rule}) LIMIT 1")
+    if odd or space.size("loaded") != source.lines - header_line:
         space.run("DROP TABLE loaded")
         return False
     number_rows(space, header_line + 1)
