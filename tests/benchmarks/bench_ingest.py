@@ -1,6 +1,7 @@
 """`quantab ingest events` on a CSV file with event ids, against pandas with the same unique key."""
 
 import json
+import os
 import sys
 
 import duckdb
@@ -63,6 +64,8 @@ def run(size, shape, folder):
     def remove_database():
         for file in folder.glob("ingest.db*"):
             file.unlink()
+        # Otherwise the next run's first commits would wait for the disk to catch up.
+        os.sync()
 
     repeats = 1 if size == "tenfold" else 3
     command = [QUANTAB, "--db", f"sqlite:///{database}", "ingest", "events", path, "--json"]
