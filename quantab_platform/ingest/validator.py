@@ -1,5 +1,6 @@
 """The one validator: columns of cells in, batches for the store and rejected rows out."""
 
+import dataclasses
 import json
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +38,8 @@ class Rows:
     """Unchecked rows, as a column for each field and listed dimension that they have.
 
     `broken` gives, by position, why a row could not even be split into cells. `bare` rows came with no
-    place for a value, and with nothing else that could be one.
+    place for a value, and with nothing else that could be one. A field's `representatives` are a few of its
+    cells that are usual only if all are.
     """
 
     source: str
@@ -45,6 +47,7 @@ class Rows:
     columns: Mapping[str, Column]
     broken: Mapping[int, str]
     bare: Container[int] = ()
+    representatives: Mapping[str, Column] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -70,14 +73,13 @@ class RowChecker:
         self.presumed: set[str] = set()
 
     def column(self, field: str, rule: fields.Rule) -> Column:
-        cells = self._cells(field)
-        return rule.read_usual(cells) or self._read(field, rule, cells)
+        return self._usual(field, rule) or self._read(field, rule, self._cells(field))
 
     def values(self, metrics: Column, uses: StreamUses | None) -> Column:
         """The column of values. With `uses`, an event that has no number gets the one that stands for it."""
-        cells = self._cells("value")
-        if values := fields.VALUE.read_usual(cells):
+        if values := self._usual("value", fields.VALUE):
             return values
+        cells = self._cells("value")
         blanks = (
             [at for at, cell in enumerate(cells) if fields.is_blank(cell) and metrics[at]] if uses else []
         )
@@ -95,6 +97,10 @@ class RowChecker:
                         cells[at] = numberless.VALUE
                         self.presumed.add(metric)
         return self._read("value", fields.VALUE, cells)
+
+    def _usual(self, field: str, rule: fields.Rule) -> Column | None:
+        cells, few = self._cells(field), self.rows.representatives.get(field)
+        return cells if few and rule.read_usual(few) is few else rule.read_usual(cells)
 
     def _cells(self, field: str) -> Column:
         return self.rows.columns.get(field) or [None] * len(self.rows.lines)

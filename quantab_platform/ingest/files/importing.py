@@ -216,6 +216,7 @@ class FileImport:
         layout, options = self._layout, self._options
         settings = [options.date_order, options.decimal, options.encoding, options.sheet]
         settings += [self._scale] if self._scale else []
+        settings += map(str, layout.navigation)
         # A metric that now sorts sooner would lie among the rows that an interrupted load got through.
         settings += [new for old, new in self._file.respelt.items() if new < old]
         parts = [self._file.source.digest, layout.fields, layout.constants, layout.metrics, settings]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 import chardet
+import numpy as np
 
 from quantab_platform.domain.text import printable
 from quantab_platform.errors import InputError
@@ -140,7 +141,7 @@ def _scan(name: str, path: Path) -> InputFile:
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
             digest.update(block)
-            newlines += block.count(b"\n")
+            newlines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             head, last = head or block, block
             if start is None and not block.isascii() and (odd := _NOT_ASCII.search(block)):
                 start = file.tell() - len(block) + odd.start()

@@ -109,7 +109,18 @@ def _standard_time() -> str:
     END"""
 
 
-STANDARD_TIME = _standard_time()
+def _in_range(time_us: str) -> str:
+    """The rules tell units apart by size, so a time beyond the range of microseconds goes as text."""
+    return f"{time_us} BETWEEN {EARLIEST_US} AND {LARGEST_US - 1}"
+
+
+def with_standard_times(rows: str) -> str:
+    """A query for the rows with `standard_us`. The text, which is long, stays only if it may be needed."""
+    is_settled = f"{_in_range('standard_us')} AND standard_us % {_SIX_DIGITS_US} <> 0"
+    return (
+        f"SELECT * REPLACE (CASE WHEN {is_settled} THEN NULL ELSE timestamp END AS timestamp) "
+        f"FROM (SELECT *, {_standard_time()} AS standard_us FROM ({rows}))"
+    )
 
 
 def in_zone(time: str, label: str) -> str:
@@ -139,9 +150,7 @@ def with_times(space: Workspace, source: str, order: str | None) -> str:
         space.spool("times", _readings(space.chunks("odd_times"), orders), types)
         time_us = f"coalesce(standard_us, {order or _date_order(space, source)})"
         rows = "cells LEFT JOIN times ON timestamp = text"
-    # The rules tell units apart by size, so a time outside the range of microseconds goes to them as text.
-    in_range = f"{time_us} BETWEEN {EARLIEST_US} AND {LARGEST_US - 1}"
-    return f"SELECT cells.*, CASE WHEN {in_range} THEN {time_us} END AS time_us FROM {rows}"
+    return f"SELECT cells.*, CASE WHEN {_in_range(time_us)} THEN {time_us} END AS time_us FROM {rows}"
 
 
 def _refuse_rounded(space: Workspace, source: str) -> None:
@@ -159,14 +168,15 @@ def _refuse_rounded(space: Workspace, source: str) -> None:
         )
 
 
-def _readings(chunks: Iterator[dict[str, list[Any]]], orders: list[str]) -> Iterator[Chunk]:
+def _readings(chunks: Iterator[dict[str, Any]], orders: list[str]) -> Iterator[Chunk]:
     def read(text: str, order: str) -> int | None:
         time_us = read_time_us(text, order)
         return time_us if time_us is not None and abs(time_us) < 2**63 else None
 
     for chunk in chunks:
-        readings = {order: [read(text, order) for text in chunk["text"]] for order in orders}
-        yield {"text": chunk["text"], "first_line": chunk["line"], **readings}
+        texts = chunk["text"].tolist()
+        readings = {order: [read(text, order) for text in texts] for order in orders}
+        yield {"text": texts, "first_line": chunk["line"].tolist(), **readings}
 
 
 def _date_order(space: Workspace, source: str) -> str:

@@ -99,8 +99,9 @@ class OpenFile:
             kinds = ", ".join(map(literal, UNAWAITED_NAVIGATIONS))
             shared += f", {_cell(layout.navigation)} IN ({kinds}) AS unawaited"
         rows = _unpivoted(shared, layout) if layout.metrics else f"SELECT {shared} FROM raw"
-        timed = f", {spellings.STANDARD_TIME} AS standard_us" if "timestamp" in layout else ""
-        self.space.run(f"CREATE TABLE cells AS SELECT *{timed} FROM ({rows})")
+        if "timestamp" in layout:
+            rows = spellings.with_standard_times(rows)
+        self.space.run(f"CREATE TABLE cells AS {rows}")
         self.space.run("DROP TABLE loaded")
         if layout.has_units_row:
             self.space.run("DELETE FROM cells WHERE position = 0 AND fault IS NULL")
@@ -196,14 +197,12 @@ class OpenFile:
         for name in _TYPED.keys() & fields if order else ():
             if not self.space.rows(f"SELECT 1 FROM ({typed}) WHERE {name} IS NOT NULL LIMIT 1"):
                 shared[name] = None
-        keys = [key for key in order if key not in shared]
-        sort = f"ORDER BY {', '.join((*keys, 'position'))}" if order else ""
-        self.space.run(
-            f"CREATE TABLE staged AS SELECT * EXCLUDE ({', '.join(('position', *shared))}) "
-            f"FROM ({typed}) {sort}"
-        )
-        self.space.run("DROP TABLE cells")
-        return Staged(self.space, self.source.name, self.space.size("staged"), shared)
+        columns, size = f"* EXCLUDE ({', '.join(('position', *shared))})", self.space.size("cells")
+        if order:
+            self.space.sort("staged", columns, typed, size, [key for key in order if key not in shared])
+            return Staged(self.space, self.source.name, size, shared, typed)
+        self.space.run(f"CREATE TABLE staged AS SELECT {columns} FROM ({typed}); DROP TABLE cells")
+        return Staged(self.space, self.source.name, size, shared, "FROM staged")
 
     def _shared(self, names: list[str]) -> dict[str, str | None]:
         query = "SELECT DISTINCT {} FROM cells LIMIT 2"
@@ -213,17 +212,22 @@ class OpenFile:
 
 @dataclass(frozen=True)
 class Staged:
-    """Sorted rows, ready for the rules. Each of them also has the `shared` cells."""
+    """Rows that are ready for the rules. Each also has the `shared` cells.
+
+    `unsorted` is a query for them all, which does not wait for a sort that is still under way.
+    """
 
     space: Workspace
     source: str
     size: int
     shared: Mapping[str, str | None]
+    unsorted: str
 
     def span(self, now_us: int) -> tuple[int | None, int | None]:
         """The earliest and the latest of the times that the rules will accept."""
+        usable = f"time_us <= {now_us + MAX_AHEAD_US}"
         first_us, last_us = self.space.row(
-            f"SELECT min(time_us), max(time_us) FROM staged WHERE time_us <= {now_us + MAX_AHEAD_US}"
+            f"SELECT min(time_us), max(time_us) FROM ({self.unsorted}) WHERE {usable}"
         )
         return first_us, last_us
 
@@ -237,9 +241,10 @@ class Staged:
         )
         numbers = np.empty(self.size, np.int64)
         numbers[found["place"]] = found["kind"]
+        chunks = (list(map(as_list, chunk.values())) for chunk in space.chunks("kinds"))
         parts = (
-            Rows(self.source, range(len(chunk[names[0]])), dict(zip(fields, chunk.values(), strict=True)), {})
-            for chunk in space.chunks("kinds")
+            Rows(self.source, range(len(cells[0])), dict(zip(fields, cells, strict=True)), {})
+            for cells in chunks
         )
         return parts, numbers
 
@@ -251,15 +256,24 @@ class Staged:
 
     def rows(self, only: NDArray[np.bool_] | None = None) -> Iterator[Rows]:
         for chunk in self.space.chunks("staged", only):
-            lines = chunk.pop("line")
-            chunk |= {name: [cell] * len(lines) for name, cell in self.shared.items()}
-            for field, read in _TYPED.items():
-                if field in chunk:
-                    chunk[field] = _typed_or_text(chunk.pop(read), chunk[field])
-            faults = chunk.pop("fault")
-            broken = {at: fault for at, fault in enumerate(faults) if fault} if any(faults) else {}
-            columns = {name.removeprefix("_"): cells for name, cells in chunk.items()}
-            yield Rows(self.source, lines, columns, broken)
+            # Only rejects need their lines as Python's integers, which a view makes on demand.
+            lines = chunk.pop("line").data
+            typed = {field: chunk.pop(read) for field, read in _TYPED.items() if read in chunk}
+            columns = {name: as_list(array) for name, array in chunk.items()}
+            # The rules need to see each text once, and only the extremes of numbers.
+            few = {name: list(dict.fromkeys(columns[name])) for name in columns.keys() - {"event_id"}}
+            for name, cell in self.shared.items():
+                columns[name], few[name] = [cell] * len(lines), [cell]
+            for field, array in typed.items():
+                texts, columns[field] = columns[field], as_list(array)
+                if np.ma.is_masked(array):
+                    columns[field] = [text or read for text, read in zip(texts, columns[field], strict=True)]
+                    del few[field]
+                else:
+                    few[field] = [array.min().item(), array.max().item()]
+            faults = columns.pop("fault")
+            broken = {at: fault for at, fault in enumerate(faults) if fault} if any(few.pop("fault")) else {}
+            yield Rows(self.source, lines, _by_field(columns), broken, representatives=_by_field(few))
 
 
 def _read_table(space: Workspace, source: InputFile, wanted: Wanted) -> FileTable:
@@ -284,6 +298,10 @@ def _read_table(space: Workspace, source: InputFile, wanted: Wanted) -> FileTabl
 def column(field: str) -> str:
     """A field's name in SQL. Dimensions get a prefix, since users choose their names."""
     return field if field in FIELDS["events"] else f"_{field}"
+
+
+def _by_field(columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    return {name.removeprefix("_"): cells for name, cells in columns.items()}
 
 
 def _cell(positions: Sequence[int]) -> str:
@@ -312,9 +330,3 @@ def _unpivoted(shared: str, layout: Layout) -> str:
     valueless = f"coalesce({', '.join(values.values())}) IS NULL"
     parts.append(f"SELECT {shared}, {literal(next(iter(values)))}, NULL FROM raw WHERE {valueless}")
     return " UNION ALL ".join(parts)
-
-
-def _typed_or_text(read: list[Any], texts: list[Any]) -> list[Any]:
-    if not any(texts):
-        return read
-    return [text or cell for cell, text in zip(read, texts, strict=True)]

@@ -5,7 +5,9 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, cast
@@ -64,8 +66,13 @@ CHUNK_ROWS = 20_000
 # Past this, DuckDB spills to the folder. Each of its threads needs a share, so they are few.
 _MEMORY_LIMIT = "384MB"
 _THREADS = 2
+_QUIET = "SET enable_progress_bar = false"
 # Half of what DuckDB accepts as one JSON value.
 _SPOOLED_BYTES = 8 << 20
+# Storing this share of a file takes about as long as sorting the rest on one core.
+_SORTED_FIRST = 0.3
+# Fewer chunks than this are sorted too soon for that to be worth it.
+_MANY_CHUNKS = 10
 
 Chunk = Mapping[str, Sequence[Any]]
 
@@ -89,9 +96,10 @@ def read_json_sql(path: Path, types: Mapping[str, str]) -> str:
 class Workspace:
     """A DuckDB database with a folder to spill to."""
 
-    def __init__(self, folder: Path, database: duckdb.DuckDBPyConnection) -> None:
+    def __init__(self, folder: Path, database: duckdb.DuckDBPyConnection, cleanup: ExitStack) -> None:
         self.folder = folder
-        self._database = database
+        self._database, self._cleanup = database, cleanup
+        self._sorting: dict[str, Future[object]] = {}
 
     def run(self, sql: str) -> None:
         self._database.execute(sql)
@@ -109,16 +117,47 @@ class Workspace:
         return self._database.execute(sql).fetchnumpy()
 
     def size(self, table: str) -> int:
-        (count,) = self.row(f"SELECT count(*) FROM {table}")
-        return int(count)
+        return int(self.row(f"SELECT count(*) FROM {table}")[0])
 
-    def chunks(self, table: str, only: NDArray[np.bool_] | None = None) -> Iterator[dict[str, list[Any]]]:
-        """A table in the order in which it was made, as lists with None for NULL. `only` picks rows."""
-        for start in range(0, self.size(table), CHUNK_ROWS):
-            picked = slice(None) if only is None else only[start : start + CHUNK_ROWS]
+    def sort(self, table: str, columns: str, rows: str, size: int, keys: Sequence[str]) -> None:
+        """Make a table of a query's `size` rows, in order of the keys and then of `position`.
+
+        Of many rows, only the first are sorted at once. The rest follow while those are read by `chunks`.
+        """
+        select, order = f"SELECT {columns} FROM ({rows})", f"ORDER BY {', '.join((*keys, 'position'))}"
+        if size < _MANY_CHUNKS * CHUNK_ROWS:
+            self.run(f"CREATE TABLE {table} AS {select} {order}")
+            return
+        rank = "create_sort_key(" + ", ".join(f"{key}, 'ASC NULLS LAST'" for key in keys[:2]) + ")"
+        (bound,) = self.row(
+            f"SELECT hex(quantile_disc({rank}, {_SORTED_FIRST})) FROM ({rows}) WHERE position % 97 = 0"
+        )
+        is_first = f"{rank} <= unhex({literal(bound or '')})"
+        self.run(f"CREATE TABLE {table} AS {select} WHERE {is_first} {order}")
+        # With two cores, a second thread would take the reader's.
+        self.run("SET threads = 1")
+        other = self._cleanup.enter_context(self._database.cursor())
+        other.execute(_QUIET)
+        helper = self._cleanup.enter_context(ThreadPoolExecutor(1, "quantab-sort"))
+        self._cleanup.callback(other.interrupt)
+        self._sorting[table] = helper.submit(
+            other.execute, f"INSERT INTO {table} {select} WHERE NOT {is_first} {order}"
+        )
+
+    def chunks(self, table: str, only: NDArray[np.bool_] | None = None) -> Iterator[dict[str, Any]]:
+        """A table in the order in which it was made, as arrays that mask NULL. `only` picks rows."""
+        size = self.size(table)
+        for start in count(0, CHUNK_ROWS):
+            end = start + CHUNK_ROWS
+            if end > size and table in self._sorting:
+                self._sorting.pop(table).result()
+                size = self.size(table)
+            if start >= size:
+                return
+            picked = slice(None) if only is None else only[start:end]
             if isinstance(picked, slice) or picked.any():
-                query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {start + CHUNK_ROWS}"
-                yield {name: _as_list(array[picked]) for name, array in self.arrays(query).items()}
+                query = f"SELECT * FROM {table} WHERE rowid >= {start} AND rowid < {end}"
+                yield {name: array[picked] for name, array in self.arrays(query).items()}
 
     def spool(self, table: str, chunks: Iterator[Chunk], types: Mapping[str, str]) -> None:
         """Make a table from Python's lists. A column that `types` does not name is text."""
@@ -143,9 +182,9 @@ def open_workspace(name: str) -> Iterator[Workspace]:
                 "threads": _THREADS,
                 "temp_directory": f"{folder}/spill",
             }
-            with duckdb.connect(config=config) as database:
-                database.execute("SET enable_progress_bar = false")
-                yield Workspace(folder, database)
+            with duckdb.connect(config=config) as database, ExitStack() as cleanup:
+                database.execute(_QUIET)
+                yield Workspace(folder, database, cleanup)
     except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
         raise InputError(
             f"Ran out of room to prepare {name} in {gettempdir()} ({first_line(error)}). "
@@ -158,7 +197,8 @@ def open_workspace(name: str) -> Iterator[Workspace]:
         raise
 
 
-def _as_list(array: Any) -> list[Any]:
+def as_list(array: Any) -> list[Any]:
+    """A column of a chunk, with None for NULL."""
     nulls = np.ma.getmask(array)
     return [None] * len(array) if nulls.all() else cast(list[Any], array.tolist())
 

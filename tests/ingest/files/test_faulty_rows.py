@@ -13,7 +13,7 @@ from quantab_platform.domain.times import to_us
 from quantab_platform.errors import InputError
 from quantab_platform.ingest.files.dates import read_time_us
 from quantab_platform.ingest.files.readers import delimited
-from quantab_platform.ingest.files.spellings import STANDARD_TIME
+from quantab_platform.ingest.files.spellings import with_standard_times
 from quantab_platform.ingest.requests import parse_rows
 from tests.ingest.files.test_forms import FORMS, HEADER, workbook
 from tests.ingest.stored import NOW
@@ -184,7 +184,7 @@ def test_ids_that_resemble_a_header_or_a_rule_need_no_slow_parser(load, monkeypa
     | st.from_regex(r"1[0-9]{9}(\.[0-9]{1,6}|[0-9]{3}|[0-9]{6}|[0-9]{9})?", fullmatch=True)
 )
 def test_sql_and_python_read_a_standard_time_alike(text):
-    ((in_sql,),) = duckdb.sql(f"SELECT {STANDARD_TIME} FROM (SELECT '{text}' AS timestamp)").fetchall()
+    ((_, in_sql),) = duckdb.sql(with_standard_times(f"SELECT '{text}' AS timestamp")).fetchall()
 
     assert in_sql == read_time_us(text, "dmy")
 

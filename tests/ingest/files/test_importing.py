@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from quantab_platform import Platform
 from quantab_platform.errors import InputError
-from quantab_platform.ingest.files.workspace import scratch_folder
+from quantab_platform.ingest.files.workspace import as_list, open_workspace, scratch_folder
 from tests.ingest.stored import stored
 
 HEADER = "user_id,metric,value,timestamp\n"
@@ -166,6 +167,36 @@ def test_a_rerun_completes_a_killed_import_with_nothing_doubled(
     assert (stored(platform), stored(platform, "exposures")) == (whole.events, whole.exposures)
     assert [reject.line for reject in platform.ingest.rejects(1).rejects] == list(range(2, 402, 40))
     assert [record.state for record in platform.ingest.list()] == ["finished"]
+
+
+@pytest.mark.parametrize("names", [["a"], [None], ["", "a", "ab", "B", "é", "z" * 40, None]])
+def test_rows_that_are_sorted_in_two_parts_come_in_order_and_in_full_chunks(monkeypatch, names):
+    monkeypatch.setattr("quantab_platform.ingest.files.workspace.CHUNK_ROWS", 70)
+    rng = random.Random(1)
+    columns = {key: rng.choices(names, k=1000) for key in "abc"}
+
+    with open_workspace("rows") as space:
+        space.spool("given", iter([{**columns, "position": list(range(1000))}]), {"position": "BIGINT"})
+        space.sort("sorted", "position", "FROM given", 1000, list(columns))
+        chunks = [as_list(chunk["position"]) for chunk in space.chunks("sorted")]
+
+    order = sorted(range(1000), key=lambda at: [(cells[at] is None, cells[at]) for cells in columns.values()])
+    assert chunks == [order[start : start + 70] for start in range(0, 1000, 70)]
+
+
+def test_a_load_that_stops_while_its_rows_are_being_sorted_is_taken_up_again(platform, write, monkeypatch):
+    monkeypatch.setattr("quantab_platform.ingest.files.workspace.CHUNK_ROWS", 20)
+    path = write(HEADER + "".join(f"u{n % 11},lcp,{n % 3},2026-03-01\n" for n in range(300)))
+
+    def stop(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        platform.ingest.events(path, progress=stop)
+    report = platform.ingest.events(path)
+
+    assert (report.files[0].resumed, report.accepted, len(stored(platform))) == (20, 300, 300)
 
 
 def test_a_killed_imports_folder_is_removed_and_a_running_ones_is_not(tmp_path, monkeypatch):
