@@ -115,9 +115,11 @@ def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:
 
 
 def latest_look(connection: sa.Connection, key: str) -> Analysis | None:
-    """The last look that was recorded, with the breaches that hold now."""
+    """The latest look, dated by the last glance to confirm it, with the breaches that hold now."""
     latest = looks.latest(connection, key)
-    return None if latest is None else with_holds(connection, Analysis.from_dict(latest.analysis))
+    if latest is None:
+        return None
+    return with_holds(connection, replace(Analysis.from_dict(latest.analysis), created=latest.at))
 
 
 def alert_subject(standing: Standing) -> str:

@@ -86,7 +86,6 @@ class Situation:
     experiment: Experiment
     now: datetime
     look: Analysis | None
-    looked_at: datetime | None
     breaches: Mapping[tuple[str, str], datetime | None]
     faults: Sequence[Cause]
     recommendation: Recommendation
@@ -182,7 +181,7 @@ class Situation:
 
     def _of_watching(self) -> Iterator[Concern]:
         """A look that is old or missing, unless a quiet feed explains it."""
-        experiment, looked_at = self.experiment, self.looked_at
+        experiment, looked_at = self.experiment, self.look.created if self.look else None
         is_scheduled = experiment.schedule("guardrails").enabled
         is_old = is_stale(experiment, looked_at, self.now) if looked_at else not is_scheduled
         if not (self._is_running and is_old) or any(each.kind == kinds.FEED_QUIET for each in self.faults):

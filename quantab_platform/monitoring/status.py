@@ -13,8 +13,8 @@ from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, Stage
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.shown import Shown
-from quantab_platform.domain.times import to_us
-from quantab_platform.guardrails.look import with_holds
+from quantab_platform.domain.times import brief_time, to_us
+from quantab_platform.guardrails.look import latest_look
 from quantab_platform.monitoring import concerns, feeds
 from quantab_platform.monitoring.alerts.kinds import AFTER_STOP, FEED_QUIET, failed_aa, of_look
 from quantab_platform.monitoring.concerns import Concern, Situation
@@ -169,11 +169,10 @@ class StatusReader:
 
 
 def last_seen(
-    connection: Connection, experiment: Experiment
-) -> tuple[Analysis | None, datetime | None, list[GuardrailStatus]]:
-    """The latest look, its time, and where each guardrail stands."""
-    latest = looks.latest(connection, experiment.key)
-    look = with_holds(connection, Analysis.from_dict(latest.analysis)) if latest else None
+    connection: Connection, experiment: Experiment, now: datetime
+) -> tuple[Analysis | None, list[GuardrailStatus]]:
+    """The latest look, and where each guardrail stands. A look that has grown old shows none to be safe."""
+    look = latest_look(connection, experiment.key)
     states = guardrail_states.current(connection, experiment.key)
     in_phase = [state for state in states if state.phase == experiment.phase_count]
     guardrails = [
@@ -181,19 +180,24 @@ def last_seen(
         for guardrail in experiment.guardrails
         for variant in experiment.variant_names[1:]
     ]
-    return look, latest.at if latest else None, guardrails
+    if look and is_stale(experiment, look.created, now):
+        why = f"It was within tolerance at {brief_time(look.created)}, but has had no look since."
+        guardrails = [
+            replace(each, state="watching", since=None, summary=why) if each.state == "safe" else each
+            for each in guardrails
+        ]
+    return look, guardrails
 
 
 def of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
-    look, looked_at, guardrails = last_seen(connection, experiment)
+    look, guardrails = last_seen(connection, experiment, now)
     breached = {(each.measure, each.variant): each.since for each in guardrails if each.state == "breached"}
     situation = Situation(
         experiment=experiment,
         now=now,
         look=look,
-        looked_at=looked_at,
         breaches=breached,
-        faults=_faults(connection, experiment, look, looked_at, now),
+        faults=_faults(connection, experiment, look, now),
         recommendation=stored_recommendation(connection, experiment, now, look),
         rollout=progress(connection, experiment, now),
         alerts=alerts.find(connection, experiment=experiment.key, only_open=True),
@@ -211,7 +215,7 @@ def of_experiment(connection: Connection, experiment: Experiment, now: datetime)
         rollout=situation.rollout,
         shipped=experiment.shipped,
         stop_reason=experiment.stop_reason,
-        looked_at=looked_at,
+        looked_at=look.created if look else None,
         fresh_until={name: each.whole_until for name, each in look.health.metrics.items()} if look else {},
         trustworthy=look.trustworthy if look else None,
         recommendation=situation.recommendation,
@@ -222,21 +226,17 @@ def of_experiment(connection: Connection, experiment: Experiment, now: datetime)
 
 
 def _faults(
-    connection: Connection,
-    experiment: Experiment,
-    look: Analysis | None,
-    looked_at: datetime | None,
-    now: datetime,
+    connection: Connection, experiment: Experiment, look: Analysis | None, now: datetime
 ) -> list[Cause]:
     """What the monitor would alert on now, whether or not it has."""
-    if not (look and looked_at) or look.phase != experiment.phase_count or look.health.importing:
+    if look is None or look.phase != experiment.phase_count or look.health.importing:
         return list(failed_aa(connection, experiment))
 
     def is_unread(metric: str) -> bool:
         """Whether a feed only seems quiet, because no monitor has looked at the events that it has had."""
         stream = streams.find(connection, "events", look.metrics[metric].stream)
-        has_more = experiment.source or (stream and stream.received_us > to_us(looked_at))
-        return bool(has_more) and is_stale(experiment, looked_at, now)
+        has_more = experiment.source or (stream and stream.received_us > to_us(look.created))
+        return bool(has_more) and is_stale(experiment, look.created, now)
 
     found = of_look(connection, experiment, look, now)
     return [fault for fault in found if not (fault.kind == FEED_QUIET and is_unread(fault.subject))]

@@ -93,9 +93,9 @@ def _of_experiment(connection: Connection, experiment: Experiment, now: datetime
     from quantab_platform.monitoring import rollout, status
 
     labels = {"experiment": experiment.key}
-    look, looked_at, guardrails = status.last_seen(connection, experiment)
-    if look and looked_at:
-        yield "experiment_look_timestamp_seconds", labels, looked_at.timestamp()
+    look, guardrails = status.last_seen(connection, experiment, now)
+    if look:
+        yield "experiment_look_timestamp_seconds", labels, look.created.timestamp()
         yield "experiment_trustworthy", labels, look.trustworthy
         for metric, health in look.health.metrics.items():
             if until := health.whole_until:

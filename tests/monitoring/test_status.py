@@ -119,7 +119,7 @@ def test_what_nobody_watches_is_never_green(platform, clock):
     # The feed is sound, though the last look has not seen that.
     clock.advance(DAY)
     watched.feed(5)
-    assert kinds(platform) == [("unwatched", None)]
+    assert (kinds(platform), watched.state) == ([("unwatched", None)], "watching")
 
     platform.experiments.set("test", schedules={"guardrails": "off", "aa": "off", "analysis": "off"})
     assert kinds(platform) == [("unwatched", "test")]

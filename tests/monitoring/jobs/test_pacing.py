@@ -1,5 +1,7 @@
 """Between full looks the monitor only glances at the newest events, and misses nothing by that."""
 
+from datetime import timedelta
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,13 @@ def test_a_healthy_experiment_is_mostly_glanced_at_and_stays_fresh(platform, clo
 
     assert 28 <= done.count(GLANCED) < 35
     assert (live.state, platform.alerts.list()) == ("safe", [])
-    assert platform.status().experiments[0].looked_at == clock.now
+    (status,) = platform.status().experiments
+    assert status.looked_at == clock.now
+    assert not any(
+        "last checked" in text for text in (status.recommendation.sentence, *status.recommendation.reasons)
+    )
+    clock.now += timedelta(minutes=11)
+    assert live.state == "watching"
 
 
 @pytest.mark.parametrize("fault", ["slow", "silent", "slow for new users"])
