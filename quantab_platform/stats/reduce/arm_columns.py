@@ -184,7 +184,9 @@ class ArmColumns:
         [busy] = (self.counts > limit).nonzero()
         numbers = np.zeros(self.size, np.min_scalar_type(len(busy)))
         numbers[busy] = np.arange(1, len(busy) + 1)
-        owners = np.concatenate([*map(numbers.take, pieces(self.users))])
+        owners = np.empty(len(self.users), numbers.dtype)
+        for chunk in chunks(len(owners)):
+            numbers.take(self.users[chunk], out=owners[chunk], mode="wrap")
         keep: NDArray[np.bool_] = owners == 0
         [rows] = (~keep).nonzero()
         order = _by_user(owners.take(rows), self.values.take(rows))

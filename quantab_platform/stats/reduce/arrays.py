@@ -21,7 +21,7 @@ from quantab_platform.stats.reduce.covariates import (
 )
 from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles, scaled
 from quantab_platform.stats.reduce.ordering import Weighted, distribution
-from quantab_platform.stats.reduce.passes import for_both
+from quantab_platform.stats.reduce.passes import for_both, marked
 from quantab_platform.stats.reduce.protocol import (
     Activity,
     Cells,
@@ -69,7 +69,7 @@ class ArmData:
     size: int
     history: ArmHistory | None = None
     dimensions: Dimensions = field(default_factory=dict)
-    counts: NDArray[np.int32] | None = None
+    counts: NDArray[Any] | None = None
     """Each code's number of events, if that is known already."""
 
 
@@ -140,16 +140,18 @@ class ArrayReducer:
         def thin(arm: ArmColumns, index: int) -> ArmData:
             data = self.data[index]
             if limit is not None:
-                rows = np.flatnonzero(arm.kept(limit))
-                events = data.users.take(rows), data.values.take(rows)
-                dimensions, counts = (
-                    cells.take(data.dimensions, rows),
-                    np.minimum(arm.counts, np.int32(limit)),
-                )
-                data = ArmData(*events, data.size, data.history, dimensions, counts)
+                keep = arm.kept(limit)
+                users, values = marked(keep, data.users, data.values)
+                dimensions = {
+                    name: Dimension(column.names, *marked(keep, column.codes))
+                    for name, column in data.dimensions.items()
+                }
+                counts = np.minimum(arm.counts, min(limit, arm.activity.busiest))
+                data = ArmData(users, values, data.size, data.history, dimensions, counts)
             if past_limit is not None and data.history and self._past:
-                past, rows = data.history, np.flatnonzero(self._past[index].kept(past_limit))
-                data = replace(data, history=replace(past, users=past.users[rows], values=past.values[rows]))
+                past = data.history
+                users, values = marked(self._past[index].kept(past_limit), past.users, past.values)
+                data = replace(data, history=replace(past, users=users, values=values))
             return data
 
         if (limit, past_limit) not in self._thinned:

@@ -64,6 +64,16 @@ def pieces(column: NDArray[Any]) -> Iterator[NDArray[Any]]:
     return (column[chunk] for chunk in chunks(len(column)))
 
 
+def marked(marks: NDArray[np.bool_], *columns: NDArray[Any]) -> list[NDArray[Any]]:
+    """Give each column's marked entries, without listing all of their rows at once."""
+    found, start = [np.empty(np.count_nonzero(marks), column.dtype) for column in columns], 0
+    for rows in rows_where(marks.__getitem__, len(marks)):
+        for column, kept in zip(columns, found, strict=True):
+            column.take(rows, out=kept[start : start + len(rows)], mode="wrap")
+        start += len(rows)
+    return found
+
+
 def packed(marks: NDArray[np.bool_]) -> Bits:
     """Give a bit for each mark, in whole words."""
     bits = np.packbits(marks)

@@ -62,8 +62,8 @@ def at_ranks(values: Floats, counts: Counts, ranks: Sequence[Ints]) -> list[Floa
     columns = np.arange(draws)
     width = math.isqrt(events)
     blocks = counts[: events - events % width].reshape(-1, width, draws)
-    totals = blocks.sum(axis=1, dtype=np.int32 if counts.dtype == np.uint8 else np.int64)
-    before = np.concatenate([np.zeros((1, draws), np.int64), totals.cumsum(axis=0)])
+    totals = blocks.sum(axis=1, dtype=np.min_scalar_type(0xFF * width) if counts.dtype == np.uint8 else None)
+    before = np.concatenate([np.zeros((1, draws), np.int64), totals.cumsum(axis=0, dtype=np.int64)])
     found = []
     for rank in ranks:
         block = (before[1:] <= rank).sum(axis=0)

@@ -122,6 +122,18 @@ def test_a_total_is_shared_out_in_proportion_and_in_full():
     np.testing.assert_allclose(shares.var(axis=0), [7 / 8, 0, 1.5, 15 / 8], rtol=0.15)
 
 
+def test_shares_are_the_same_whether_drawn_together_or_one_by_one(monkeypatch):
+    rng = np.random.default_rng(9)
+    joined, sizes, totals = rng.geometric(0.05, 500), rng.integers(1, 50, 500), rng.integers(200, size=1000)
+    found = []
+    for few in (0, 12, 500):
+        monkeypatch.setattr(poisson, "_FEW_DRAWS", few)
+        found.append(poisson.share_out(totals, joined, sizes, np.random.default_rng(1)).tolist())
+
+    assert found[0] == found[1] == found[2]
+    assert np.bincount(joined, found[0])[joined].tolist() == totals[joined].tolist()
+
+
 def test_memory_does_not_grow_with_resamples():
     reducer = ArrayReducer.from_samples(*Scenario(users=3000).draw(10))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -73,7 +74,9 @@ class Pool:
 
 
 _BATCH = 128
-_LOOKUP_CHUNK = 1 << 15
+_LOOKUP_CHUNK = 1 << 17
+# Up to this many binomials are quicker to draw one by one, which gives the same numbers.
+_FEW_DRAWS = 12
 
 
 def resample(
@@ -136,15 +139,21 @@ def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator)
     every group at a time.
     """
     order = np.argsort(joined, kind="stable")
-    turns = np.arange(len(order)) - np.searchsorted(joined[order], joined[order])
-    by_turn = order[np.argsort(turns, kind="stable")]
-    weight_left, users_left = totals.copy(), np.bincount(joined, sizes)
-    shares = np.empty(len(sizes), np.int64)
-    for group in np.split(by_turn, np.bincount(turns).cumsum()[:-1]):
-        parent = joined[group]
-        shares[group] = rng.binomial(weight_left[parent], sizes[group] / users_left[parent])
-        weight_left[parent] -= shares[group]
-        users_left[parent] -= sizes[group]
+    siblings, parents, users = np.bincount(joined), joined[order], sizes[order]
+    turns = np.arange(len(order)) - (siblings.cumsum() - siblings)[parents]
+    users_left = np.bincount(joined, sizes).cumsum()[parents] - (users.cumsum() - users)
+    by_turn = np.argsort(turns, kind="stable")
+    groups, parents, chances = order[by_turn], parents[by_turn], (users / users_left)[by_turn]
+    left, shares, start = totals.copy(), np.empty(len(sizes), np.int64), 0
+    for count in takewhile(lambda count: count > _FEW_DRAWS, np.bincount(turns).tolist()):
+        turn = slice(start, start := start + count)
+        shares[groups[turn]] = drawn = rng.binomial(left[parents[turn]], chances[turn])
+        left[parents[turn]] -= drawn
+    for group, parent, chance in zip(
+        *(each[start:].tolist() for each in (groups, parents, chances)), strict=True
+    ):
+        shares[group] = share = rng.binomial(left.item(parent), chance)
+        left[parent] -= share
     return shares
 
 
