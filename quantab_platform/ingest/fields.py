@@ -237,14 +237,14 @@ def _usual_times(earliest_us: int, latest_us: int, cells: list[Any]) -> list[Any
         times = list(map(epoch_us, cells))
     elif types == {str}:
         try:
+            # Without a T, the text may be a number in scientific notation.
             times = [to_us(datetime.fromisoformat(cell)) for cell in cells if "T" in cell]
         except (TypeError, ValueError):
             return None
     else:
         return None
-    return (
-        times if len(times) == len(cells) and earliest_us <= min(times) <= max(times) <= latest_us else None
-    )
+    is_usual = len(times) == len(cells) and earliest_us <= min(times) and max(times) <= latest_us
+    return times if is_usual else None
 
 
 def time_rule(now_us: int, skew_us: int) -> Rule:

@@ -12,7 +12,6 @@ from quantab_platform.ingest.validator import FIELDS, Checked, Rows, Validator
 
 # Below this, a difference between the clocks is mostly time in transit, and correcting it reorders events.
 LARGE_SKEW_US = 60_000_000
-_WORDS = (bool, str)
 
 
 def clock_skew_us(sent_at: object, received_us: int) -> int:
@@ -81,13 +80,12 @@ def parse_rows(
 def _as_known(columns: dict[str, list[Any]], metrics: KnownMetrics) -> None:
     """Spell each metric as the store does, and mark the booleans that stand where a measurement should."""
     names = columns["metric"]
-    spelt = {
-        name: metrics.spelt(name.strip(SPACES)) for name in {each for each in names if type(each) is str}
-    }
+    distinct = {name for name in names if type(name) is str}
+    spelt = {name: metrics.spelt(name.strip(SPACES)) for name in distinct}
     names = columns["metric"] = [spelt[name] if type(name) is str else name for name in names]
     values = columns.get("value", [])
     for at, cell in enumerate(values):
-        if type(cell) in _WORDS and (word := str(cell).strip(SPACES).lower()) in ("true", "false"):
+        if type(cell) in (bool, str) and (word := str(cell).strip(SPACES).lower()) in ("true", "false"):
             values[at] = word + AMONG_MEASUREMENTS if metrics.is_measurement(str(names[at])) else cell
 
 

@@ -78,7 +78,8 @@ class GroupWorker(Generic[Item, Answer]):
             for loop, results in by_loop.items():
                 with suppress(RuntimeError):  # That loop has closed, so nobody is waiting.
                     loop.call_soon_threadsafe(_resolve, results)
-            self._gather(expected, min(len(group) * _RETURN_SECONDS, _LONGEST_GATHERING_SECONDS))
+            if sum(waiter.size for waiter in group) < self._group_size:
+                self._gather(expected, min(len(group) * _RETURN_SECONDS, _LONGEST_GATHERING_SECONDS))
 
     def _gather(self, expected: int, seconds: float) -> None:
         """Give the callers who were just answered a moment to come back, and share the next group.

@@ -14,7 +14,6 @@ Attributes = Mapping[str, str | int | float | None]
 _PROTOBUF = b"application/x-protobuf"
 _SCALARS = frozenset({"string_value", "bool_value", "int_value", "double_value"})
 _JSON_SCALARS = frozenset({"stringValue", "boolValue", "intValue", "doubleValue"})
-_TYPES = (str, int, float)
 # Of a log record's body, which is free in form.
 _BODY_FIELDS = frozenset({"name", "value", "id", "navigation_type"})
 _SERVER = 2
@@ -193,7 +192,7 @@ def _json_attributes(pairs: Iterable[Any] | None, inherited: Attributes, names: 
                 found[key] = text
                 continue
             for kind, value in given.items():
-                if kind in _JSON_SCALARS and isinstance(value, _TYPES):
+                if kind in _JSON_SCALARS and isinstance(value, (str, int, float)):
                     found[key] = int(value) if kind == "intValue" else value
     return found
 

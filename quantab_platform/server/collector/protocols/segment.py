@@ -171,7 +171,7 @@ def _is_web_vital(message: Mapping[str, Any], properties: Mapping[str, Any]) -> 
 
 def _is_numeric(value: object) -> bool:
     if not isinstance(value, str):
-        return isinstance(value, _SCALARS)
+        return isinstance(value, (int, float))
     try:
         fields.VALUE.read(value)
     except fields.UnreadableError:
