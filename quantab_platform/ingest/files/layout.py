@@ -47,6 +47,7 @@ NAMING = {
     "experiment": re.compile("exp|test|flag|feature|campaign|key|name"),
     "metric": re.compile("metric|measure|vital|kpi|^(event|entry)?(name|type|kind|key)?$"),
 }
+_ROWS_TO_A_UNIT = 20
 _NESTED_COLUMNS = 200
 _LISTED_COLUMNS = 20
 
@@ -296,7 +297,8 @@ class Header:
         leaves = list(map(_leaf, self.names))
         has_vitals = "name" in leaves and not _VITALS_KEYS.isdisjoint(leaves)
         for at, name in enumerate(leaves):
-            texts = [cell.strip() for cell in self.cells(self._top, at) if isinstance(cell, str) and cell]
+            cells = [cell for cell in self.cells(self._top, at) if cell not in (None, "")]
+            texts = [cell.strip() for cell in cells if isinstance(cell, str)]
             yield from (
                 (field, at) for field in NAMING if wanted.names_rows(field, self.names[at], Counter(texts))
             )
@@ -306,7 +308,9 @@ class Header:
                 name.endswith("id") and _mostly(_VITALS_ID.fullmatch, texts)
             ):
                 yield "event_id", at
-            if name in ("unit", "units") and any(map(is_unit, texts)):
+            # The top rows may all be of a metric without a unit. Ids of randomized units seldom repeat so.
+            is_uniform = len(texts) == len(cells) and len(set(texts)) <= len(texts) // _ROWS_TO_A_UNIT
+            if name in ("unit", "units") and (is_uniform or any(map(is_unit, texts))):
                 yield "row unit", at
             if name == "navigationtype":
                 yield "navigation", at

@@ -139,6 +139,16 @@ def test_values_are_converted_to_the_metrics_unit(platform, saved, columns, opti
     assert [event["value"] for event in stored(platform)] == [1840, 4.1]
 
 
+@pytest.mark.parametrize("other", [None, "score"])
+def test_a_column_of_units_counts_though_its_top_rows_have_none(platform, saved, other):
+    rows = table(metric=["cls"] * 250 + ["lcp"], value=[0.25] * 250 + [1.5], unit=[other] * 250 + ["s"])
+    platform.metrics.add("lcp", unit="ms")
+
+    platform.ingest.events(saved(rows))
+
+    assert {(event["metric"], event["value"]) for event in stored(platform)} == {("cls", 0.25), ("lcp", 1500)}
+
+
 @pytest.mark.parametrize("column", ["value", "lcp"])
 def test_a_row_under_the_header_may_state_the_unit(platform, tmp_path, column):
     (path := tmp_path / "in.csv").write_text(f"user_id,{column},timestamp\n,[s],UTC\nu1,1.84,{DAY}\n")
