@@ -40,7 +40,8 @@ def insert(
     # OR FAIL spares SQLite a statement journal; an error rolls back the whole transaction anyway.
     start = f"INSERT OR FAIL INTO {target} SELECT {', '.join(cells + ['?'] * len(shared))} FROM"
     for page, values in _pages(list(distinct.values())):
-        driver(connection).execute(f"{start} ({page})", [*shared.values(), *values])
+        values[:0] = shared.values()
+        driver(connection).execute(f"{start} ({page})", values)
 
 
 def lookup(

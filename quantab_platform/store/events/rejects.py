@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Reject
 from quantab_platform.domain.codec import Document
-from quantab_platform.domain.times import from_us
+from quantab_platform.domain.times import HOUR_US, from_us
 from quantab_platform.store import bulk
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import users
@@ -23,7 +23,6 @@ TEXT_LIMIT = 2_000
 ERASED = "(erased)"
 # A reject's content is JSON, unless it was cut short.
 _ANONYMOUS_ID = re.compile(r'"anonymous_id": ("(\\.|[^"\\])*"?|[^,}]*)')
-_HOUR_US = 3_600_000_000
 _TEXTS = ("source", "reason", "content", "user_id", "anonymous_id")
 
 
@@ -125,7 +124,7 @@ def listing(
 def tallies(connection: sa.Connection, since_us: int) -> list[Tally]:
     """Newest first, and of no more rejects than requests may leave, since a file may leave millions."""
     columns = (rejects.c.id, rejects.c.source, rejects.c.import_id, rejects.c.reason, rejects.c.received_us)
-    hour = (rejects.c.received_us // _HOUR_US).label("hour")
+    hour = (rejects.c.received_us // HOUR_US).label("hour")
     newest = sa.select(*columns, hour).order_by(rejects.c.id.desc()).limit(KEPT_FROM_REQUESTS).subquery().c
     group = (newest.source, newest.import_id, newest.reason)
     query = (

@@ -8,14 +8,13 @@ import sqlalchemy as sa
 
 from quantab_platform.domain.batch import Kind
 from quantab_platform.domain.codec import Document
-from quantab_platform.domain.times import from_us
+from quantab_platform.domain.times import HOUR_US, from_us
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.database import Commit
 from quantab_platform.store.tables import changes, streams
 
-_HOUR_US = 3_600_000_000
-_EVER_US = -(2**31) * _HOUR_US
+_EVER_US = -(2**31) * HOUR_US
 
 
 @dataclass(frozen=True)
@@ -78,14 +77,14 @@ def events_changed_from(connection: sa.Connection, commit_number: int) -> dict[s
     query = sa.select(streams.c.name, first_hour).where(
         streams.c.kind == "events", streams.c.last_commit > commit_number
     )
-    return {name: hour * _HOUR_US for name, hour in connection.execute(query) if hour is not None}
+    return {name: hour * HOUR_US for name, hour in connection.execute(query) if hour is not None}
 
 
 def last_commit_before(connection: sa.Connection, stream: Stream, end_us: int | None) -> int:
     """The last commit that may have changed a row from before `end_us`, to the hour; 0 if there is none."""
     if end_us is None:
         return stream.last_commit
-    earlier = (changes.c.stream_id == stream.id, changes.c.hour <= (end_us - 1) // _HOUR_US)
+    earlier = (changes.c.stream_id == stream.id, changes.c.hour <= (end_us - 1) // HOUR_US)
     return connection.scalar(sa.select(sa.func.max(changes.c.commit_number)).where(*earlier)) or 0
 
 
@@ -110,14 +109,14 @@ def ensure(commit: Commit, kind: Kind, names: Iterable[str]) -> dict[str, int]:
 
 def grew(commit: Commit, stream_id: int, added: int, oldest_us: int, newest_us: int) -> None:
     change = {"stream": stream_id, "commit": commit.number}
-    commit.connection.execute(_NOTE_CHANGE, {**change, "hour": oldest_us // _HOUR_US})
+    commit.connection.execute(_NOTE_CHANGE, {**change, "hour": oldest_us // HOUR_US})
     commit.connection.execute(_GROW, {**change, "added": added, "now": commit.at_us, "newest": newest_us})
 
 
 def shrank(commit: Commit, stream_id: int, removed: int, oldest_us: int | None = _EVER_US) -> None:
     """Note that rows from `oldest_us` on went or changed. With None, no experiment needed them."""
     if oldest_us is not None:
-        change = {"stream": stream_id, "hour": oldest_us // _HOUR_US, "commit": commit.number}
+        change = {"stream": stream_id, "hour": oldest_us // HOUR_US, "commit": commit.number}
         commit.connection.execute(_NOTE_CHANGE, change)
     commit.connection.execute(
         streams.update()

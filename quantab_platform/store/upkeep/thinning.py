@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_HOUR_US = 3_600_000_000
+from quantab_platform.domain.times import HOUR_US
 
 
 def spread(rows: Sequence[tuple[int, int]], most: int) -> set[int]:
@@ -13,7 +13,7 @@ def spread(rows: Sequence[tuple[int, int]], most: int) -> set[int]:
     """
     if len(rows) <= most:
         return {row_id for row_id, _ in rows}
-    width_us = _HOUR_US >> 10
+    width_us = HOUR_US >> 10
     while len(firsts := {at_us // width_us: row_id for row_id, at_us in reversed(rows)}) >= most:
         width_us *= 2
     return {*firsts.values(), rows[-1][0]}
