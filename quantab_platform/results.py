@@ -20,7 +20,8 @@ from quantab_platform.version import __version__
 # Rows come back in another order than blocks, so sums may differ in their last digits.
 _ROUNDING = 1e-7
 # What is not versioned by commit, such as the state of an import, cannot be expected to come out the same.
-_UNVERSIONED = frozenset({"notes", "why", "state"})
+# Nor can sentences, which a later release may word otherwise.
+_UNVERSIONED = frozenset({"notes", "reason", "why", "state"})
 # These describe a method, whose next version may come to the same numbers.
 _OF_METHOD = ("method.version", "method.parameters")
 _HEALTH_COMPARED = ("exposed_users", "multiple_exposures", "unknown_variants", "srm")

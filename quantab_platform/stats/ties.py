@@ -8,9 +8,11 @@ import numpy as np
 
 from quantab_platform.stats import score, sequential
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.protocol import Cells, Floats, Numbers, Pair, Reducer
+from quantab_platform.stats.reduce.protocol import Activity, Cells, Floats, Numbers, Pair, Reducer
 from quantab_platform.stats.results import NO_ZEROS, Insufficient, MassPoint, Note
 
+FEWEST_USERS = 10
+"""Distinct users needed on each side of a quantile, in each arm."""
 # Values closer than this part of the data's range differ only by floating-point noise.
 _NOISE = 1e-6
 # Keeps round values away from the edges of cells.
@@ -23,6 +25,8 @@ _COMPARABLE = 4
 _RAREST = 64
 # Steps may differ by this part, as when frames of 1/60 s are logged to a tenth of a millisecond.
 _SLACK = 0.01
+# A tenth of 100 events must be ten, though 1 − 0.9 is a hair less than a tenth in binary.
+_HAIR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -141,10 +145,6 @@ def _events(reducer: Reducer) -> int:
     return sum(activity.events for activity in reducer.activity())
 
 
-FEWEST_USERS = 10
-"""Distinct users needed on each side of a quantile, in each arm."""
-
-
 def screen(reducer: Reducer, level: float, options: Options) -> Ties | Insufficient:
     """Give the ties near a quantile, or the reason that no method can compare it."""
     quantiles = reducer.quantiles(([level], [level]))
@@ -175,7 +175,7 @@ def shortfalls(reducer: Reducer, levels: Numbers, quantiles: Pair[Floats]) -> li
     """For each level, say which arm has too few users on which side of its own quantile, if any has."""
     levels, activity = np.asarray(levels, np.float64), reducer.activity()
     # By rank, a side holds this many events however many are tied with the quantile.
-    sides = [np.floor(np.stack([levels, 1 - levels]) * arm.events + 1e-6) for arm in activity]
+    sides = [np.floor(np.stack([levels, 1 - levels]) * arm.events + _HAIR) for arm in activity]
     # Counting users takes a pass over the events. It is needless where a few users could not fill a side.
     unsure = [np.flatnonzero(sides[i].min(axis=0) < FEWEST_USERS * activity[i].busiest) for i in (0, 1)]
     if len(unsure[0]) or len(unsure[1]):
@@ -185,7 +185,40 @@ def shortfalls(reducer: Reducer, levels: Numbers, quantiles: Pair[Floats]) -> li
             size = len(unsure[arm])
             users = np.stack([counts.at_or_below[:size], counts.above[size:]])
             sides[arm][:, unsure[arm]] = np.minimum(sides[arm][:, unsure[arm]], users)
-    return [_shortfall(np.array([sides[0][:, j], sides[1][:, j]]), at) for j, at in enumerate(levels)]
+    return [
+        _shortfall(np.array([sides[0][:, j], sides[1][:, j]]), at, activity) for j, at in enumerate(levels)
+    ]
+
+
+def _shortfall(users: Floats, level: float, activity: Pair[Activity]) -> str | None:
+    """Say what is most lacking. `users` has, by arm and side, its users or its events if those are fewer."""
+    if users.min() >= FEWEST_USERS:
+        return None
+    names, smaller = ("Control", "Treatment"), int(activity[1].users < activity[0].users)
+    if activity[smaller].users < FEWEST_USERS:
+        return (
+            f"{names[smaller]} has only {_users(activity[smaller].users)} with events, and each arm needs "
+            f"{FEWEST_USERS} on each side of its quantile. Collect more users."
+        )
+    arm, side = divmod(int(users.argmin()), 2)
+    events, where = activity[arm].events, ("below", "above")[side]
+    needed = math.ceil((FEWEST_USERS - _HAIR) / (level, 1 - level)[side])
+    if events < needed:
+        lack = (
+            f"{events:,} events, and needs {needed:,} or more for {FEWEST_USERS} users {where} its quantile"
+        )
+    else:
+        lack = (
+            f"only {_users(int(users[arm, side]))} at or {where} its quantile, and each arm needs "
+            f"{FEWEST_USERS} on each side"
+        )
+    median_may_do = level != 0.5 and min(each.events for each in activity) >= 2 * FEWEST_USERS
+    otherwise = ", or compare a percentile nearer the median" if median_may_do else ""
+    return f"{names[arm]} has {lack}. Collect more users{otherwise}."
+
+
+def _users(count: int) -> str:
+    return f"{count} user{'s' * (count != 1)}"
 
 
 def compare_shares(reducer: Reducer, value: float, resolution: float, options: Options) -> MassPoint | None:
@@ -217,17 +250,4 @@ def describe_shares(shares: MassPoint) -> Note:
         f"The share of events {shares.side.replace('-', ' ')} {shares.value:g} is {shares.control:.2%} in "
         f"control and {shares.treatment:.2%} in treatment: {100 * change.estimate:+.2f} points, between "
         f"{100 * change.low:+.2f} and {100 * change.high:+.2f}.",
-    )
-
-
-def _shortfall(users: Floats, level: float) -> str | None:
-    arm, side = divmod(int(users.argmin()), 2)
-    fewest = math.floor(users[arm, side])
-    if fewest >= FEWEST_USERS:
-        return None
-    name, where = ("Control", "Treatment")[arm], ("below", "above")[side]
-    otherwise = "" if level == 0.5 else ", or compare a percentile nearer the median"
-    return (
-        f"{name} has {fewest} user{'s' * (fewest != 1)} {where} its quantile, and each arm needs "
-        f"{FEWEST_USERS} on each side. Collect more users{otherwise}."
     )

@@ -11,6 +11,8 @@ from tests.releases import pinned
 from tests.releases.release_0_1_0 import FOLDER
 
 COMPARED = pinned.read_lines(FOLDER / "compared.jsonl")
+# Too little data is still refused, but the reason no longer calls a count of events one of users.
+SHORTFALL = r"reason was '.* users? (above|below) its quantile.*, and is '.*Collect more users"
 # What is meant to differ now.
 CHANGED = (
     # A new analysis names the release that made it.
@@ -19,8 +21,7 @@ CHANGED = (
     "The feed may have stopped",
     # Breaches share alpha among the views, and `safe` is no longer corrected across guardrails.
     r"^check .*(\.(low|high|alpha|p_value|detectable) was|correction|reasons)",
-    # No percentile is nearer the median than the median.
-    r"^analyze new-cdn: .*reason was .*nearer the median",
+    SHORTFALL,
     # History now narrows the mean.
     r"^analyze lazy-images: .output.results.1..(difference|relative|unadjusted)",
     # Plans credit history, and their always-valid test takes the planned events that they print.
@@ -38,9 +39,8 @@ def name_of(entry):
 
 @pytest.mark.parametrize("entry", COMPARED, ids=name_of)
 def test_compare_gives_the_same_result(entry):
-    assert (
-        list(pinned.losses(entry["result"], pinned.compared(FOLDER / "samples.csv", **entry["case"]))) == []
-    )
+    lost = pinned.losses(entry["result"], pinned.compared(FOLDER / "samples.csv", **entry["case"]))
+    assert [loss for loss in lost if not re.search(SHORTFALL, loss)] == []
 
 
 def test_commands_compute_the_same_from_the_upgraded_store(quantab):

@@ -145,9 +145,20 @@ def test_degenerate_values_give_a_sound_result_or_a_reason(first, second, statis
     [
         (Sample([], []), "p50", "'treatment' has no events"),
         (Sample([-1] * 500, np.arange(500)), "p50", "only one user"),
-        (Sample(-1 - np.arange(90), np.arange(90)), "p90", "Treatment has 9 users above"),
-        (Sample(-1 - np.arange(90), np.arange(90)), "p10", "Treatment has 9 users below"),
-        (Sample(-1 - np.arange(5000) // 100, np.arange(5000)), "p90", "Treatment has 6 users above"),
+        (
+            Sample(-1 - np.arange(90), np.arange(90)),
+            "p90",
+            "90 events, and needs 100 or more for 10 users above",
+        ),
+        (
+            Sample(-1 - np.arange(90), np.arange(90)),
+            "p10",
+            "90 events, and needs 100 or more for 10 users below",
+        ),
+        (Sample([-1, -2], [5, 7]), "p90", "Treatment has only 2 users with events"),
+        (Sample([-1, -2] * 500, np.arange(1000)), "p90", "of its quantile. Collect more users."),
+        (Sample(-1 - np.arange(15), np.arange(15)), "p90", "above its quantile. Collect more users."),
+        (Sample(-1 - np.arange(5000) // 100, np.arange(5000)), "p90", "has only 6 users at or above"),
     ],
 )
 def test_too_little_data_gives_a_reason_and_no_number(treatment, statistic, reason):
