@@ -6,7 +6,7 @@ import numpy as np
 
 from quantab_platform.stats.compare import compare
 from quantab_platform.stats.sample import Sample
-from tests.benchmarks.bench_compare import LEVELS, USERS_AN_ARM, shuffled_arms
+from tests.benchmarks.bench_compare import LEVELS, REPEATS, USERS_AN_ARM, shuffled_arms
 from tests.benchmarks.harness import Row, measure
 
 RESAMPLES = 1000
@@ -29,7 +29,9 @@ def plain_resample(values, starts, counts, level, rng):
 
 def row(arms, by_user, users, shape, statistic):
     rng = np.random.default_rng(1)
-    ours = measure(lambda: compare(*(Sample(*arm) for arm in arms), statistic, method="bootstrap", seed=1))
+    ours = measure(
+        lambda: compare(*(Sample(*arm) for arm in arms), statistic, method="bootstrap", seed=1), REPEATS
+    )
     theirs = measure(
         lambda: [plain_resample(*arm, LEVELS[statistic], rng) for arm in by_user], TIMED_RESAMPLES
     )

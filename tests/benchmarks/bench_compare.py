@@ -14,6 +14,8 @@ from tests.benchmarks.harness import Row, measure
 USERS_AN_ARM = {"small": 100_000, "usual": 1_000_000, "tenfold": 10_000_000}
 SHAPES = {"plain": Scenario(), "ties": Scenario(step=100), "active": Scenario(pareto=1.2)}
 AT_MOST_TWICE = 1 / 2
+# The first call imports modules and grows the heap, so the median of three would be the worse of two.
+REPEATS = 5
 LEVELS = {"p50": 0.5, "p90": 0.9}
 
 
@@ -35,8 +37,8 @@ def row(work, arms, statistic, *, hashed):
                 pd.factorize(ids)
         return [np.quantile(values, LEVELS[statistic]) for _, values in arms]
 
-    ours = measure(lambda: compare(Sample(*arms[0]), Sample(*arms[1]), statistic))
-    theirs = measure(baseline)
+    ours = measure(lambda: compare(Sample(*arms[0]), Sample(*arms[1]), statistic), REPEATS)
+    theirs = measure(baseline, REPEATS)
     assert [ours.value.control.estimate, ours.value.treatment.estimate] == theirs.value
     name = "numpy.quantile of both arms" + (", and pandas.factorize of their ids" if hashed else "")
     return Row(work, name, ours.seconds, theirs.seconds, AT_MOST_TWICE, ours.peak_mb, theirs.peak_mb)
