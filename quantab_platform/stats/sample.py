@@ -106,7 +106,10 @@ def _dimension(name: str, data: Any, events: int) -> Dimension:
     if len(cells) != events:
         raise InputError(f"The dimension {name!r} has {len(cells):,} entries for {events:,} events.")
     numbers: dict[str, int] = {}
-    known = {cell: numbers.setdefault(as_text(cell), len(numbers)) for cell in dict.fromkeys(cells)}
+    try:
+        known = {cell: numbers.setdefault(as_text(cell), len(numbers)) for cell in dict.fromkeys(cells)}
+    except TypeError as error:
+        raise InputError(f"The dimension {name!r} must hold single values such as text ({error}).") from error
     return Dimension(list(numbers), np.fromiter(map(known.__getitem__, cells), np.int32, events))
 
 

@@ -87,6 +87,8 @@ def test_what_cannot_be_compared_like_for_like_is_refused():
     arms = samples(visits(np.random.default_rng(4)))
     with pytest.raises(InputError, match="dimension 'os'"):
         compare(*arms, within="os")
+    with pytest.raises(InputError, match="single values"):
+        Sample([1, 2], [3, 4], dimensions={"tags": [["new"], ["new", "paid"]]})
     with pytest.raises(UnsupportedError, match="share of users"):
         compare(*arms, "over3000", within="page")
     with pytest.raises(UnsupportedError, match="resampled"):
