@@ -143,7 +143,7 @@ class LikeForLike:
         common = np.minimum(events.sum(axis=0) / events.sum(), _HEAVIEST * shares.min(axis=0))
         self._weights = (common / common.sum() / np.where(shares > 0, shares, 1))[:, groups]
         # A user pulls their own cell's mean towards themselves, which hides this part of the variance.
-        cubes = sum(float(arm.sizes.astype(float) ** 3 @ arm.counts) for arm in arms)
+        cubes = sum(arm.power_sum(3) for arm in arms)
         hidden = groups.max() * cubes / sum(arm.squares for arm in arms) / events.sum()
         self._inflation = 1 / (1 - min(float(hidden), 0.5)) ** 2
         self._noises: dict[tuple[float, float], list[tuple[float, float]]] = {}

@@ -17,7 +17,6 @@ from quantab_platform.stats.aa.splits import (
     BeyondWindowError,
     SplitReducer,
     Splitter,
-    Undivided,
     sample_users,
 )
 from quantab_platform.stats.compare import compare_plainly
@@ -27,7 +26,7 @@ from quantab_platform.stats.methods.cluster_score.method import cluster_score, p
 from quantab_platform.stats.methods.independent import naive_inference
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
-from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer
+from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer, Undivided
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
 from quantab_platform.stats.results import Inference, Insufficient, Result
 from quantab_platform.stats.ties import find_ties, screen

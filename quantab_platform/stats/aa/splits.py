@@ -11,9 +11,7 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.stats.reduce import cells
-from quantab_platform.stats.reduce.arm_columns import ArmColumns
-from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer
+from quantab_platform.stats.reduce.arrays import ArmData, Undivided, subset
 from quantab_platform.stats.reduce.distribution import Distribution
 from quantab_platform.stats.reduce.protocol import (
     Activity,
@@ -48,24 +46,6 @@ _LOW_HALF = np.uint64(0xFFFFFFFF)
 
 class BeyondWindowError(Exception):
     """The question needs events that the window does not hold. Ask a reducer of the split's events."""
-
-
-class Undivided(ArrayReducer):
-    """A reducer whose control is all of the data."""
-
-    def __init__(self, data: ArmData) -> None:
-        super().__init__(data, ArmData(data.users[:0], data.values[:0], 0))
-
-    @property
-    def columns(self) -> ArmColumns:
-        return self._arms[0]
-
-    @cached_property
-    def _past(self) -> Pair[ArmColumns] | None:
-        history = self.data[0].history
-        if history is None or not len(history.values):
-            return None
-        return ArmColumns(history.users, history.values, self.columns.size), self._arms[1]
 
 
 class Splitter:
@@ -216,23 +196,6 @@ def _unpack(coins: Words, count: int) -> NDArray[np.uint8]:
     return np.unpackbits(coins.view(np.uint8), axis=-1, count=count, bitorder="little")
 
 
-def subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
-    """Give the data of the users whose codes are marked, under new codes."""
-    codes = chosen.cumsum(dtype=np.int32) - 1
-
-    def rows_of(source: ArmData | ArmHistory) -> NDArray[np.intp]:
-        return np.flatnonzero(chosen.take(source.users))
-
-    def events(source: ArmData | ArmHistory, rows: NDArray[np.intp]) -> tuple[Codes, Floats]:
-        return codes.take(source.users.take(rows)), source.values.take(rows)
-
-    history, rows = data.history, rows_of(data)
-    if history is not None:
-        tenure = None if history.tenure is None else history.tenure[chosen]
-        history = ArmHistory(*events(history, rows_of(history)), tenure)
-    return ArmData(*events(data, rows), int(chosen.sum()), history, cells.take(data.dimensions, rows))
-
-
 class SplitReducer:
     """One split's `Reducer`, for p-values alone: `largest`, which only notes use, is left at 0."""
 
@@ -268,7 +231,7 @@ class SplitReducer:
         splitter, data = self._splitter, self._splitter.data
 
         def features() -> Floats:
-            e = np.bincount(data.users, data.values - splitter.means.mean, data.size)
+            e = splitter.columns.totals(lambda chunk: data.values[chunk] - splitter.means.mean)
             return np.stack([e, e * e, e * splitter.columns.counts])
 
         def answer(arm: Activity, sums: Floats) -> MeanMoments:

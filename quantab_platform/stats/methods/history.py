@@ -43,6 +43,6 @@ def is_balanced(sums: Pair[CovariateSums], options: Options, events: int) -> boo
 
 def _least_gain(activity: Pair[Activity]) -> float:
     """Give the gain to beat. When k busy users hold most of the variance, luck alone explains about 1/k."""
-    fourths = sum(float(arm.sizes.astype(float) ** 4 @ arm.counts) for arm in activity)
+    fourths = sum(arm.power_sum(4) for arm in activity)
     luck = fourths / sum(arm.squares for arm in activity) ** 2
     return min(max(luck, _LEAST_GAIN), _CONVINCING_GAIN)

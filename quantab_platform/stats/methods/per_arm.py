@@ -16,6 +16,12 @@ from quantab_platform.stats.results import Inference, Insufficient, Interval
 from quantab_platform.stats.score import Values
 from quantab_platform.stats.ties import Ties, is_mass_point
 
+# Satterthwaite's count falls to 1 when one user holds most events. But that user's residual then drives the
+# estimate and its error alike, which bounds their ratio, and so few degrees would only blind the test.
+_FEWEST_DEGREES = 9.0
+# Beyond this, SciPy's inverse of Student's t loses its accuracy.
+_SMALLEST_TAIL = 1e-100
+
 
 def difference_of(control: Interval, treatment: Interval) -> Interval:
     estimate = treatment.estimate - control.estimate
@@ -45,13 +51,6 @@ def relative_of(control: Interval, treatment: Interval) -> Interval | None:
         return (ratio + sign * root) / (1 - shared**2)
 
     return Interval(ratio - 1, end(treatment.low, -1) - 1, end(treatment.high, 1) - 1)
-
-
-# Satterthwaite's count falls to 1 when one user holds most events. But that user's residual then drives the
-# estimate and its error alike, which bounds their ratio, and so few degrees would only blind the test.
-_FEWEST_DEGREES = 9.0
-# Beyond this, SciPy's inverse of Student's t loses its accuracy.
-_SMALLEST_TAIL = 1e-100
 
 
 def centres(reducer: Reducer, level: float, step: float) -> Pair[float]:
@@ -111,8 +110,7 @@ def mass_point_refusal(
 
 def degrees_of_freedom(activity: Activity) -> float:
     """Say how many users a clustered variance in effect rests on, if each user's events are alike."""
-    fourth = np.power(activity.sizes, 4, dtype=np.float64) @ activity.counts
-    return max(float(activity.squares**2 / fourth) - 1, _FEWEST_DEGREES)
+    return max(activity.squares**2 / activity.power_sum(4) - 1, _FEWEST_DEGREES)
 
 
 def shrinkage(activity: Activity) -> float:
@@ -121,8 +119,7 @@ def shrinkage(activity: Activity) -> float:
     A busy user pulls the estimate towards themselves, and so shrinks their own residual. When users are
     equally active this is the familiar √(1 − 1/K).
     """
-    events = float(activity.events)
-    cubes = float(np.power(activity.sizes, 3, dtype=np.float64) @ activity.counts)
+    events, cubes = float(activity.events), activity.power_sum(3)
     return math.sqrt(max(1 - 2 * cubes / (events * activity.squares) + activity.squares / events**2, 1e-15))
 
 

@@ -14,12 +14,11 @@ from quantab_platform.domain.history import HISTORY_DAYS
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats import activity, mix
-from quantab_platform.stats.aa.splits import Undivided
 from quantab_platform.stats.options import FAILED, Options
 from quantab_platform.stats.planning.accrual import Accrual, accrue
 from quantab_platform.stats.planning.replay import DAY_US, Past
 from quantab_platform.stats.reduce import cells
-from quantab_platform.stats.reduce.arrays import ArmData
+from quantab_platform.stats.reduce.arrays import ArmData, Undivided
 from quantab_platform.stats.reduce.estimates import numpy_quantiles
 from quantab_platform.stats.reduce.protocol import Floats, Ints, counted
 from quantab_platform.stats.reduce.user_codes import Codes

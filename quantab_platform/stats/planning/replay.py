@@ -17,11 +17,10 @@ from quantab_platform.domain.history import GAP_US, HISTORY_DAYS, HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.times import duration_us
-from quantab_platform.stats.aa.splits import subset
 from quantab_platform.stats.compare import compare_plainly
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce import cells
-from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
+from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user, subset
 from quantab_platform.stats.reduce.cells import Dimensions
 from quantab_platform.stats.reduce.protocol import Floats, Ints
 from quantab_platform.stats.reduce.user_codes import Codes, mix

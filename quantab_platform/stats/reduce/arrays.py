@@ -250,6 +250,41 @@ class ArrayReducer:
         return for_both(lambda arm: work(self._arms[arm], arm), self._events)
 
 
+class Undivided(ArrayReducer):
+    """A reducer whose control is all of the data."""
+
+    def __init__(self, data: ArmData) -> None:
+        super().__init__(data, ArmData(data.users[:0], data.values[:0], 0))
+
+    @property
+    def columns(self) -> ArmColumns:
+        return self._arms[0]
+
+    @cached_property
+    def _past(self) -> Pair[ArmColumns] | None:
+        history = self.data[0].history
+        if history is None or not len(history.values):
+            return None
+        return ArmColumns(history.users, history.values, self.columns.size), self._arms[1]
+
+
+def subset(data: ArmData, chosen: NDArray[np.bool_]) -> ArmData:
+    """Give the data of the users whose codes are marked, under new codes."""
+    codes = chosen.cumsum(dtype=np.int32) - 1
+
+    def rows_of(source: ArmData | ArmHistory) -> NDArray[np.intp]:
+        return np.flatnonzero(chosen.take(source.users))
+
+    def events(source: ArmData | ArmHistory, rows: NDArray[np.intp]) -> tuple[Codes, Floats]:
+        return codes.take(source.users.take(rows)), source.values.take(rows)
+
+    history, rows = data.history, rows_of(data)
+    if history is not None:
+        tenure = None if history.tenure is None else history.tenure[chosen]
+        history = ArmHistory(*events(history, rows_of(history)), tenure)
+    return ArmData(*events(data, rows), int(chosen.sum()), history, cells.take(data.dimensions, rows))
+
+
 def per_user(metric: Metric, users: Codes, values: Floats, size: int) -> Floats:
     """Each user's value of a per-user metric, before its own cap."""
     if metric.per_user != "sum":

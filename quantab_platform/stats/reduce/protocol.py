@@ -61,7 +61,11 @@ class Activity:
     @cached_property
     def squares(self) -> float:
         """Σnᵢ²."""
-        return float(np.square(self.sizes, dtype=np.float64) @ self.counts)
+        return self.power_sum(2)
+
+    def power_sum(self, power: int) -> float:
+        """Give the sum over users of nᵢ to a power."""
+        return float(np.power(self.sizes, power, dtype=np.float64) @ self.counts)
 
     @property
     def busiest(self) -> int:
@@ -185,8 +189,8 @@ class Reducer(Protocol):
     def quantiles(self, levels: Pair[Numbers], step: float = 0.0) -> Pair[Floats]:
         """For each arm and each of its levels p in [0, 1], find the smallest t with F(t) ≥ p.
 
-        With `step` 0 that is the event of rank `distribution.ranks(p, events)`, and `describe` derives
-        NumPy's interpolated quantile from two of those. With a step, it lies within step/2 of that
+        With `step` 0 that is the event of rank `distribution.ranks(p, events)`, and `numpy_quantiles`
+        interpolates between two of those. With a step, it lies within step/2 of that
         event, and depends only on events within one step of it; `distribution.Distribution` finds it
         from their distinct values and counts.
         """

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.stats.methods import per_arm
-from quantab_platform.stats.methods import resampling as percentile
+from quantab_platform.stats.methods import per_arm, resampling
 from quantab_platform.stats.methods.bootstrap import poisson
 from quantab_platform.stats.methods.bootstrap.permutation import Deck
 from quantab_platform.stats.methods.bootstrap.poisson import Pool
@@ -37,7 +36,7 @@ def bootstrap(reducer: Reducer, statistic: Statistic, options: Options) -> Infer
     if refusal := per_arm.mass_point_refusal("bootstrap", reducer, ties, level, options, errors):
         return refusal
 
-    draws = percentile.Draws.plan(options, percentiles=options.horizon == "fixed")
+    draws = resampling.Draws.plan(options, percentiles=options.horizon == "fixed")
     quantiles = resampled_quantiles(reducer, level, ties.step, errors, draws.resamples, draws.seed)
     shrinkages = [per_arm.shrinkage(activity) for activity in reducer.activity()]
     control, treatment = (float(np.nanstd(quantiles[arm], ddof=1)) / shrinkages[arm] for arm in (0, 1))
@@ -55,7 +54,7 @@ def bootstrap(reducer: Reducer, statistic: Statistic, options: Options) -> Infer
         first, second = (centres[arm] + factors[arm] * (quantiles[arm] - centres[arm]) for arm in (0, 1))
         rng = np.random.default_rng([draws.seed, 2])
         p_value = deck(reducer, level, ties.step).p_value(draws.resamples, options.alternative, rng)
-        found = percentile.inference(centres, (first, second), p_value, options)
+        found = resampling.inference(centres, (first, second), p_value, options)
         parameters |= {"interval": "percentile", "widened_by": factors, "test": "studentised-permutation"}
     return replace(found, parameters=parameters, notes=draws.notes)
 

@@ -15,6 +15,11 @@ from quantab_platform.stats.reduce.protocol import Floats, Ints, ValueWindow
 from quantab_platform.stats.reduce.user_codes import mix
 from quantab_platform.stats.reduce.weighted_quantiles import Weights, at_ranks, batch_size, spread_quantiles
 
+_BATCH = 128
+_LOOKUP_CHUNK = 1 << 17
+# Up to this many binomials are quicker to draw one by one, which gives the same numbers.
+_FEW_DRAWS = 12
+
 
 def exact_level(level: float) -> Fraction:
     """Give a level as the fraction that was meant, small enough for 64-bit ranks."""
@@ -55,28 +60,23 @@ class Pool:
         surplus = self.surplus + passed * self.level.denominator
         inside = (self.values >= low) & (self.values <= high)
         values, owners = self.values[inside], self.owners[inside]
-        ranks = np.unique(values, return_inverse=True)[1]
+        ranks = (np.diff(values, prepend=values[:1]) > 0).cumsum()
 
         # A sum of hashes identifies a user's ranks in any order, barring a 2⁻⁶⁴ collision.
         signatures = mix((2 * surplus + 1).view(np.uint64))
         np.add.at(signatures, owners, mix((2 * ranks).astype(np.uint64)))
-        _, members, groups = np.unique(signatures, return_index=True, return_inverse=True)
+        distinct, groups = np.unique(signatures, return_inverse=True)
+        members = np.empty(len(distinct), np.int64)
+        members[groups] = np.arange(count)
         sizes = np.bincount(groups, self.sizes).astype(np.int64)
         present = np.bincount(owners, minlength=count)[members] > 0
-        order = np.argsort(np.where(present, sizes > 1, 2), kind="stable")
-        groups = np.argsort(order)[groups]
-        members = members[order]
+        order = _stable_order(np.where(present, sizes > 1, 2))
+        groups, members = _stable_order(order)[groups], members[order]
 
         # One member's events stand for the whole group.
         kept = np.flatnonzero(members[groups[owners]] == owners)
         pool = Pool(self.level, low, high, values[kept], groups[owners[kept]], sizes[order], surplus[members])
         return pool, groups
-
-
-_BATCH = 128
-_LOOKUP_CHUNK = 1 << 17
-# Up to this many binomials are quicker to draw one by one, which gives the same numbers.
-_FEW_DRAWS = 12
 
 
 def resample(
@@ -138,11 +138,11 @@ def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator)
     Given their sum, Poisson weights are multinomial. That is drawn as a chain of binomials, one sibling of
     every group at a time.
     """
-    order = np.argsort(joined, kind="stable")
+    order = _stable_order(joined)
     siblings, parents, users = np.bincount(joined), joined[order], sizes[order]
     turns = np.arange(len(order)) - (siblings.cumsum() - siblings)[parents]
     users_left = np.bincount(joined, sizes).cumsum()[parents] - (users.cumsum() - users)
-    by_turn = np.argsort(turns, kind="stable")
+    by_turn = _stable_order(turns)
     groups, parents, chances = order[by_turn], parents[by_turn], (users / users_left)[by_turn]
     left, shares, start = totals.copy(), np.empty(len(sizes), np.int64), 0
     for count in takewhile(lambda count: count > _FEW_DRAWS, np.bincount(turns).tolist()):
@@ -155,6 +155,11 @@ def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator)
         shares[group] = share = rng.binomial(left.item(parent), chance)
         left[parent] -= share
     return shares
+
+
+def _stable_order(keys: Ints) -> Ints:
+    """Give the order of keys from 0. NumPy sorts those of one or two bytes by radix, in linear time."""
+    return keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
 
 
 def locate(pool: Pool, weights: Weights, step: float) -> Floats:
