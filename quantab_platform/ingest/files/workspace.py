@@ -179,6 +179,8 @@ def open_workspace(name: str) -> Iterator[Workspace]:
             config: dict[str, Any] = {
                 "autoinstall_known_extensions": False,
                 "memory_limit": _MEMORY_LIMIT,
+                # One table's memory then goes to the next, and not back to the system until the end.
+                "block_allocator_memory": _MEMORY_LIMIT,
                 "threads": _THREADS,
                 "temp_directory": f"{folder}/spill",
             }
