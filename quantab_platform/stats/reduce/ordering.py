@@ -23,12 +23,14 @@ _STRIDE = 61
 _BUCKET_BITS = 13
 # A question opens this many times √events to either side, since lumps only tell roughly where it falls.
 _MARGIN = 1
-# Questions about an interval follow one about an arm's quantile, which so opens this many standard errors of
-# its rank to either side, were the events independent.
+# An arm's quantile opens further, since questions about its interval come next: by this many standard errors
+# of its rank, as they would be for independent events.
 _AHEAD = 18
 # After this many passes, or for more than this share of the events, one sort of them all is cheaper.
 _MOST_PASSES = 24
 _MOST_OPEN = 0.25
+# A range with under this share of the events is quicker to find by their buckets.
+_NARROW = 0.08
 # Up to this many runs of buckets, a comparison with each is quicker than looking keys up.
 _FEW_RUNS = 3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -174,19 +176,21 @@ class Bucketed(Distribution):
         return super().quantiles(levels, step)
 
     def rows_between(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
-        """Do as `passes.rows_between` does. If both ends are open, only their buckets' values are read."""
+        """Do as `passes.rows_between` does, by the events' keys where that spares reading their values."""
         values, [span] = self._source.values, self._spans([low], [high])
+        # The buckets from start to stop lie wholly inside.
         start, stop = span.start + math.isfinite(low), span.stop - math.isfinite(high)
-        if low >= high or not (
-            self._opened[span.start : start].all() and self._opened[stop : span.stop].all()
-        ):
+        if low < high and self._opened[span.start : start].all() and self._opened[stop : span.stop].all():
+            known = _within(self._opened_keys, span.start, span.stop)
+            if not self._opened[start:stop].all():
+                yield from self._rows([[start, stop]])
+                known &= ~_within(self._opened_keys, start, stop)
+            rows = self._opened_rows.compress(known)
+        elif low < high and self._edges[span.stop] - self._edges[span.start] < _NARROW * self.events:
+            rows = np.concatenate([*self._rows([[span.start, span.stop]])])
+        else:
             yield from rows_between(values, low, high)
             return
-        known = _within(self._opened_keys, span.start, span.stop)
-        if not self._opened[start:stop].all():
-            yield from self._rows([[start, stop]])
-            known &= ~_within(self._opened_keys, start, stop)
-        rows = self._opened_rows.compress(known)
         yield from map(rows.take, rows_between(values.take(rows), low, high))
 
     def _spans(self, lows: Numbers, highs: Numbers) -> list[slice]:

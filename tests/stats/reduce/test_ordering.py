@@ -55,7 +55,7 @@ levels = st.lists(st.sampled_from([0.0, 0.001, 0.07, 0.5, 0.618, 0.9, 0.99, 1.0]
 @pytest.fixture(autouse=True, scope="module")
 def _small_limits():
     limits = {"_MANY_EVENTS": 1, "_STRIDE": STRIDE, "_BUCKET_BITS": 8, "_MOST_PASSES": 6}
-    limits |= {"_MARGIN": 0.2, "_AHEAD": 0.5, "_FEW_RUNS": 2}
+    limits |= {"_MARGIN": 0.2, "_AHEAD": 0.5, "_FEW_RUNS": 2, "_NARROW": 0.3}
     with patch.multiple(ordering, **limits), patch.object(passes, "_CHUNK", 1000):
         yield
 
@@ -119,7 +119,7 @@ def test_a_range_holds_the_same_events_whichever_buckets_are_open(arm, questions
     for asked, *ends in questions:
         columns.distribution.quantiles(asked)
         low, high = np.where(np.clip(ends, 0, 1) == ends, columns.distribution.quantiles(ends), np.inf)
-        for start in (low, np.nextafter(low, -np.inf), -np.inf):
+        for start in (low, np.nextafter(low, -np.inf), high - 0.01, -np.inf):
             rows = np.sort(np.concatenate([*columns.rows_between(start, high)]))
             assert rows.tolist() == np.flatnonzero((arm.values > start) & (arm.values <= high)).tolist()
         expected = np.bincount(arm.users[arm.values <= low], minlength=arm.size)
