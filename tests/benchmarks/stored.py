@@ -1,5 +1,6 @@
 """Files of a fortnight's experiment with text ids, and a store that has ingested them."""
 
+import os
 import shutil
 from contextlib import contextmanager
 from datetime import timedelta
@@ -116,7 +117,10 @@ def new_batch(platform, users, rng):
 def copied(path):
     """A copy of a database to change, so that no benchmark sees what another did."""
     with TemporaryDirectory(dir=path.parent) as folder:
-        yield Path(shutil.copy(path, folder))
+        copy = Path(shutil.copy(path, folder))
+        # Otherwise the first commits would wait for the disk to catch up.
+        os.sync()
+        yield copy
 
 
 def build(folder, size, shape):
