@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.model import Analysis, MetricHealth, Request
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.times import to_us
+from quantab_platform.domain.times import HOUR_US, to_us
 from quantab_platform.evidence.protocol import MINUTE_US
 from quantab_platform.evidence.stored.evidence import StoredEvidence
 from quantab_platform.evidence.stored.newest import Roster
@@ -29,7 +29,6 @@ GROWTH = 0.01
 # With fewer rows than this, a full look costs little more than a glance.
 FEWEST_ROWS = 100_000
 MOST_BYTES = 512 << 20
-_HOUR_US = 60 * MINUTE_US
 # A window is judged again once this part of it is new.
 _RENEWAL = 0.02
 # Problems that new data can end at once.
@@ -75,7 +74,7 @@ class Pacer:
                 return fresh
             look = look_at(context)
             if sum(rows.values()) >= FEWEST_ROWS:
-                roster = evidence.roster(now_us - max(LENGTHS_US) - _HOUR_US)
+                roster = evidence.roster(now_us - max(LENGTHS_US) - HOUR_US)
                 self._keep(key, _Memory(now_us, settings, rows, roster))
             return look
 
@@ -87,7 +86,7 @@ class Pacer:
                 live = {
                     name: each
                     for name, each in self._memories.items()
-                    if abs(memory.at_us - each.at_us) < _HOUR_US
+                    if abs(memory.at_us - each.at_us) < HOUR_US
                 }
                 fits = sum(each.roster.bytes for each in (*live.values(), memory)) <= MOST_BYTES
                 self._memories = live | {key: memory} if fits else live
@@ -106,7 +105,7 @@ def _glance(context: Context, memory: _Memory, rows: dict[tuple[str, str], int])
     added = {name: count - memory.rows.get(name, 0) for name, count in rows.items()}
     # Each experiment's hour turns at its own minute, or a hundred would all fall due together.
     offset_us = zlib.crc32(key.encode()) % 60 * MINUTE_US
-    if latest is None or (now_us + offset_us) // _HOUR_US != (memory.at_us + offset_us) // _HOUR_US:
+    if latest is None or (now_us + offset_us) // HOUR_US != (memory.at_us + offset_us) // HOUR_US:
         return None
     look = Analysis.from_dict(latest.analysis)
     if min(added.values()) < 0 or added.get(exposures, 0) > GROWTH * memory.rows.get(exposures, 0):
@@ -119,7 +118,7 @@ def _glance(context: Context, memory: _Memory, rows: dict[tuple[str, str], int])
         length
         for length in LENGTHS_US
         if in_doubt
-        or length <= _HOUR_US
+        or length <= HOUR_US
         or now_us - memory.glanced_us.get(length, memory.at_us) >= _RENEWAL * length
     ]
     found = {}

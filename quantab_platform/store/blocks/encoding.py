@@ -102,9 +102,11 @@ def groups(keys: Integers) -> list[tuple[int, NDArray[np.intp]]]:
     """Each distinct key with its rows, which keep their order."""
     if not len(keys):
         return []
-    if keys.min() == keys.max():
-        return [(int(keys[0]), np.arange(len(keys)))]
-    order = np.argsort(keys, kind="stable")
+    least, most = int(keys.min()), int(keys.max())
+    if least == most:
+        return [(least, np.arange(len(keys)))]
+    # NumPy sorts narrow integers by radix.
+    order = np.argsort((keys - least).astype(np.min_scalar_type(most - least)), kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
     return [(int(keys[rows[0]]), rows) for rows in parts]
 
