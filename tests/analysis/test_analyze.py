@@ -270,7 +270,7 @@ def test_verify_confirms_after_later_changes_and_explains_an_erasure(cli, platfo
     assert "outside quantab" in cli("results", "verify", made[0].id).stdout
     platform.users.erase("u3")
     done = cli("results", "verify", made[0].id)
-    assert (done.exit_code, "Erased" in done.stdout, "results[0].control.users" in done.stdout) == (
+    assert (done.exit_code, "erased" in done.stdout, "results[0].control.users" in done.stdout) == (
         3,
         True,
         True,
