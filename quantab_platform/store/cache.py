@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
 
 
 class Cache:
-    """Values under keys that fix their content, so that none can go out of date. Threads may share it.
+    """Values by key, which threads may share. Either the key fixes the content, or the caller checks it.
 
     A value is kept when it is offered for the second time, so a command that reads once holds nothing. It
     displaces only what has gone unused since the first, so a scan that is too large keeps a steady part.
@@ -59,11 +59,15 @@ class Cache:
             return entry.value
 
     def offer(self, key: Hashable, value: object, size: int) -> None:
+        """Keep a value of so many bytes, if it earns its place. It replaces any other under its key."""
         size += _ENTRY_BYTES
         with self._lock:
-            if key in self._entries or size > self._most_bytes:
+            before = self._offered.pop(hash(key), None)
+            if old := self._entries.pop(key, None):
+                self.bytes, before = self.bytes - old.bytes, old.used
+            if size > self._most_bytes:
                 return
-            if (before := self._offered.pop(hash(key), None)) is not None and self._make_room(size, before):
+            if before is not None and self._make_room(size, before):
                 self._entries[key] = _Entry(value, size, next(self._ticks))
                 self.bytes += size
                 return

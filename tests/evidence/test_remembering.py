@@ -91,6 +91,8 @@ def test_a_snapshot_keeps_its_events_while_a_later_one_is_analysed(platform, sto
         for _ in range(blocks.FAN_IN):
             other.submit(add_events, store, "load", [2], 222.0, START + timedelta(hours=1)).result()
             other.submit(findings, platform).result()
+        other.submit(add_exposures, store, "test", [260], "control").result()
+        other.submit(findings, platform).result()
         assert sample.values.tolist() == values.tolist()
 
 

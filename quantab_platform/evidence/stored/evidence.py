@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,16 @@ from quantab_platform.store.events import rows, streams
 
 # A snapshot holds on to this much of what it has joined, for the next analysis that shares it.
 _HELD_BYTES = 256 << 20
+
+
+@dataclass
+class _Kept:
+    """An experiment's latest join of a metric, and what it was made from. Its user holds the `lock`."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    basis: object = None
+    joined: Joined = field(default_factory=Joined)
+    bytes: int = 0
 
 
 class StoredEvidence:
@@ -129,16 +140,18 @@ class StoredEvidence:
 
     def _settled(self, join: Join, listed: tuple[blocks.Block, ...]) -> Joined:
         """Join the days' blocks, which new events leave alone. The room after them is ours until `close`."""
-        key = self._terms, repr(join.metric), listed
-        found: tuple[Joined, threading.Lock] | None = self._cache.get(key)
-        if found and found[1].acquire(blocking=False):
-            self._borrowed.callback(found[1].release)
-            return found[0]
-        room = sum(block.rows for block in listed)
-        joined, lock = join.add(join.begin(room), self._standing(listed, join.fields)), threading.Lock()
-        self._borrowed.enter_context(lock)
-        self._cache.offer(key, (joined, lock), joined.bytes)
-        return joined
+        key, basis = (self._experiment.key, repr(join.metric)), (self._terms, listed)
+        kept: _Kept | None = self._cache.get(key)
+        if kept is None or not kept.lock.acquire(blocking=False):
+            kept = _Kept()
+            kept.lock.acquire()
+        self._borrowed.callback(kept.lock.release)
+        if kept.basis != basis:
+            kept.basis, empty = None, join.begin(sum(block.rows for block in listed), over=kept.joined)
+            kept.joined = join.add(empty, self._standing(listed, join.fields))
+            kept.basis, kept.bytes = basis, max(kept.bytes, kept.joined.bytes)
+            self._cache.offer(key, kept, kept.bytes)
+        return kept.joined
 
     def _standing(self, listed: Sequence[blocks.Block], fields: Sequence[str]) -> Iterable[Columns]:
         return blocks.standing(self._connection, listed, fields, self._cache)

@@ -38,7 +38,7 @@ class Joined:
 
     @property
     def bytes(self) -> int:
-        return sum(piece.bytes for piece in (*self.current, *self.history))
+        return sum(arm.bytes for arms in self.fillings for arm in arms)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +56,15 @@ class Join:
     def fields(self) -> tuple[str, ...]:
         return (self.id_field, "times", "amounts", "labels")
 
-    def begin(self, rows: int) -> Joined:
-        """A join of no events yet, with room for its part of about so many rows."""
+    def begin(self, rows: int, over: Joined | None = None) -> Joined:
+        """A join of no events yet, with room for its part of about so many rows. It overwrites `over`."""
         users = self.cohort.exposed.users.values()
         rooms = [round(_SPARE * rows * arm / max(sum(users), 1)) for arm in users]
-        return Joined(fillings=([*map(Filling, rooms)], [*map(Filling, rooms)]))
+        current, history = (
+            [old[arm].emptied(room) if arm < len(old) else Filling(room) for arm, room in enumerate(rooms)]
+            for old in (over or Joined()).fillings
+        )
+        return Joined(fillings=(current, history))
 
     def add(self, earlier: Joined, parts: Iterable[Columns]) -> Joined:
         """`earlier` with these rows too. It stays as it is, but anything else made from it is overwritten."""

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from quantab_platform.store.blocks.encoding import Floats, Integers
 
+_HUGE_PAGE = 2 << 20
+
 
 class Piece(NamedTuple):
     """Some of one arm's events. `labels` has codes for each dimension, and lacks those that no event has."""
@@ -20,11 +22,6 @@ class Piece(NamedTuple):
     def take(self, rows: NDArray[np.intp]) -> "Piece":
         labels = {name: codes.take(rows) for name, codes in self.labels.items()}
         return Piece(self.users.take(rows), self.values.take(rows), self.times.take(rows), labels)
-
-    @property
-    def bytes(self) -> int:
-        codes = sum(column.nbytes for column in self.labels.values())
-        return self.users.nbytes + self.values.nbytes + self.times.nbytes + codes
 
     def label(self, dimension: str) -> NDArray[Any]:
         return self.labels[dimension] if dimension in self.labels else np.zeros(len(self.users), np.uint8)
@@ -40,6 +37,12 @@ class Filling:
     def __init__(self, room: int) -> None:
         self._room, self._size = room, 0
         self._whole = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int64), {})
+
+    def emptied(self, room: int) -> "Filling":
+        """One that starts again in the same arrays. New memory can cost more than the filling."""
+        again = Filling(room)
+        again._whole = self._whole._replace(labels={})
+        return again
 
     def extend(self, rows: int, labels: Mapping[str, np.dtype[Any]]) -> Piece:
         """Add rows for the caller to fill, with codes of these types. Other dimensions are not set there."""
@@ -63,6 +66,12 @@ class Filling:
         for name in codes.keys() - labels.keys():
             codes[name][start : self._size] = 0
         return self._from(start)
+
+    @property
+    def bytes(self) -> int:
+        """The memory that its events take. A large array gets that a huge page at a time."""
+        columns: list[NDArray[Any]] = [*self._whole[:3], *self._whole.labels.values()]
+        return sum(min(column.nbytes, self._size * column.itemsize + _HUGE_PAGE) for column in columns)
 
     @property
     def piece(self) -> Piece:
