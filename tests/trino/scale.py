@@ -49,7 +49,9 @@ def run(url: str, folder: Path, events: int, step: float) -> None:
         f"about {rows * math.sqrt(1e9 / total):,.0f} rows"
     )
     for statistic, result in zip(STATISTICS, analysis.results, strict=True):
-        found, expected = result.to_dict(), compare(*arms, statistic, alpha=result.alpha).to_dict()
+        # The end was declared after the data was there, so the intervals are always valid.
+        expected = compare(*arms, statistic, alpha=result.alpha, horizon="anytime").to_dict()
+        found = result.to_dict()
         for part in ("control", "treatment", "difference", "relative", "p_value"):
             assert_close(found[part], expected[part], f"{statistic}.{part}")
         change = result.difference
