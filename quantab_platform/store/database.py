@@ -222,7 +222,7 @@ class Store:
                 connection.execution_options(
                     isolation_level="READ COMMITTED" if writing else "REPEATABLE READ"
                 )
-            with connection.begin():
+            with connection.begin(), _dropped_if_interrupted(connection):
                 if is_postgres:
                     # A writer waits twice, in `_next_commit`.
                     wait = engines.LOCK_WAIT_SECONDS / (2 if writing else 1)
@@ -235,12 +235,30 @@ class Store:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        already = sys.exception()
         try:
             yield
         except Exception as error:
+            # A library that fails to tidy up after Ctrl-C hides it, and the store is not at fault.
+            cause = error.__context__
+            while cause is not None and cause is not already:
+                if isinstance(cause, KeyboardInterrupt):
+                    raise cause from None
+                cause = cause.__context__
             if (explained := engines.explain(error, self.engine.url)) is None:
                 raise
             raise explained from error
+
+
+@contextmanager
+def _dropped_if_interrupted(connection: sa.Connection) -> Iterator[None]:
+    """Ctrl-C can leave PostgreSQL's driver within a command, unable to roll back. Closing does that too."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if connection.dialect.name == "postgresql":
+            connection.invalidate()
+        raise
 
 
 def _next_commit(connection: sa.Connection) -> sa.Row[*tuple[Any, ...]]:

@@ -6,13 +6,16 @@ import subprocess
 import time
 from contextlib import closing
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 
 from quantab_platform import Platform
 from quantab_platform.errors import InputError, StoreError, StoreUnavailableError, UnsupportedError
 from quantab_platform.store import engines
+from quantab_platform.store.bulk import driver
 from quantab_platform.store.database import write_turn
+from quantab_platform.store.events import streams
 from tests.benchmarks.harness import QUANTAB
 from tests.support.data import add_events
 from tests.support.monitored import Watched
@@ -122,6 +125,33 @@ def test_ctrl_c_ends_an_import_cleanly_and_it_can_be_completed(database_url, pla
     assert 0 < stored_rows(database_url) < 200_000
     subprocess.run(command, check=True, capture_output=True)
     assert stored_rows(database_url) == 200_000
+
+
+def test_ctrl_c_within_a_command_to_postgres_undoes_its_commit(postgres_url):
+    def interrupted(store):
+        with store.write(create=True) as commit:
+            streams.ensure(commit, "events", ["load"])
+            driver(commit.connection).pgconn.send_query(b"SELECT 1")
+            raise KeyboardInterrupt
+
+    with Platform(postgres_url) as platform:
+        with pytest.raises(KeyboardInterrupt):
+            interrupted(platform.store)
+        platform.metrics.add("other")
+        assert not platform.db.status().streams
+
+
+def test_ctrl_c_while_a_pooled_connection_is_checked_is_no_fault_of_the_store(postgres_url, monkeypatch):
+    def interrupted(cursor, *_):
+        cursor.connection.pgconn.send_query(b"SELECT 1")
+        raise KeyboardInterrupt
+
+    with Platform(postgres_url) as platform:
+        platform.metrics.add("load")
+        monkeypatch.setattr(psycopg.Cursor, "execute", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            platform.metrics.list()
+        monkeypatch.undo()
 
 
 def test_a_locked_store_can_be_read_and_says_why_it_cannot_be_written(sqlite_url, monkeypatch):
