@@ -151,8 +151,8 @@ class StatusReader:
         now: datetime,
     ) -> Iterator[ExperimentStatus]:
         analysed, looked = analyses.latest_ids(connection, "analysis"), looks.latest_marks(connection)
-        # An erasure rewrites stored results in place.
-        erased = users.last_erasure_us(connection)
+        # An erasure rewrites stored results in place, and a metric's direction can turn their meaning.
+        shared = users.last_erasure_us(connection), definitions.last_commit_of(connection, "metric")
         alerting = {
             alert.experiment for alert in open_alerts if alert.state == "open" or alert.kind == AFTER_STOP
         }
@@ -162,7 +162,7 @@ class StatusReader:
                 self._finished.pop(key, None)
                 yield of_experiment(connection, experiment, now)
                 continue
-            mark, known = (experiment, analysed.get(key), looked.get(key), erased), self._finished.get(key)
+            mark, known = (experiment, analysed.get(key), looked.get(key), shared), self._finished.get(key)
             if known is None or known[0] != mark:
                 known = self._finished[key] = mark, of_experiment(connection, experiment, now)
             yield known[1]

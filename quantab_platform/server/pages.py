@@ -71,6 +71,7 @@ class Reports:
         with self._store.read() as connection:
             decisions = (
                 definitions.experiment(connection, key),
+                definitions.last_commit_of(connection, "metric"),
                 guardrail_states.current(connection, key),
                 aa_checks.latest(connection, key),
                 [alert.state for alert in alerts.find(connection, experiment=key)],

@@ -123,6 +123,12 @@ def version(connection: Connection, kind: DefinitionKind, name: str, as_of: int 
     return connection.scalar(newest) or 0
 
 
+def last_commit_of(connection: Connection, kind: DefinitionKind) -> int:
+    """The last commit that changed any definition of this kind, or 0."""
+    newest = select(func.max(definitions.c.commit_number)).where(definitions.c.kind == kind)
+    return connection.scalar(newest) or 0
+
+
 def last_commit_before(connection: Connection, moment: datetime) -> int:
     """The last commit that changed any definition before this time, or 0."""
     earlier = definitions.c.changed_us < to_us(moment)

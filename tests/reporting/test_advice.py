@@ -299,3 +299,13 @@ def test_a_call_to_fix_the_data_opens_with_what_is_wrong(platform, clock):
     feed(platform, "load", 0.8)
     found = advise(platform, 2 * HOUR)
     assert (found.action, found.sentence.startswith("No event of inp counts")) == ("fix-data", True)
+
+
+def test_an_open_overview_follows_a_direction_given_after_the_end(platform, clock):
+    create(platform, ["basket:p50"], end=clock.now + HOUR)
+    platform.metrics.add("basket", unit="EUR")
+    feed(platform, "basket", 0.8)
+    advise(platform, 2 * HOUR)
+    assert platform.status().experiments[0].recommendation.action == "ship"
+    platform.metrics.set("basket", better="higher")
+    assert platform.status().experiments[0].recommendation.action == "wait"
