@@ -9,12 +9,11 @@ from quantab_platform.analysis.comparing import Comparer
 from quantab_platform.analysis.context import Context
 from quantab_platform.analysis.model import Segment, SegmentTest
 from quantab_platform.domain.metric import Measure, Metric
-from quantab_platform.domain.times import from_us, to_us
+from quantab_platform.domain.times import DAY_US, from_us, to_us
 from quantab_platform.evidence.protocol import Events
 from quantab_platform.stats import heterogeneity, mix, multiplicity
 from quantab_platform.stats.results import Note, Result
 from quantab_platform.store import definitions
-from quantab_platform.store.blocks.encoding import DAY_US
 
 DAY = "day"
 # More cells than this cannot be read, and would leave each too little of the error rate.

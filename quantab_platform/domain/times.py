@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from quantab_platform.errors import InputError
 
 HOUR_US = 3_600_000_000
+DAY_US = 24 * HOUR_US
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1, "ms": 0.001}

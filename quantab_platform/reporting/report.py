@@ -81,10 +81,8 @@ def build_report(store: Store, key: str, request: Request | None = None, *, keep
         )
         analysis = replace(analysis, recommendation=recommendation if is_whole else None)
         look = look if look and look.phase == analysis.phase else analysis
-        record, daily = (
-            read_timeline(context.connection, experiment, analysis, look),
-            _by_day(context, analysis),
-        )
+        record = read_timeline(context.connection, experiment, analysis, look)
+        daily = _by_day(context, analysis)
     if keep:
         with store.write() as commit:
             analysis = save(commit, analysis)

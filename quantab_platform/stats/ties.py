@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from quantab_platform.domain.text import counted
 from quantab_platform.stats import score, sequential
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce.protocol import Activity, Cells, Floats, Numbers, Pair, Reducer
@@ -197,8 +198,8 @@ def _shortfall(users: Floats, level: float, activity: Pair[Activity]) -> str | N
     names, smaller = ("Control", "Treatment"), int(activity[1].users < activity[0].users)
     if activity[smaller].users < FEWEST_USERS:
         return (
-            f"{names[smaller]} has only {_users(activity[smaller].users)} with events, and each arm needs "
-            f"{FEWEST_USERS} on each side of its quantile. Collect more users."
+            f"{names[smaller]} has only {counted(activity[smaller].users, 'user')} with events, and each arm "
+            f"needs {FEWEST_USERS} on each side of its quantile. Collect more users."
         )
     arm, side = divmod(int(users.argmin()), 2)
     events, where = activity[arm].events, ("below", "above")[side]
@@ -209,16 +210,12 @@ def _shortfall(users: Floats, level: float, activity: Pair[Activity]) -> str | N
         )
     else:
         lack = (
-            f"only {_users(int(users[arm, side]))} at or {where} its quantile, and each arm needs "
+            f"only {counted(int(users[arm, side]), 'user')} at or {where} its quantile, and each arm needs "
             f"{FEWEST_USERS} on each side"
         )
     median_may_do = level != 0.5 and min(each.events for each in activity) >= 2 * FEWEST_USERS
     otherwise = ", or compare a percentile nearer the median" if median_may_do else ""
     return f"{names[arm]} has {lack}. Collect more users{otherwise}."
-
-
-def _users(count: int) -> str:
-    return f"{count} user{'s' * (count != 1)}"
 
 
 def compare_shares(reducer: Reducer, value: float, resolution: float, options: Options) -> MassPoint | None:

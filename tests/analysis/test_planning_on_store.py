@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 from quantab_platform.domain.metric import Metric
-from quantab_platform.domain.times import to_us
+from quantab_platform.domain.times import DAY_US, to_us
 from quantab_platform.errors import InputError
 from quantab_platform.evidence.stored.population import read_population
 from quantab_platform.stats.planning import plan as planning
 from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.scenario import Scenario
-from quantab_platform.store.blocks.encoding import DAY_US
 from tests.support.data import START, add_events, add_exposures
 from tests.support.traffic import Traffic
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from quantab_platform.domain.metric import Metric
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.evidence.protocol import (
     CLOCK_SLACK_US,
     MINUTE_US,
@@ -25,7 +26,6 @@ from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReduc
 from quantab_platform.stats.reduce.cells import Dimension
 from quantab_platform.stats.reduce.passes import chunks, for_both
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
-from quantab_platform.store.blocks.encoding import DAY_US
 
 T = TypeVar("T")
 

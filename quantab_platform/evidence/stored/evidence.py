@@ -67,13 +67,14 @@ class StoredEvidence:
         return self._cohort.exposed
 
     def events(self, metric: Metric) -> StoredEvents:
-        for name, other in self._held.items():
-            if name != repr(metric):
+        events = self._held.get(key := repr(metric))
+        for other in self._held.values():
+            if other is not events:
                 other.forget()
-        if (events := self._held.get(repr(metric))) is None:
+        if events is None:
             events = StoredEvents(self._cohort, self._joined(metric.of_events), metric, self._now_us)
             if sum(each.joined.bytes for each in (events, *self._held.values())) <= _HELD_BYTES:
-                self._held[repr(metric)] = events
+                self._held[key] = events
         return events
 
     def roster(self, since_us: int) -> Roster:
@@ -88,10 +89,13 @@ class StoredEvidence:
         return {"kind": "store"}
 
     @cached_property
+    def _exposure_stream(self) -> streams.Stream | None:
+        return streams.find(self._connection, "exposures", self._experiment.key)
+
+    @cached_property
     def _terms(self) -> str:
         """All that the cohort depends on. A stream's record changes with any of its rows."""
-        exposures = streams.find(self._connection, "exposures", self._experiment.key)
-        return repr((exposures, self._experiment, self._window))
+        return repr((self._exposure_stream, self._experiment, self._window))
 
     @cached_property
     def _cohort(self) -> Cohort:
@@ -102,8 +106,7 @@ class StoredEvidence:
         return cohort
 
     def _exposures(self) -> Iterable[Columns]:
-        stream = streams.find(self._connection, "exposures", self._experiment.key)
-        if stream is None:
+        if (stream := self._exposure_stream) is None:
             return ()
         if self._as_of is not None:
             return rows.scan_as_of(self._connection, stream, self._as_of)

@@ -54,11 +54,8 @@ class Roster:
         names = [*self.exposed.users, None]
         arms = self.arms.take(keys - self.base, mode="clip")
         known = np.flatnonzero(arms < 2 * len(names))
-        keys, arms, times = (
-            keys.take(known),
-            arms.take(known),
-            np.full(len(known), self.exposed.first_us or 0),
-        )
+        keys, arms = keys.take(known), arms.take(known)
+        times = np.full(len(known), self.exposed.first_us or 0)
         late = np.flatnonzero(arms & 1 == 1)
         # The search is several times quicker in order.
         late = late.take(keys.take(late).argsort())

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from quantab_platform.domain.experiment import IdColumn
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.text import shell_word, suggestion
-from quantab_platform.domain.times import duration_us
+from quantab_platform.domain.times import DAY_US, duration_us
 from quantab_platform.errors import NotFoundError
 from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.evidence.stored.joining import Joined, matching
 from quantab_platform.stats.failures import with_failures
-from quantab_platform.stats.planning.replay import DAY_US, Past, Reduction, Visits
+from quantab_platform.stats.planning.replay import Past, Reduction, Visits
 from quantab_platform.stats.reduce.cells import Dimension
 from quantab_platform.stats.reduce.user_codes import compact
 from quantab_platform.store.blocks import blocks

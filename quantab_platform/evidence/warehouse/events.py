@@ -9,6 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from quantab_platform.domain.history import HISTORY_US
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.evidence.protocol import (
     CLOCK_SLACK_US,
     MINUTE_US,
@@ -29,7 +30,6 @@ from quantab_platform.evidence.warehouse.sketch import Sketch, read_sketch
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory
 from quantab_platform.stats.reduce.protocol import Reducer
 from quantab_platform.stats.sample import Sample
-from quantab_platform.store.blocks.encoding import DAY_US
 
 T = TypeVar("T")
 

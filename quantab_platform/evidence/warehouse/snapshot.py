@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.evidence.warehouse.band import Band, Range
 from quantab_platform.evidence.warehouse.connection import Warehouse
 from quantab_platform.evidence.warehouse.dialects import (
@@ -25,7 +26,6 @@ from quantab_platform.evidence.warehouse.dialects import (
 from quantab_platform.evidence.warehouse.rules import Fate
 from quantab_platform.ingest.fields import MAX_VALUE
 from quantab_platform.stats.reduce.protocol import Activity, CovariateSums, Floats, MeanMoments, ValueWindow
-from quantab_platform.store.blocks.encoding import DAY_US
 
 # The rows that describe an arm as a whole are fetched as one more band, with this number and no values.
 _TOTALS = -1

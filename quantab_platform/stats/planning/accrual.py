@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce.passes import stable_order
 from quantab_platform.stats.reduce.protocol import Floats
 from quantab_platform.stats.reduce.user_codes import Codes
 
@@ -59,7 +60,7 @@ def _tables(users: Codes, slices: Codes, scores: Floats, count: int) -> Iterator
     """Give events and summed scores, by user and slice, for one block of users after another."""
     blocks = users >> _BLOCK_BITS
     sizes = np.bincount(blocks)
-    order = np.argsort(blocks.astype(np.min_scalar_type(len(sizes))), kind="stable")
+    order = stable_order(blocks)
     for rows in np.split(order, sizes.cumsum()[:-1]):
         if len(rows):
             local = users[rows] & ((1 << _BLOCK_BITS) - 1)

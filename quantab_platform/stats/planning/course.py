@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from quantab_platform.domain.history import HISTORY_DAYS
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.stats import activity, mix
 from quantab_platform.stats.options import FAILED, Options
 from quantab_platform.stats.planning.accrual import Accrual, accrue
-from quantab_platform.stats.planning.replay import DAY_US, Past
+from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce import cells
 from quantab_platform.stats.reduce.arrays import ArmData, Undivided
 from quantab_platform.stats.reduce.estimates import numpy_quantiles

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from quantab_platform.domain.history import GAP_US, HISTORY_DAYS, HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.statistic import Statistic
-from quantab_platform.domain.times import duration_us
+from quantab_platform.domain.times import DAY_US, duration_us
 from quantab_platform.stats.compare import compare_plainly
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.reduce import cells
@@ -25,7 +25,6 @@ from quantab_platform.stats.reduce.cells import Dimensions
 from quantab_platform.stats.reduce.protocol import Floats, Ints
 from quantab_platform.stats.reduce.user_codes import Codes, mix
 
-DAY_US = 86_400_000_000
 _NEVER = 2**62
 # One for each weekday.
 _MOST_STRETCHES = 7

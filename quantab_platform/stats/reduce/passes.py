@@ -80,6 +80,11 @@ def packed(marks: NDArray[np.bool_]) -> Bits:
     return np.concatenate([bits, np.zeros(-len(bits) % 8, np.uint8)]).view(np.uint64)
 
 
+def stable_order(keys: NDArray[Any]) -> NDArray[np.intp]:
+    """Give the order of keys from 0. NumPy sorts those of one or two bytes by radix, in linear time."""
+    return keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
+
+
 def extremes(column: NDArray[Any]) -> tuple[Any, Any]:
     """Give the least and the greatest of some numbers, reading them from memory once. A NaN is both."""
     least, greatest = np.array([(piece.min(), piece.max()) for piece in pieces(column)]).T

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.store import bulk
-from quantab_platform.store.blocks.encoding import DAY_US, FIELDS, Columns, Integers, concatenate, groups
+from quantab_platform.store.blocks.encoding import FIELDS, Columns, Integers, concatenate, groups
 from quantab_platform.store.cache import Cache
 from quantab_platform.store.tables import blocks
 

@@ -9,12 +9,13 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce.passes import stable_order
+
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 _ARRAYS = ("users", "times", "amounts", "anonymous", "serials")
 FIELDS = (*_ARRAYS, "labels")
-DAY_US = 86_400_000_000
 
 # Base, scale, count and bytes an entry. A width of 0 means that every entry is the base.
 _HEADER = struct.Struct("<qqiB3x")
@@ -105,8 +106,7 @@ def groups(keys: Integers) -> list[tuple[int, NDArray[np.intp]]]:
     least, most = int(keys.min()), int(keys.max())
     if least == most:
         return [(least, np.arange(len(keys)))]
-    # NumPy sorts narrow integers by radix.
-    order = np.argsort((keys - least).astype(np.min_scalar_type(most - least)), kind="stable")
+    order = stable_order(keys - least)
     parts = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
     return [(int(keys[rows[0]]), rows) for rows in parts]
 

@@ -8,9 +8,9 @@ import orjson
 import sqlalchemy as sa
 
 from quantab_platform.domain.batch import SLOT_MARK
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.store import bulk, tables
 from quantab_platform.store.blocks import blocks
-from quantab_platform.store.blocks.encoding import DAY_US
 from quantab_platform.store.database import Commit
 from quantab_platform.store.events import rejects, rows, streams, users
 from quantab_platform.store.events.rows import Record

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantab_platform.domain.batch import Batch
+from quantab_platform.domain.times import DAY_US
 from quantab_platform.store import tables
 from quantab_platform.store.blocks import blocks
-from quantab_platform.store.blocks.encoding import DAY_US, Columns, Labels
+from quantab_platform.store.blocks.encoding import Columns, Labels
 from quantab_platform.store.database import commit_number
 from quantab_platform.store.events import rows, streams, write
 from quantab_platform.store.imports import imports

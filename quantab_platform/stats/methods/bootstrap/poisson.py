@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce.passes import stable_order
 from quantab_platform.stats.reduce.protocol import Floats, Ints, ValueWindow
 from quantab_platform.stats.reduce.user_codes import mix
 from quantab_platform.stats.reduce.weighted_quantiles import Weights, at_ranks, batch_size, spread_quantiles
@@ -70,8 +71,8 @@ class Pool:
         members[groups] = np.arange(count)
         sizes = np.bincount(groups, self.sizes).astype(np.int64)
         present = np.bincount(owners, minlength=count)[members] > 0
-        order = _stable_order(np.where(present, sizes > 1, 2))
-        groups, members = _stable_order(order)[groups], members[order]
+        order = stable_order(np.where(present, sizes > 1, 2))
+        groups, members = stable_order(order)[groups], members[order]
 
         # One member's events stand for the whole group.
         kept = np.flatnonzero(members[groups[owners]] == owners)
@@ -138,11 +139,11 @@ def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator)
     Given their sum, Poisson weights are multinomial. That is drawn as a chain of binomials, one sibling of
     every group at a time.
     """
-    order = _stable_order(joined)
+    order = stable_order(joined)
     siblings, parents, users = np.bincount(joined), joined[order], sizes[order]
     turns = np.arange(len(order)) - (siblings.cumsum() - siblings)[parents]
     users_left = np.bincount(joined, sizes).cumsum()[parents] - (users.cumsum() - users)
-    by_turn = _stable_order(turns)
+    by_turn = stable_order(turns)
     groups, parents, chances = order[by_turn], parents[by_turn], (users / users_left)[by_turn]
     left, shares, start = totals.copy(), np.empty(len(sizes), np.int64), 0
     for count in takewhile(lambda count: count > _FEW_DRAWS, np.bincount(turns).tolist()):
@@ -155,11 +156,6 @@ def share_out(totals: Ints, joined: Ints, sizes: Ints, rng: np.random.Generator)
         shares[group] = share = rng.binomial(left.item(parent), chance)
         left[parent] -= share
     return shares
-
-
-def _stable_order(keys: Ints) -> Ints:
-    """Give the order of keys from 0. NumPy sorts those of one or two bytes by radix, in linear time."""
-    return keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
 
 
 def locate(pool: Pool, weights: Weights, step: float) -> Floats:
