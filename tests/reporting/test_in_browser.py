@@ -1,7 +1,9 @@
+import re
 from datetime import timedelta
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from quantab_platform import Platform
 from quantab_platform.server import create_app
@@ -134,7 +136,9 @@ def test_a_chart_gives_exact_values_on_hover_and_on_tap(filled, visit, tmp_path)
     assert shown.count() == 0
     for point_at, place, name in ((spots.first.tap, 0, "p5"), (spots.last.hover, -1, "p99")):
         point_at()
-        assert shown.inner_text().startswith(f"{name}: {points[place]['difference']['estimate']:+,.0f} ms [")
+        # Chromium restyles for the pointer in a later frame, so the old reading may stand for a moment.
+        reading = f"{name}: {points[place]['difference']['estimate']:+,.0f} ms ["
+        expect(shown).to_have_text([re.compile(f"^{re.escape(reading)}")])
         box = shown.bounding_box()
         assert 0 <= box["x"] < box["x"] + box["width"] <= PHONE["width"]
 
