@@ -11,7 +11,7 @@ from quantab_platform import Platform
 from quantab_platform.analysis.context import open_context
 from quantab_platform.analysis.model import Request
 from quantab_platform.domain.times import to_us
-from quantab_platform.evidence.stored import joining
+from quantab_platform.stats.reduce import passes
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
 from quantab_platform.store.cache import Cache
@@ -24,7 +24,7 @@ VARIANTS = np.array(["control", "treatment"])
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "SPILL_ROWS", 500)
-    monkeypatch.setattr(joining, "_THREADED_ROWS", 400)
+    monkeypatch.setattr(passes, "_THREADED_EVENTS", 400)
 
 
 def send(store, rng, count, **dimensions):

@@ -24,7 +24,7 @@ from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
-from quantab_platform.stats.reduce.passes import chunks, for_both
+from quantab_platform.stats.reduce.passes import chunks, for_each
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
 
 T = TypeVar("T")
@@ -115,13 +115,9 @@ class StoredEvents:
     def presence(self) -> dict[str, Presence]:
         arms, until_us = self.joined.current, self.now_us + CLOCK_SLACK_US
         names, sizes = zip(*self.cohort.exposed.users.items(), strict=True)
-        halves = for_both(
-            lambda half: {
-                names[arm]: _presence(arms[arm], sizes[arm], until_us) for arm in range(half, len(arms), 2)
-            },
-            sum(len(arm.times) for arm in arms),
-        )
-        return {name: halves[arm % 2][name] for arm, name in enumerate(names)}
+        events = sum(len(arm.times) for arm in arms)
+        found = for_each(lambda arm: _presence(arms[arm], sizes[arm], until_us), len(arms), events)
+        return dict(zip(names, found, strict=True))
 
     def _reducer(self, treatment: str) -> ArrayReducer:
         # Only the latest is kept, so that memory does not grow with the number of variants.

@@ -16,11 +16,10 @@ from quantab_platform.evidence.protocol import NOT_SET
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span
 from quantab_platform.evidence.stored.pieces import Filling, Piece
 from quantab_platform.stats.failures import with_failures
+from quantab_platform.stats.reduce.passes import is_worth_a_thread
 from quantab_platform.store.blocks.encoding import Columns
 
 _BLOCKS_AHEAD = 6
-# Below this many rows a thread costs more than it saves.
-_THREADED_ROWS = 300_000
 # An arm gets room for this many times its share of the rows.
 _SPARE = 1.25
 
@@ -78,10 +77,10 @@ class Join:
             waiting = deque[Future[None]]()
             for part in parts:
                 moving = self._choose(self._selected(part, joined), joined)
-                if joined.in_range - earlier.in_range < _THREADED_ROWS:
-                    moving()
-                else:
+                if is_worth_a_thread(joined.in_range - earlier.in_range):
                     waiting.append(copier.submit(moving))
+                else:
+                    moving()
                 if len(waiting) > _BLOCKS_AHEAD:
                     waiting.popleft().result()
             for job in waiting:

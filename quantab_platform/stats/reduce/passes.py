@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from quantab_platform.stats.reduce.protocol import Floats, Pair
 
 T = TypeVar("T")
+U = TypeVar("U")
 Bits = NDArray[np.uint64]
 Rows = slice | NDArray[np.intp]
 
@@ -23,13 +24,28 @@ _CHUNK = 1 << 18
 _FEW_MARKS = 0.02
 
 
-def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
-    """Run `work` for arms 0 and 1, side by side when they are large: NumPy releases the GIL."""
-    if events < _THREADED_EVENTS:
-        return work(0), work(1)
+def is_worth_a_thread(events: int) -> bool:
+    return events >= _THREADED_EVENTS
+
+
+def side_by_side(first: Callable[[], T], second: Callable[[], U], events: int) -> tuple[T, U]:
+    """Do two pieces of work, at once when they are large: NumPy releases the GIL."""
+    if not is_worth_a_thread(events):
+        return first(), second()
     with ThreadPoolExecutor(1) as pool:
-        second = pool.submit(work, 1)
-        return work(0), second.result()
+        other = pool.submit(second)
+        return first(), other.result()
+
+
+def for_both(work: Callable[[int], T], events: int) -> Pair[T]:
+    """Run `work` for arms 0 and 1."""
+    return side_by_side(lambda: work(0), lambda: work(1), events)
+
+
+def for_each(work: Callable[[int], T], arms: int, events: int) -> list[T]:
+    """Run `work` for any number of arms, on two threads at most."""
+    halves = for_both(lambda half: [work(arm) for arm in range(half, arms, 2)], events)
+    return [halves[arm % 2][arm // 2] for arm in range(arms)]
 
 
 def chunks(events: int) -> Iterator[slice]:
