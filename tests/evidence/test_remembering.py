@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -11,6 +12,7 @@ from quantab_platform import Platform
 from quantab_platform.analysis.context import open_context
 from quantab_platform.analysis.model import Request
 from quantab_platform.domain.times import to_us
+from quantab_platform.evidence.stored.joining import Join
 from quantab_platform.stats.reduce import passes
 from quantab_platform.store import bulk
 from quantab_platform.store.blocks import blocks
@@ -31,7 +33,9 @@ def send(store, rng, count, **dimensions):
     """Ids repeat, so that some of these revise earlier events."""
     users, ids = rng.integers(USERS, size=count), map(str, rng.integers(50, size=count))
     times = to_us(START) + rng.integers(-48 * HOUR_US, 72 * HOUR_US, size=count)
-    add_events(store, "load", users, rng.lognormal(7, 1, count), times, event_ids=ids, **dimensions)
+    # In 1024ths, values add up exactly in any order.
+    values = np.rint(rng.lognormal(7, 1, count) * 1024) / 1024
+    add_events(store, "load", users, values, times, event_ids=ids, **dimensions)
 
 
 def begin(platform, rng):
@@ -43,6 +47,23 @@ def begin(platform, rng):
 def findings(platform, **request):
     found = platform.analyze("test", **request).to_dict()
     return {name: found[name] for name in ("results", "segments", "health")}
+
+
+def evidence(platform):
+    """Each metric's counts, and each arm's events and history under their users' codes, in any order."""
+
+    def rows(part, dimensions):
+        labels = [np.take(column.names, column.codes).tolist() for column in dimensions]
+        return sorted(zip(part.users.tolist(), part.values.tolist(), *labels, strict=True))
+
+    found = []
+    with open_context(platform.store, "test", Request()) as context:
+        for metric, _ in context.by_metric(context.experiment.measures):
+            events = context.evidence.events(metric)
+            found.append(replace(events.counts(), presence={}))
+            for arm, _ in map(events.sample, context.experiment.variant_names):
+                found.append((arm.size, rows(arm, arm.dimensions.values()), rows(arm.history, ())))
+    return found
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -67,6 +88,64 @@ def test_an_open_platform_agrees_with_a_new_one_after_any_change(platform, datab
         changes[change]()
         with Platform(database_url, clock=clock) as new:
             assert findings(platform, by="page") == findings(new, by="page")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kept_events_follow_any_new_exposures(tmp_path, clock, seed):
+    rng, url, names = np.random.default_rng(seed), f"sqlite:///{tmp_path}/store.db", np.array(["a", "b", "c"])
+    clock.advance(timedelta(hours=40))
+
+    def expose(users, variants=None):
+        times = to_us(START) + rng.integers(-5 * HOUR_US, 40 * HOUR_US, size=len(users))
+        add_exposures(
+            platform.store, "test", users, names[users % 3] if variants is None else variants, times
+        )
+
+    with Platform(url, clock=clock) as platform:
+        platform.metrics.add("cart", base="load", where={"page": "/cart"}, within=["device"])
+        platform.metrics.add("spent", base="load", per_user="sum", window="12h")
+        measures, lookback = ["load:p50", "cart:mean", "spent:mean"], timedelta(hours=seed)
+        platform.experiments.create("test", names.tolist(), measures, start=START, lookback=lookback)
+        pages, devices = rng.choice(["/", "/cart"], 3000), rng.choice(["phone", "tablet", None], 3000)
+        send(platform.store, rng, 3000, page=pages, device=devices)
+        add_exposures(platform.store, "test", [0], "a")
+        expose(rng.integers(USERS, size=250))
+        platform.experiments.stop("test", at=START + timedelta(hours=39))
+        platform.experiments.resume("test")
+        evidence(platform), evidence(platform)
+        for step in range(8):
+            # Some are new to the store, some have events already, and some now enter earlier than they did.
+            expose(rng.integers(USERS + 20, size=30))
+            if step % 2:
+                expose(rng.integers(1, USERS, size=3), ["a", "b", "undeclared"])
+            with Platform(url, clock=clock) as new:
+                assert evidence(platform) == evidence(new)
+
+
+@pytest.mark.parametrize("hours", [1, 2, 3])
+def test_a_revision_cancels_its_event_wherever_that_lies_in_its_block(platform, store, hours):
+    platform.experiments.create("test", VARIANTS.tolist(), ["load:mean"])
+    add_exposures(store, "test", [0, 1], VARIANTS)
+    times = to_us(START) + np.repeat([1, 2, 3], 200) * HOUR_US
+    add_events(store, "load", [0] * 600, 1.0, times, event_ids=map(str, range(600)))
+    findings(platform), findings(platform)
+    add_events(store, "load", [0], 601.0, START + timedelta(hours=hours), event_ids=[str(200 * hours - 1)])
+    control = findings(platform)["results"][0]["control"]
+    assert (control["events"], control["estimate"]) == (600, 2)
+
+
+def test_a_new_user_or_a_revision_of_a_new_event_does_not_join_the_others_again(platform, store, monkeypatch):
+    begin(platform, np.random.default_rng(5))
+    findings(platform), findings(platform)
+    joined, choose = [], Join._choose
+    monkeypatch.setattr(
+        Join, "_choose", lambda join, part, to: joined.extend(part.users) or choose(join, part, to)
+    )
+    add_exposures(store, "test", [260], "control")
+    for value in (5.0, 6.0):
+        add_events(store, "load", [260], value, START + timedelta(hours=73), event_ids=["revised"])
+    assert findings(platform)["health"]["exposed_users"]["control"] == 126
+    assert len(set(joined)) == 1
 
 
 def test_only_new_blocks_are_fetched_once_the_others_are_remembered(platform, store, monkeypatch):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from quantab_platform.domain.experiment import Experiment, Window
 from quantab_platform.domain.times import duration_us, to_us
 from quantab_platform.evidence.protocol import MAX_UNKNOWN_VARIANTS, Exposed, bucketed
 from quantab_platform.stats.reduce import user_codes
-from quantab_platform.store.blocks.encoding import Columns, Integers, concatenate
+from quantab_platform.stats.reduce.passes import for_each, side_by_side
+from quantab_platform.store.blocks.encoding import Columns, Integers
 
 NEVER = 2**62
 
@@ -45,6 +46,13 @@ def id_field(experiment: Experiment) -> str:
     return "users" if experiment.id_column == "user_id" else "anonymous"
 
 
+class Change(NamedTuple):
+    """A table of the users whose arm or entry `moved`. By arm, each old code's new one, or -1 for those."""
+
+    moved: NDArray[np.bool_]
+    codes: list[NDArray[np.int32]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cohort:
     """Who is in the experiment, as tables by `key - base`, whose ends stand for every key beyond them.
@@ -68,6 +76,19 @@ class Cohort:
     def bytes(self) -> int:
         return sum(table.nbytes for table in (self.arms, self.codes, self.opens, self.untouched))
 
+    def since(self, earlier: "Cohort") -> Change | None:
+        """How it differs from another of the same variants, unless that has keys beyond its own."""
+        start = earlier.base - self.base
+        shared = slice(start, start + len(earlier.arms))
+        if start < 0 or shared.stop > len(self.arms):
+            return None
+        variants = len(self.exposed.users)
+        moved = self.arms <= variants
+        retimed = (self.opens[shared] != earlier.opens) | (self.untouched[shared] != earlier.untouched)
+        moved[shared] = (self.arms[shared] != earlier.arms) | (retimed & (earlier.arms < variants))
+        codes = np.where(moved[shared], -1, self.codes[shared])
+        return Change(moved, [codes.compress(earlier.arms == arm) for arm in range(variants)])
+
 
 def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window) -> Cohort:
     field, names = id_field(experiment), experiment.variant_names
@@ -78,20 +99,24 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
             exposed=exposed, base=0, arms=unexposed, codes=np.zeros(1, np.int32), opens=never, untouched=never
         )
 
-    rows = concatenate(inside)
+    first_us, newest_us = _extremes(inside, "times")
+    least, greatest = _extremes(inside, field)
+    base, size, rows = least - 1, greatest - least + 3, sum(map(len, inside))
+    assigned, entry = side_by_side(
+        lambda: _assign(inside, field, base, size, names),
+        lambda: _earliest(inside, field, base, np.full(size, NEVER)),
+        rows,
+    )
+    arms, multiple, unknown = assigned
     inside.clear()
-    base = int(getattr(rows, field).min()) - 1
-    places, variant = getattr(rows, field) - base, rows.labels["variant"]
-    arms, multiple = _assign(places, variant.codes, variant.names, names)
-    entry = np.full(len(arms), NEVER)
-    np.minimum.at(entry, places, rows.times)
-    first_us, newest_us = int(rows.times.min()), int(rows.times.max())
+    codes = np.zeros(size, np.int32)
 
-    codes, entered = np.zeros(len(arms), np.int32), []
-    for arm in range(len(names)):
+    def number(arm: int) -> Integers:
         members = np.flatnonzero(arms == arm)
         codes[members] = np.arange(len(members), dtype=np.int32)
-        entered.append(entry.take(members))
+        return entry.take(members)
+
+    entered = for_each(number, len(names), rows)
     starts, entries, opened_us = bucketed(partial(_tally, entered), first_us, newest_us)
     exposed = replace(
         exposed,
@@ -100,18 +125,14 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
         entry_starts_us=starts.tolist(),
         opened_us=opened_us,
         multiple=multiple,
-        unknown=_unknown(places, variant.codes, variant.names, names),
+        unknown=unknown,
         first_us=first_us,
         newest_us=newest_us,
     )
     entry[arms == len(names)] = NEVER
     lookback_us = duration_us(experiment.lookback)
+    untouched = _earliest(earlier, field, base, entry.copy()) - lookback_us if earlier else entry
     entry -= lookback_us
-    untouched = entry.copy() if earlier else entry
-    for part in earlier:
-        np.minimum.at(
-            untouched, np.clip(getattr(part, field) - base, 0, len(arms) - 1), part.times - lookback_us
-        )
     return Cohort(
         exposed=exposed,
         base=base,
@@ -123,15 +144,32 @@ def read_cohort(parts: Iterable[Columns], experiment: Experiment, window: Window
     )
 
 
+def _extremes(parts: list[Columns], field: str) -> tuple[int, int]:
+    columns = [getattr(part, field) for part in parts]
+    return min(int(column.min()) for column in columns), max(int(column.max()) for column in columns)
+
+
+def _earliest(parts: list[Columns], field: str, base: int, table: Integers) -> Integers:
+    """Lower each user's time in the table to that of their first row."""
+    for part in parts:
+        np.minimum.at(table, (getattr(part, field) - base).clip(0, len(table) - 1), part.times)
+    return table
+
+
 def _tally(entered: list[Integers], width: int) -> tuple[Integers, Integers]:
     """Count each arm's times of entry in buckets of this width."""
-    buckets = user_codes.encode(np.concatenate(entered) // width)
-    numbers = user_codes.listed(buckets.labels)
-    arms = np.split(buckets.codes, np.cumsum([len(times) for times in entered[:-1]]))
-    table = np.stack([np.bincount(codes, minlength=len(numbers)) for codes in arms], axis=1)
-    order = np.argsort(numbers)
-    order = order[table[order].any(axis=1)]
-    return numbers[order] * width, table[order]
+
+    def count(arm: int) -> tuple[Integers, Integers]:
+        buckets = user_codes.encode(entered[arm] // width)
+        counts = np.bincount(buckets.codes, minlength=len(buckets.labels))
+        return user_codes.listed(buckets.labels)[counts > 0], counts[counts > 0]
+
+    arms = for_each(count, len(entered), sum(map(len, entered)))
+    numbers = np.unique(np.concatenate([own for own, _ in arms]))
+    table = np.zeros((len(numbers), len(arms)), np.int64)
+    for arm, (own, counts) in enumerate(arms):
+        table[numbers.searchsorted(own), arm] = counts
+    return numbers * width, table
 
 
 def _sift(
@@ -164,27 +202,26 @@ def _sift(
 
 
 def _assign(
-    places: Integers, codes: NDArray[np.integer], seen: list[str | None], names: tuple[str, ...]
-) -> tuple[NDArray[np.uint16], int]:
-    """Each place's arm, and the number of users who saw several variants."""
-    excluded, size = len(names), int(places.max()) + 2
+    inside: list[Columns], field: str, base: int, size: int, names: tuple[str, ...]
+) -> tuple[NDArray[np.uint16], int, dict[str, int]]:
+    """Each place's arm, the number of users who saw several variants, and that of each undeclared one."""
+    seen: dict[str | None, int] = {name: arm for arm, name in enumerate(names)}
+    parts = [(getattr(part, field) - base, part.labels["variant"].renumbered(seen)) for part in inside]
     # One of each user's variants lands here; any row that disagrees with it shows a second one.
     chosen = np.full(size, len(seen), np.min_scalar_type(len(seen)))
-    chosen[places] = codes
-    several = np.unique(places[chosen.take(places) != codes])
-    arm_of = [names.index(name) if name in names else excluded for name in seen]
-    arms = np.array([*arm_of, excluded + 1], np.uint16).take(chosen)
+    for own, codes in parts:
+        chosen[own] = codes
+    several = np.unique(np.concatenate([own[chosen.take(own) != codes] for own, codes in parts]))
+    excluded = len(names)
+    arms = np.minimum(chosen, excluded).astype(np.uint16) + (chosen == len(seen))
     arms[several] = excluded
-    return arms, len(several)
+    return arms, len(several), _unknown(parts, list(seen), excluded) if len(seen) > excluded else {}
 
 
 def _unknown(
-    places: Integers, codes: NDArray[np.integer], seen: list[str | None], names: tuple[str, ...]
+    parts: list[tuple[Integers, NDArray[np.integer]]], seen: list[str | None], declared: int
 ) -> dict[str, int]:
-    undeclared = np.array([name not in names for name in seen])
-    if not undeclared.any():
-        return {}
-    rows = np.flatnonzero(undeclared.take(codes))
-    users = np.bincount(np.unique(places[rows] * len(seen) + codes[rows]) % len(seen), minlength=len(seen))
+    pairs = np.concatenate([(own * len(seen) + codes)[codes >= declared] for own, codes in parts])
+    users = np.bincount(np.unique(pairs) % len(seen), minlength=len(seen))
     ranked = sorted((-int(users[code]), str(seen[code])) for code in np.flatnonzero(users))
     return {name: -count for count, name in ranked[:MAX_UNKNOWN_VARIANTS]}

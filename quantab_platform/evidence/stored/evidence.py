@@ -34,6 +34,7 @@ class _Kept:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     basis: object = None
+    join: Join | None = None
     joined: Joined = field(default_factory=Joined)
     bytes: int = 0
 
@@ -93,16 +94,17 @@ class StoredEvidence:
         return streams.find(self._connection, "exposures", self._experiment.key)
 
     @cached_property
-    def _terms(self) -> str:
-        """All that the cohort depends on. A stream's record changes with any of its rows."""
-        return repr((self._exposure_stream, self._experiment, self._window))
+    def _rules(self) -> str:
+        return repr((self._experiment, self._window))
 
     @cached_property
     def _cohort(self) -> Cohort:
-        cohort: Cohort | None = self._cache.get(self._terms)
+        # A stream's record changes with any of its rows.
+        key = (self._rules, repr(self._exposure_stream))
+        cohort: Cohort | None = self._cache.get(key)
         if cohort is None:
             cohort = read_cohort(self._exposures(), self._experiment, self._window)
-            self._cache.offer(self._terms, cohort, cohort.bytes)
+            self._cache.offer(key, cohort, cohort.bytes)
         return cohort
 
     def _exposures(self) -> Iterable[Columns]:
@@ -133,7 +135,7 @@ class StoredEvidence:
         if self._as_of is not None:
             return join.add(join.begin(stream.rows), rows.scan_as_of(self._connection, stream, self._as_of))
         listed = blocks.overlapping(self._connection, stream.id, join.start, join.span.end)
-        settled = self._settled(join, tuple(block for block in listed if block.day != blocks.LOOSE))
+        settled = self._settled(join, blocks.settled(listed))
         loose = [block for block in listed if block.day == blocks.LOOSE or block.retraction]
         joined = join.add(settled, self._standing(loose, join.fields))
         joined.dropped["not_exposed" if join.start == NEVER else "outside_window"] = (
@@ -141,19 +143,24 @@ class StoredEvidence:
         )
         return joined
 
-    def _settled(self, join: Join, listed: tuple[blocks.Block, ...]) -> Joined:
+    def _settled(self, join: Join, listed: list[blocks.Block]) -> Joined:
         """Join the days' blocks, which new events leave alone. The room after them is ours until `close`."""
-        key, basis = (self._experiment.key, repr(join.metric)), (self._terms, listed)
+        key, basis = (self._experiment.key, repr(join.metric)), (self._rules, join.start, listed)
         kept: _Kept | None = self._cache.get(key)
         if kept is None or not kept.lock.acquire(blocking=False):
             kept = _Kept()
             kept.lock.acquire()
         self._borrowed.callback(kept.lock.release)
-        if kept.basis != basis:
-            kept.basis, empty = None, join.begin(sum(block.rows for block in listed), over=kept.joined)
-            kept.joined = join.add(empty, self._standing(listed, join.fields))
-            kept.basis, kept.bytes = basis, max(kept.bytes, kept.joined.bytes)
-            self._cache.offer(key, kept, kept.bytes)
+        earlier = kept.join if kept.basis == basis else None
+        if earlier and earlier.cohort is join.cohort:
+            return kept.joined
+        kept.join, parts = None, self._standing(listed, join.fields)
+        if earlier and (change := join.cohort.since(earlier.cohort)):
+            kept.joined = join.follow(earlier, kept.joined, change, parts)
+        else:
+            kept.joined = join.add(join.begin(sum(block.rows for block in listed), over=kept.joined), parts)
+        kept.basis, kept.join, kept.bytes = basis, join, max(kept.bytes, kept.joined.bytes)
+        self._cache.offer(key, kept, kept.bytes + join.cohort.bytes)
         return kept.joined
 
     def _standing(self, listed: Sequence[blocks.Block], fields: Sequence[str]) -> Iterable[Columns]:

@@ -13,11 +13,11 @@ from quantab_platform.domain.history import GAP_US, HISTORY_US
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.times import duration_us
 from quantab_platform.evidence.protocol import NOT_SET
-from quantab_platform.evidence.stored.cohort import NEVER, Cohort, Span
+from quantab_platform.evidence.stored.cohort import NEVER, Change, Cohort, Span
 from quantab_platform.evidence.stored.pieces import Filling, Piece
 from quantab_platform.stats.failures import with_failures
-from quantab_platform.stats.reduce.passes import is_worth_a_thread
-from quantab_platform.store.blocks.encoding import Columns
+from quantab_platform.stats.reduce.passes import for_each, is_worth_a_thread
+from quantab_platform.store.blocks.encoding import Columns, concatenate
 
 _BLOCKS_AHEAD = 6
 # An arm gets room for this many times its share of the rows.
@@ -87,6 +87,28 @@ class Join:
                 job.result()
         joined.current, joined.history = ([arm.piece for arm in arms] for arms in joined.fillings)
         return joined
+
+    def follow(self, earlier: "Join", joined: Joined, change: Change, parts: Iterable[Columns]) -> Joined:
+        """Turn what `earlier` made of these rows into what this would, by joining only the moved users'.
+
+        The two may differ only in their cohorts. `joined` is used up.
+        """
+        found = []
+        for part in parts if change.moved.any() else ():
+            moved = change.moved.take(getattr(part, self.id_field) - self.cohort.base, mode="clip")
+            if moved.any() and len(own := self._selected(part.take(np.flatnonzero(moved)), Joined())):
+                found.append(own)
+        rows = [concatenate(found)] if found else []
+        undone = earlier.add(earlier.begin(sum(map(len, rows))), rows)
+        joined.dropped.subtract(undone.dropped)
+        joined.in_range -= undone.in_range
+
+        def renumber(arm: int) -> None:
+            for arms in joined.fillings:
+                arms[arm].renumber(change.codes[arm])
+
+        for_each(renumber, len(change.codes), joined.in_range)
+        return self.add(joined, rows)
 
     def _selected(self, part: Columns, joined: Joined) -> Columns:
         keep = part.times >= self.start

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce.passes import chunks
 from quantab_platform.store.blocks.encoding import Floats, Integers
 
 _HUGE_PAGE = 2 << 20
@@ -18,6 +19,10 @@ class Piece(NamedTuple):
     values: Floats
     times: Integers
     labels: Mapping[str, NDArray[Any]]
+
+    @property
+    def columns(self) -> list[NDArray[Any]]:
+        return [self.users, self.values, self.times, *self.labels.values()]
 
     def take(self, rows: NDArray[np.intp]) -> "Piece":
         labels = {name: codes.take(rows) for name, codes in self.labels.items()}
@@ -67,10 +72,23 @@ class Filling:
             codes[name][start : self._size] = 0
         return self._from(start)
 
+    def renumber(self, codes: NDArray[np.int32]) -> None:
+        """Give each user the code that stands at their own, and drop the events of those who get -1."""
+        if np.array_equal(codes, np.arange(len(codes), dtype=codes.dtype)):
+            return
+        piece = self.piece
+        for chunk in chunks(self._size):
+            piece.users[chunk] = codes.take(piece.users[chunk])
+        if codes.min() < 0:
+            stays = piece.users >= 0
+            self._size = int(np.count_nonzero(stays))
+            for column in piece.columns:
+                column[: self._size] = column[stays]
+
     @property
     def bytes(self) -> int:
         """The memory that its events take. A large array gets that a huge page at a time."""
-        columns: list[NDArray[Any]] = [*self._whole[:3], *self._whole.labels.values()]
+        columns = self._whole.columns
         return sum(min(column.nbytes, self._size * column.itemsize + _HUGE_PAGE) for column in columns)
 
     @property

@@ -147,6 +147,17 @@ def overlapping(
     )
 
 
+def settled(listed: Sequence[Block]) -> list[Block]:
+    """The days' blocks, which new rows leave alone, and those retractions that may cancel a row of theirs."""
+    days = [block for block in listed if block.day != LOOSE and not block.retraction]
+    return days + [
+        block
+        for block in listed
+        if block.retraction
+        and any(other.first_us <= block.last_us and block.first_us <= other.last_us for other in days)
+    ]
+
+
 def newest_us(connection: sa.Connection, stream_id: int) -> int | None:
     """The time of the stream's latest standing row."""
     newest = None
