@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection
 
 from quantab_platform.catalog import rules, spec
 from quantab_platform.catalog.descriptions import Revision, revisions
+from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.domain.metric import Metric
 from quantab_platform.domain.settings import check_dimension
 from quantab_platform.domain.text import check_name, shell_word, suggestion
@@ -18,6 +20,7 @@ from quantab_platform.errors import ConflictError, InputError, NotFoundError
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit, Store
 from quantab_platform.store.events import streams
+from quantab_platform.store.monitor import jobs
 
 MAX_DERIVATION_DEPTH = 8
 
@@ -100,13 +103,19 @@ def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bo
     for metric in metrics:
         _check_derivation(connection, metric)
         _check_unit(connection, metric)
-    if correction:
-        return
+    changed = {each.name: each for each in definitions.metrics(connection) if each != before.get(each.name)}
     for experiment in definitions.experiments(connection):
-        if experiment.state(commit.at) == "running" and rules.has_data(connection, experiment, commit.at):
+        if not (names := changed.keys() & experiment.metric_names):
+            continue
+        is_running = experiment.state(commit.at) == "running"
+        if is_running and not correction and rules.has_data(connection, experiment, commit.at):
             # A first registration is not a change: events may arrive before their metric.
-            for name in before.keys() & experiment.metric_names:
-                rules.check_metric(before[name], definitions.metric(connection, name), experiment)
+            for name in before.keys() & names:
+                rules.check_metric(before[name], changed[name], experiment)
+        # One that has finished keeps most of a metric as it was.
+        measured = partial(metrics_of, connection, experiment, names, commit.at)
+        if measured(as_of=commit.number - 1) != measured():
+            jobs.make_due(connection, experiment.key)
 
 
 def _save_one(commit: Commit, metric: Metric, note: str, *, correction: bool) -> Metric:

@@ -30,6 +30,7 @@ class Agenda:
         self._store = store
         self._cache = ExperimentCache()
         self._retention: timedelta | None = None
+        self._metrics_commit = 0
         self._plans: dict[str, tuple[str, str]] = {}
         # An experiment that only late data can wake has no entry.
         self._wakes: dict[str, datetime] = {}
@@ -70,10 +71,12 @@ class Agenda:
     def _catch_up(self, connection: Connection, now: datetime) -> None:
         # If this fails halfway, the next call starts afresh.
         asked, self._asked = self._asked, None
-        changed, retention = self._cache.refresh(connection), self._retention
+        changed, shared = self._cache.refresh(connection), (self._retention, self._metrics_commit)
         if changed is not None or asked is None:
             self._retention = definitions.settings(connection).retention
-        if asked is None or now < asked or retention != self._retention:
+            self._metrics_commit = definitions.last_commit_of(connection, "metric")
+        # Either can make any experiment's jobs due.
+        if asked is None or now < asked or shared != (self._retention, self._metrics_commit):
             changed = {WHOLE_STORE, *self._cache.experiments}
         for key in changed or ():
             self._wakes[key] = now

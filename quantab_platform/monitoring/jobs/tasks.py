@@ -106,7 +106,11 @@ def _findings(analysis: Analysis) -> str:
         first_exposure=None,
     )
     return inputs.digest(
-        analysis.definition, [result.to_dict() for result in analysis.results], health.to_dict()
+        analysis.definition,
+        {name: metric.to_dict() for name, metric in analysis.metrics.items()},
+        analysis.is_over,
+        [result.to_dict() for result in analysis.results],
+        health.to_dict(),
     )
 
 

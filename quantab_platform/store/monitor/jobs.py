@@ -96,6 +96,11 @@ def save(connection: Connection, job: JobId, new: JobState) -> None:
         connection.execute(insert(jobs), job._asdict() | asdict(new))
 
 
+def make_due(connection: Connection, experiment: str) -> None:
+    """Have an experiment's jobs run at once and in full. One that is running now runs again."""
+    connection.execute(update(jobs).where(jobs.c.experiment == experiment).values(plan="", inputs=None))
+
+
 def renew(connection: Connection, job: JobId, fence: int, until: datetime) -> None:
     held = _is(job) & (jobs.c.fence == fence) & jobs.c.holder.is_not(None)
     connection.execute(update(jobs).where(held).values(lease_us=to_us(until)))

@@ -7,10 +7,21 @@ import pytest
 
 from quantab_platform.domain.settings import Settings
 from quantab_platform.monitoring.jobs import pacing, tasks
+from quantab_platform.monitoring.jobs.agenda import Agenda
 from quantab_platform.store import definitions
 from quantab_platform.store.monitor import jobs
 from tests.support.data import add_events
-from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, on_sqlite, scans
+from tests.support.monitored import (
+    DAY,
+    GUARDRAILS_ONLY,
+    HOUR,
+    MINUTE,
+    SECOND,
+    Watched,
+    on_sqlite,
+    scans,
+    settle,
+)
 
 
 def ran(done):
@@ -81,6 +92,55 @@ def test_a_changed_definition_is_judged_without_new_data(platform, change):
         assert watched.state == "not-checked"
         watched.tick(SECOND)
     assert watched.state == "breached"
+
+
+def advice(platform):
+    return platform.status().experiments[0].recommendation.action
+
+
+@pytest.mark.parametrize("ends", [False, True])
+@on_sqlite
+def test_a_changed_metric_is_analysed_at_once_though_the_numbers_are_the_same(platform, clock, ends):
+    watched = Watched(platform, tolerance=None, schedules={"aa": "off"}, end=clock.now + 2 * MINUTE)
+    watched.feed(slowdown=0.8)
+    # A finished experiment keeps a direction that was known.
+    platform.metrics.set("test", unit="points", correct="It is a score")
+    watched.tick(HOUR if ends else SECOND)
+    platform.metrics.set("test", better="higher")
+    assert {job.state for job in platform.jobs.list()} == {"due"}
+    watched.tick(SECOND)
+    assert advice(platform) == "do-not-ship"
+
+
+def test_a_running_monitor_wakes_for_a_changed_metric_and_only_for_its_experiments(platform):
+    platform.metrics.add("mobile", base="test", where={"device": "mobile"})
+    Watched(platform, schedules={})
+    Watched(platform, "other")
+    platform.experiments.create("derived", {"a": 1, "b": 1}, ["mobile:p50"], schedules=GUARDRAILS_ONLY)
+    settle(platform.store, agenda := Agenda(platform.store))
+    platform.metrics.set("test", cap=5000)
+    due = {str(job.id) for job in agenda.due(sweep=False)}
+    assert due == {"guardrails of test", "aa of test", "analysis of test", "guardrails of derived"}
+
+
+@on_sqlite
+def test_a_metric_that_was_changed_back_is_analysed_again(platform):
+    watched = Watched(platform, schedules={"aa": "off"}).feed(slowdown=0.8)
+    watched.tick()
+    platform.metrics.set("test", better="higher")
+    platform.analyze("test")
+    platform.metrics.set("test", better="lower")
+    watched.tick(SECOND)
+    assert advice(platform) == "ship"
+
+
+@on_sqlite
+def test_an_end_that_changes_no_number_still_gets_its_final_analysis(platform, clock):
+    watched = Watched(platform, schedules={"aa": "off"}).feed(slowdown=0.8)
+    platform.experiments.set("test", end=clock.now + 10 * MINUTE)
+    watched.tick()
+    watched.tick(HOUR)
+    assert advice(platform) == "ship"
 
 
 def test_the_final_analysis_runs_at_the_end_and_again_only_for_late_events(platform, clock):
