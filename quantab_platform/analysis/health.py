@@ -108,6 +108,7 @@ def is_quiet(
     now: datetime,
 ) -> bool:
     """Whether a feed with no event since some time has stopped. A rare one must also lack many users."""
+    now = min(now, experiment.window().end or now)
     expected = found.would_have_brought(now - since, now - start) >= _MISSED_RARE_USERS
     return is_stale(experiment, since, now) and (
         expected or not (metric.per_user or (found.is_rare and any(found.events.values())))
@@ -312,22 +313,30 @@ def _metric_problems(context: Context, name: str, metric: MetricHealth) -> Itera
             "events-left-out",
             f"Most {name} events do not count: {used:,} do, and {lost[worst]:,} {_LOSSES[worst]}.",
         )
-    definition, start = context.metrics[name], from_us(context.evidence.exposed().opened_us or 0)
+    start = from_us(context.evidence.exposed().opened_us or 0)
+    stale = stale_feed(context.experiment, context.metrics[name], metric, start, context.now)
+    if stale and context.window.phase == context.experiment.phase_count:
+        yield stale
+
+
+def stale_feed(
+    experiment: Experiment, metric: Metric, found: MetricHealth, start: datetime, now: datetime
+) -> Note | None:
+    """The problem with a metric that some variant has stopped sending, in a window that opened at `start`."""
     stale = [
         (since, variant)
-        for variant, since in metric.fresh_until.items()
-        if since and is_quiet(context.experiment, definition, metric, since, start, context.now)
+        for variant, since in found.fresh_until.items()
+        if since and is_quiet(experiment, metric, found, since, start, now)
     ]
     # With a per-user metric, one variant's silence is the outcome. Only that of all is the feed's.
-    if definition.per_user and len(stale) < sum(map(bool, metric.fresh_until.values())):
-        return
-    if stale and context.window.phase == context.experiment.phase_count:
-        since, variant = min(stale)
-        yield Note(
-            "stale",
-            f"Next to no user in {variant} has sent a {name} event that counts since {brief_time(since)}. "
-            "The feed may have stopped.",
-        )
+    if not stale or (metric.per_user and len(stale) < sum(map(bool, found.fresh_until.values()))):
+        return None
+    since, variant = min(stale)
+    return Note(
+        "stale",
+        f"Next to no user in {variant} has sent a {metric.name} event that counts since {brief_time(since)}. "
+        "The feed may have stopped.",
+    )
 
 
 def _value_problems(metric: Metric, counts: EventCounts) -> Iterator[Note]:

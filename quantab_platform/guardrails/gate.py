@@ -36,16 +36,11 @@ class Gate(Shown):
         return {"decision": self.decision, "reasons": list(self.reasons), **self.analysis.to_dict()}
 
 
-def decide(look: Analysis, experiment: Experiment, *, outdated: bool = False) -> Gate:
-    """`outdated` says that the experiment has changed since the look began, as by a ramp.
-
-    Of a shipped experiment, only the variant that users now get is judged.
-    """
+def decide(look: Analysis, experiment: Experiment) -> Gate:
+    """Of a shipped experiment, only the variant that users now get is judged."""
     standings = [each for each in look.standings if experiment.shipped in (None, each.subject[1])]
     if failures := tuple(_failures(look, standings, experiment)):
         return Gate(look, "fail", failures)
-    if outdated:
-        return Gate(look, "undecided", ("The experiment has changed since the latest look began.",))
     doubts = tuple(_doubts(look, standings, experiment))
     return Gate(look, "undecided" if doubts else "pass", doubts)
 
@@ -76,6 +71,9 @@ def _doubts(look: Analysis, standings: Sequence[Standing], experiment: Experimen
             "There are no guardrails, so nothing was checked. Add one with "
             f"`quantab guardrail add {key} METRIC:p90 --tolerance 5%`."
         )
+    yield from (
+        problem.message for problem in look.health.problems if effect(problem.code).gate == "undecided"
+    )
     for standing in standings:
         if standing.state == "safe":
             continue
@@ -91,6 +89,3 @@ def _doubts(look: Analysis, standings: Sequence[Standing], experiment: Experimen
                 f"opt out with `quantab guardrail remove {key} {shell_word(measure)}`."
             )
         yield f"{measure} in {result.treatment.variant} is not yet shown to be safe. {detail}".strip()
-    yield from (
-        problem.message for problem in look.health.problems if effect(problem.code).gate == "undecided"
-    )

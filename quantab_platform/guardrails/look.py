@@ -18,7 +18,7 @@ from quantab_platform.guardrails.views import Views, silences
 from quantab_platform.stats import multiplicity
 from quantab_platform.stats.options import Options
 from quantab_platform.store.database import Store
-from quantab_platform.store.monitor import alerts, guardrail_states, looks
+from quantab_platform.store.monitor import alerts, guardrail_states
 
 BREACH = "guardrail-breached"
 
@@ -112,14 +112,6 @@ def with_holds(connection: sa.Connection, look: Analysis) -> Analysis:
         )
 
     return replace(look, standings=tuple(map(settled, look.standings)))
-
-
-def latest_look(connection: sa.Connection, key: str) -> Analysis | None:
-    """The latest look, dated by the last glance to confirm it, with the breaches that hold now."""
-    latest = looks.latest(connection, key)
-    if latest is None:
-        return None
-    return with_holds(connection, replace(Analysis.from_dict(latest.analysis), created=latest.at))
 
 
 def alert_subject(standing: Standing) -> str:

@@ -44,6 +44,8 @@ def decide(
     if standing.state == "safe" and failed:
         why = f"Within tolerance, but the data failed a check ({failed})."
         return replace(standing, state="watching", why=why)
+    if standing.state == "safe" and "stale" in health.codes:
+        return replace(standing, state="watching", why="A feed has gone quiet, so harm could go unseen.")
     return standing if standing is whole else replace(standing, state="watching")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import datetime
 
 from sqlalchemy import Connection
 
@@ -9,6 +10,7 @@ from quantab_platform.analysis.model import Analysis, MetricHealth, Standing
 from quantab_platform.analysis.run import save
 from quantab_platform.catalog import experiments
 from quantab_platform.domain.experiment import Experiment
+from quantab_platform.guardrails import ageing
 from quantab_platform.guardrails.gate import Gate, decide
 from quantab_platform.guardrails.look import BREACH, alert_subject, with_holds
 from quantab_platform.monitoring.alerts import kinds, outbox
@@ -31,7 +33,9 @@ def record(commit: Commit, look: Analysis, *, repeated: bool = False) -> Analysi
     before = [known.pop(standing.subject, None) for standing in look.standings]
     held = with_holds(connection, look)
     standings = held.standings
-    if _is_outdated(commit, look):
+    # While it was being computed, a definition may have changed, or `check` may have taken a later look.
+    is_overtaken = looks.latest_commit(connection, key) > look.commit
+    if is_overtaken or ageing.is_outdated(connection, experiment, look, commit.at):
         return held
     changes = [pair for pair in zip(standings, before, strict=True) if _differs(look, *pair)]
     if changes:
@@ -69,22 +73,15 @@ def reconsider(commit: Commit, key: str, fresh: Mapping[str, MetricHealth] | Non
     record(commit, look, repeated=True)
 
 
-def gate(connection: Connection, look: Analysis) -> Gate:
-    """What a look says now, given the breaches that hold and the experiment as it stands."""
+def gate(connection: Connection, look: Analysis, now: datetime) -> Gate:
+    """What a look says `now`, given the breaches that hold and the experiment as it stands."""
     experiment = definitions.experiment(connection, look.experiment)
-    version = definitions.version(connection, "experiment", look.experiment)
-    return decide(with_holds(connection, look), experiment, outdated=version != look.definition)
+    return decide(ageing.aged(connection, experiment, look, now), experiment)
 
 
 def alert_on_data(commit: Commit, experiment: Experiment, look: Analysis) -> None:
     found = kinds.of_look(commit.connection, experiment, look, commit.at)
     outbox.reconcile(commit, experiment, found, lambda alert: alert.kind in kinds.OF_LOOK)
-
-
-def _is_outdated(commit: Commit, look: Analysis) -> bool:
-    """While it was being computed, a threshold may have changed, or `check` may have taken a later look."""
-    version = definitions.version(commit.connection, "experiment", look.experiment)
-    return version != look.definition or looks.latest_commit(commit.connection, look.experiment) > look.commit
 
 
 def _differs(look: Analysis, standing: Standing, previous: GuardrailState | None) -> bool:

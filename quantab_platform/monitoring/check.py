@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
-from quantab_platform.analysis.health import is_quiet
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.run import save
 from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.times import parse_duration
 from quantab_platform.errors import StoreLockedError
+from quantab_platform.guardrails.ageing import has_aged
 from quantab_platform.guardrails.gate import Gate
 from quantab_platform.guardrails.look import evaluate
 from quantab_platform.monitoring import breaches
@@ -85,9 +85,13 @@ class Gates:
                 limit = _WHILE_FLOWING
             else:
                 return None
-            if look.created > now or asked - look.created >= limit or _went_stale(experiment, look, now):
+            if (
+                look.created > now
+                or asked - look.created >= limit
+                or has_aged(connection, experiment, look, now)
+            ):
                 return None
-            return breaches.gate(connection, look)
+            return breaches.gate(connection, look, now)
 
     def decide(self, key: str, asked: datetime) -> Gate:
         """The gate as `check` gives it, by a new look unless one that is recent enough has come."""
@@ -101,7 +105,7 @@ class Gates:
         if len(self._kept) > _LOOKS_KEPT:
             del self._kept[next(iter(self._kept))]
         with self._store.read() as connection:
-            return breaches.gate(connection, look)
+            return breaches.gate(connection, look, look.created)
 
 
 def _basis(connection: Connection, experiment: Experiment, now: datetime) -> _Basis:
@@ -112,18 +116,6 @@ def _basis(connection: Connection, experiment: Experiment, now: datetime) -> _Ba
         inputs.digest(inputs.settings(connection, experiment, now), experiment.state(now)),
         sum(each.rows for each in streams.listing(connection) if (each.kind, each.name) in read),
     )
-
-
-def _went_stale(experiment: Experiment, look: Analysis, now: datetime) -> bool:
-    def quiet(at: datetime) -> list[bool]:
-        return [
-            is_quiet(experiment, look.metrics[name], health, since, look.start, at)
-            for name, health in look.health.metrics.items()
-            for since in health.fresh_until.values()
-            if since and look.start
-        ]
-
-    return quiet(now) != quiet(look.created)
 
 
 def _inputs(store: Store, key: str) -> str | None:
@@ -144,7 +136,7 @@ def _await_change(store: Store, look: Analysis, seen: str | None, deadline: floa
 def _decide(store: Store, key: str) -> Gate:
     look = _take_look(store, key)
     with store.read() as connection:
-        return breaches.gate(connection, look)
+        return breaches.gate(connection, look, look.created)
 
 
 def _take_look(store: Store, key: str) -> Analysis:

@@ -67,11 +67,7 @@ class Concern(Document):
 
 def worst_first(concerns: Sequence[Concern], scheduled: Sequence[JobStatus]) -> list[Concern]:
     """A look that is old because its job is overdue or failing is left to the concern about those jobs."""
-    stuck = {
-        each.job.experiment
-        for each in scheduled
-        if each.job.kind == "guardrails" and (each.state == "overdue" or each.failures)
-    }
+    stuck = {each.job.experiment for each in scheduled if each.job.kind == "guardrails" and each.is_stuck}
     kept = (each for each in concerns if not (each.kind == "unwatched" and each.experiment in stuck))
     return sorted(kept, key=lambda each: (get_args(ConcernKind).index(each.kind), -each.size))
 

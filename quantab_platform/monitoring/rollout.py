@@ -18,12 +18,12 @@ from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.text import shell_word
 from quantab_platform.domain.times import brief_time
 from quantab_platform.domain.units import format_share
-from quantab_platform.guardrails.gate import Gate
-from quantab_platform.monitoring import breaches
+from quantab_platform.guardrails.ageing import latest_look
+from quantab_platform.guardrails.gate import Gate, decide
 from quantab_platform.monitoring.alerts import kinds, outbox
 from quantab_platform.store import definitions
 from quantab_platform.store.database import Commit
-from quantab_platform.store.monitor import guardrail_states, looks
+from quantab_platform.store.monitor import guardrail_states
 
 RolloutState = Literal["waiting", "halted", "ready"]
 
@@ -55,7 +55,7 @@ def progress(connection: Connection, experiment: Experiment, now: datetime) -> R
     """Where the rollout stands by the latest look, or None unless it is running and has a move left."""
     if not _has_move(experiment, now):
         return None
-    return _progress(connection, experiment, _latest_gate(connection, experiment.key), now)
+    return _progress(connection, experiment, _latest_gate(connection, experiment, now), now)
 
 
 def is_ready(connection: Connection, experiment: Experiment, now: datetime) -> bool:
@@ -70,7 +70,7 @@ def advance(commit: Commit, look: Analysis) -> str | None:
     if not _has_move(old, commit.at):
         return None
     # The latest look is this one, or one that `check` took since.
-    gate = _latest_gate(connection, old.key)
+    gate = _latest_gate(connection, old, look.created)
     found = _progress(connection, old, gate, look.created)
     if gate is None or found.state != "ready" or gate.analysis.commit < look.commit:
         return found.summary
@@ -90,9 +90,9 @@ def _has_move(experiment: Experiment, now: datetime) -> bool:
     return experiment.state(now) == "running" and bool(experiment.next_step or experiment.then)
 
 
-def _latest_gate(connection: Connection, key: str) -> Gate | None:
-    latest = looks.latest(connection, key)
-    return None if latest is None else breaches.gate(connection, Analysis.from_dict(latest.analysis))
+def _latest_gate(connection: Connection, experiment: Experiment, now: datetime) -> Gate | None:
+    look = latest_look(connection, experiment, now)
+    return None if look is None else decide(look, experiment)
 
 
 def _progress(connection: Connection, experiment: Experiment, gate: Gate | None, now: datetime) -> Rollout:

@@ -6,20 +6,18 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from quantab_platform.analysis.health import is_stale
 from quantab_platform.analysis.model import Analysis
 from quantab_platform.analysis.recommendation import Recommendation
 from quantab_platform.domain.codec import Document
 from quantab_platform.domain.experiment import Experiment, Stage
 from quantab_platform.domain.guardrail import Guardrail
 from quantab_platform.domain.shown import Shown
-from quantab_platform.domain.times import brief_time, to_us
-from quantab_platform.guardrails.look import latest_look
+from quantab_platform.guardrails import ageing
 from quantab_platform.monitoring import concerns, feeds
 from quantab_platform.monitoring.alerts.kinds import AFTER_STOP, FEED_QUIET, failed_aa, of_look
 from quantab_platform.monitoring.concerns import Concern, Situation
 from quantab_platform.monitoring.feeds import Feed, Rejected
-from quantab_platform.monitoring.jobs.service import JobStatus, statuses
+from quantab_platform.monitoring.jobs.service import OVERDUE_AFTER, JobStatus, is_unwatched, statuses
 from quantab_platform.monitoring.rollout import Rollout, progress
 from quantab_platform.reporting.advising import stored_recommendation
 from quantab_platform.stats.results import Interval
@@ -168,25 +166,31 @@ class StatusReader:
             yield known[1]
 
 
+def standing_look(connection: Connection, experiment: Experiment, now: datetime) -> Analysis | None:
+    """The latest look as it stands now. It vouches for no events that the monitor should have read."""
+    look = ageing.latest_look(connection, experiment, now)
+    if (
+        look
+        and now - look.created > OVERDUE_AFTER
+        and is_unwatched(connection, experiment, now)
+        and any(ageing.has_unread(connection, experiment, look, name) for name in look.metrics)
+    ):
+        return ageing.doubted(look, "the monitor has not read the events since")
+    return look
+
+
 def last_seen(
     connection: Connection, experiment: Experiment, now: datetime
 ) -> tuple[Analysis | None, list[GuardrailStatus]]:
-    """The latest look, and where each guardrail stands. A look that has grown old shows none to be safe."""
-    look = latest_look(connection, experiment.key)
+    """The latest look, and where each guardrail stands."""
+    look = standing_look(connection, experiment, now)
     states = guardrail_states.current(connection, experiment.key)
     in_phase = [state for state in states if state.phase == experiment.phase_count]
-    guardrails = [
+    return look, [
         _guardrail(guardrail, variant, in_phase, look)
         for guardrail in experiment.guardrails
         for variant in experiment.variant_names[1:]
     ]
-    if look and is_stale(experiment, look.created, now):
-        why = f"It was within tolerance at {brief_time(look.created)}, but has had no look since."
-        guardrails = [
-            replace(each, state="watching", since=None, summary=why) if each.state == "safe" else each
-            for each in guardrails
-        ]
-    return look, guardrails
 
 
 def of_experiment(connection: Connection, experiment: Experiment, now: datetime) -> ExperimentStatus:
@@ -231,15 +235,12 @@ def _faults(
     """What the monitor would alert on now, whether or not it has."""
     if look is None or look.phase != experiment.phase_count or look.health.importing:
         return list(failed_aa(connection, experiment))
-
-    def is_unread(metric: str) -> bool:
-        """Whether a feed only seems quiet, because no monitor has looked at the events that it has had."""
-        stream = streams.find(connection, "events", look.metrics[metric].stream)
-        has_more = experiment.source or (stream and stream.received_us > to_us(look.created))
-        return bool(has_more) and is_stale(experiment, look.created, now)
-
-    found = of_look(connection, experiment, look, now)
-    return [fault for fault in found if not (fault.kind == FEED_QUIET and is_unread(fault.subject))]
+    return [
+        fault
+        for fault in of_look(connection, experiment, look, now)
+        if fault.kind != FEED_QUIET
+        or not ageing.only_seems_quiet(connection, experiment, look, fault.subject, now)
+    ]
 
 
 def _guardrail(
@@ -259,7 +260,7 @@ def _guardrail(
             )
             return replace(
                 found,
-                # An acknowledgement may have released a breach since the state was recorded.
+                # An acknowledgement may have released a breach since it was recorded, or time a `safe`.
                 state=standing.state,
                 since=state.at if standing.state == state.state else None,
                 summary=f"{sentence} Method: {standing.result.method.name}.",

@@ -8,10 +8,10 @@ from sqlalchemy import Connection
 from quantab_platform.analysis.context import Context
 from quantab_platform.analysis.model import Analysis, Request
 from quantab_platform.analysis.recommendation import Recommendation
-from quantab_platform.catalog.hindsight import metrics_of
 from quantab_platform.catalog.rules import same_facts
 from quantab_platform.domain.experiment import Experiment
-from quantab_platform.guardrails.look import latest_look, look_at, with_holds
+from quantab_platform.guardrails.ageing import has_present_metrics, is_outdated, latest_look
+from quantab_platform.guardrails.look import look_at, with_holds
 from quantab_platform.reporting.advice import recommend
 from quantab_platform.store import analyses, definitions
 
@@ -21,10 +21,10 @@ def stored_recommendation(
 ) -> Recommendation:
     """By the latest stored analysis and look, and the experiment as it is now. It reads no events.
 
-    A caller that has already read that `look`, with the breaches that hold, may pass it.
+    A caller that has already read that `look`, as it stands now, may pass it.
     """
     bodies = analyses.listing(connection, experiment.key, "analysis", limit=1)
-    look = look or latest_look(connection, experiment.key)
+    look = look or latest_look(connection, experiment, now)
     return _recommend(connection, experiment, Analysis.from_dict(bodies[0]) if bodies else None, look, now)
 
 
@@ -54,16 +54,13 @@ def _recommend(
     look: Analysis | None,
     now: datetime,
 ) -> Recommendation:
-    version = definitions.version(connection, "experiment", experiment.key)
-    metrics = metrics_of(connection, experiment, experiment.metric_names, now)
-
     def means_the_same(found: Analysis) -> bool:
         """Whether no metric has changed since, and no correction says that the product ran otherwise."""
-        return all(found.metrics.get(name, each) == each for name, each in metrics.items()) and (
-            found.definition == version
+        return has_present_metrics(connection, experiment, found, now) and (
+            found.definition == definitions.version(connection, "experiment", experiment.key)
             or same_facts(definitions.experiment(connection, experiment.key, found.commit), experiment)
         )
 
-    outdated = look is not None and not (look.definition == version and means_the_same(look))
+    outdated = look is not None and is_outdated(connection, experiment, look, now)
     current = analysis if analysis and means_the_same(analysis) else None
     return recommend(experiment, current, look, now, outdated=outdated)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,6 +17,7 @@ from starlette.concurrency import run_in_threadpool
 from quantab_platform.catalog import apply, spec
 from quantab_platform.catalog.experiments import ExperimentSummary
 from quantab_platform.domain.codec import about, encode, optional
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.key import Scope, digest
 from quantab_platform.platform import Platform
 from quantab_platform.server.access import Credential, authorize, find_credential
@@ -188,8 +190,9 @@ class Api:
 
         store = self._platform.store
         with store.read() as connection:
-            status = of_experiment(connection, summary.experiment, store.now())
-            findings = _findings(connection, status.key)
+            now = store.now()
+            status = of_experiment(connection, summary.experiment, now)
+            findings = _findings(connection, summary.experiment, now)
         return {
             **summary.to_dict(),
             "rollout": status.rollout,
@@ -200,14 +203,14 @@ class Api:
         }
 
 
-def _findings(connection: Connection, key: str) -> dict[str, Any]:
+def _findings(connection: Connection, experiment: Experiment, now: datetime) -> dict[str, Any]:
     """The latest stored analysis, and what it and the latest look say. No event is read."""
     from quantab_platform.analysis.model import Analysis
-    from quantab_platform.guardrails.look import latest_look
+    from quantab_platform.monitoring.status import standing_look
     from quantab_platform.words import sentences
 
-    analysis = next(map(Analysis.from_dict, analyses.listing(connection, key, "analysis", limit=1)), None)
-    look = latest_look(connection, key)
+    bodies = analyses.listing(connection, experiment.key, "analysis", limit=1)
+    analysis, look = next(map(Analysis.from_dict, bodies), None), standing_look(connection, experiment, now)
     judged = analysis or look
     return {"analysis": analysis, "verdict": judged and sentences.verdict(judged, look)}
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # Under a live feed every view would find new events, so a report is reused for a little while regardless.
 REUSE_WHILE_CHANGING = timedelta(seconds=30)
-# With no new data, only the clock can change a report: a feed goes stale, or the end arrives.
+# With no new data, only the clock can change a report, and what matters of that shows at once.
 REUSE_WHILE_STILL = timedelta(minutes=10)
 _REPORTS_KEPT = 64
 
@@ -64,13 +64,21 @@ class Reports:
             return None
         analysis = kept.report.analysis
         limit = REUSE_WHILE_STILL if commit == analysis.commit else REUSE_WHILE_CHANGING
-        return kept.report if timedelta(0) <= self._store.now() - analysis.created < limit else None
+        is_recent = timedelta(0) <= self._store.now() - analysis.created < limit
+        return kept.report if is_recent and not self._has_aged(kept.report) else None
+
+    def _has_aged(self, report: "Report") -> bool:
+        from quantab_platform.guardrails.ageing import has_aged
+
+        with self._store.read() as connection:
+            return has_aged(connection, report.experiment, report.look, self._store.now())
 
     def _state(self, key: str) -> tuple[object, int]:
         """What must show at once, such as a stop, a breach or a failed A/A check; and the latest commit."""
         with self._store.read() as connection:
             decisions = (
-                definitions.experiment(connection, key),
+                experiment := definitions.experiment(connection, key),
+                experiment.state(self._store.now()),
                 definitions.last_commit_of(connection, "metric"),
                 guardrail_states.current(connection, key),
                 aa_checks.latest(connection, key),

@@ -200,14 +200,19 @@ def verdict(analysis: Analysis, look: Analysis | None = None) -> Verdict:
             return Verdict("unclear", sentence, standing.result)
     if not analysis.results:
         return Verdict("insufficient", "No verdict: there is nothing to compare.")
-    result = ranked(analysis)[0]
+    # One safe guardrail must not speak for them all.
+    undecided = {each.subject for each in look.standings if each.state != "safe"}
+    result = min(
+        ranked(analysis), key=lambda each: bool(analysis.standings) and comparison(each) not in undecided
+    )
     metric = metric_of(analysis, result)
     if tone(result, metric) == "withheld":
         why = next(problem.message for problem in analysis.health.problems if problem.code == "rare-share")
         return Verdict("withheld", f"{describe(result, metric, named=True)} {why}", result)
     clause = _clause(result, metric, withheld=False, named=True)
     for standing in look.standings:
-        if comparison(standing.result) == comparison(result) and standing.view == "whole":
+        is_telling = standing.subject in undecided or not undecided
+        if standing.subject == comparison(result) and standing.view == "whole" and is_telling:
             clause += _against_tolerance(standing, metric, look.is_over)
     return Verdict(
         tone(result, metric),
@@ -385,6 +390,9 @@ def _against_tolerance(standing: Standing, metric: Metric | None, over: bool) ->
         return f"; safely within the {tolerance} tolerance"
     if standing.state != "watching" or standing.view == "missing-as-worst":
         return ""
+    if standing.harm and metric and standing.harm.high < standing.allowed_harm(metric):
+        # The bounds would pass it, so something else stands in the way.
+        return f"; the {tolerance} guardrail is not shown to be safe"
     if standing.harm and metric and standing.harm.estimate <= standing.allowed_harm(metric):
         return f"; within the {tolerance} tolerance{', but not safely' if over else ' so far'}"
     return f"; it may be beyond the {tolerance} tolerance, but that is not {'' if over else 'yet '}certain"

@@ -10,7 +10,7 @@ from quantab_platform.domain.batch import Reject
 from quantab_platform.reporting.html.site import overview_page
 from quantab_platform.store.events import rejects
 from quantab_platform.words.overview import ago, headline
-from tests.support.data import START
+from tests.support.data import START, add_events, add_exposures
 from tests.support.monitored import DAY, HOUR, MINUTE, Watched, on_sqlite
 
 ANALYSED = {"schedules": {"aa": "off"}}
@@ -215,3 +215,19 @@ def test_users_text_stays_text(platform):
 )
 def test_ages_are_in_words(passed, words):
     assert ago(START - passed, START) == words
+
+
+@on_sqlite
+def test_a_rare_feed_does_not_go_quiet_after_its_experiment_is_over(platform, clock):
+    platform.metrics.add("buyers", base="order", per_user="any")
+    watched = Watched(platform, watch=["buyers:mean"], **ANALYSED)
+    buyers, arms = list(range(-40, 0)), ["control", "treatment"] * 20
+    add_exposures(platform.store, "test", buyers, arms, clock.now)
+    clock.advance(10 * DAY)
+    add_events(platform.store, "order", buyers, [1.0] * 40, clock.now)
+    clock.advance(7 * HOUR)
+    watched.feed(slowdown=0.8)
+    platform.experiments.ship("test", "treatment")
+    for wait in (MINUTE, 365 * DAY):
+        watched.tick(wait)
+        assert (watched.state, platform.check("test").decision) == ("safe", "pass")

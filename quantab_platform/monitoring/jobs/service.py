@@ -6,6 +6,7 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
+from quantab_platform.domain.experiment import Experiment
 from quantab_platform.domain.times import from_us
 from quantab_platform.errors import InputError
 from quantab_platform.monitoring.jobs import schedule
@@ -32,6 +33,10 @@ class JobStatus(AboutJob):
     next_run: datetime | None
     failures: int
     error: str | None
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.state == "overdue" or self.failures > 0
 
 
 class Jobs:
@@ -63,6 +68,13 @@ def check_listing(connection: Connection, key: str | None, limit: int = 1) -> No
 
 def statuses(connection: Connection, now: datetime) -> list[JobStatus]:
     return [_status(connection, job, now) for job in schedule.listing(connection, now)]
+
+
+def is_unwatched(connection: Connection, experiment: Experiment, now: datetime) -> bool:
+    """Whether an experiment's guardrails job is overdue or failing."""
+    states, retention = jobs.states(connection, [experiment.key]), definitions.settings(connection).retention
+    own = schedule.jobs_of(experiment, schedule.plan_of(experiment, now), states, retention, now)
+    return any(_status(connection, job, now).is_stuck for job in own if job.urgent)
 
 
 def _status(connection: Connection, job: Job, now: datetime) -> JobStatus:

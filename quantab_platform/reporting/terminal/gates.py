@@ -1,5 +1,6 @@
 """A gate's decision and a report's recommendation as plain text, each with the analysis behind it."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from quantab_platform.reporting.terminal.layout import Text, paragraphs, wrap
@@ -11,9 +12,13 @@ if TYPE_CHECKING:
 
 
 def render_gate(gate: "Gate") -> Text:
-    look = render_analysis(gate.analysis).blocks if gate.analysis.standings else ()
+    analysis, decision = gate.analysis, gate.decision.upper()
+    look: list[Sequence[str]] = list(render_analysis(analysis).blocks) if analysis.standings else []
+    if look and not gate.passed and all(each.state == "safe" for each in analysis.standings):
+        # Its verdict would open a refusal with "safely within the tolerance".
+        look[0] = [wrap(f"{analysis.experiment}: {decision}, for a reason other than its guardrails.")]
     reasons = " ".join(gate.reasons) or "Every guardrail is safe, and the data is fresh and healthy."
-    return paragraphs(*look, [wrap(f"{gate.decision.upper()}: {reasons}")])
+    return paragraphs(*look, [wrap(f"{decision}: {reasons}")])
 
 
 def render_report(report: "ReportContent") -> Text:
