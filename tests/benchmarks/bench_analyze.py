@@ -79,18 +79,21 @@ def run(size, shape, folder):
     home, _ = stored.build(folder, size, shape)
     open_baseline(home).close()
     with stored.copied(home / "quantab.db") as store, stored.copied(home / "baseline.duckdb") as tables:
-        return _rows(f"sqlite:///{store}", tables, stored.known_users(home, 100), shape)
+        return _rows(f"sqlite:///{store}", tables, home, shape)
 
 
-def _rows(url, tables, users, shape):
-    repeats, rng = 5, np.random.default_rng()
+def _rows(url, tables, home, shape):
+    repeats, rng, users = 5, np.random.default_rng(), stored.known_users(home, 100)
+    # A returning visitor costs more than a new one: their old events become history, and others' codes move.
+    returning = iter(np.array_split(stored.unexposed_users(home), repeats))
     with Platform(url) as platform, _connect(tables) as database:
 
         def add_events(owners=users):
             _insert(database, "events", stored.new_batch(platform, owners, rng))
 
         def add_users():
-            _insert(database, "exposures", entering := stored.new_users(platform, 25, rng))
+            entering = stored.new_users(platform, 100, rng, next(returning).tolist())
+            _insert(database, "exposures", entering)
             add_events([*users, *entering.user_id])
 
         # Both sides are timed with their data in memory.

@@ -48,7 +48,7 @@ def run(size, shape, folder):
             "default analysis",
             ours.seconds,
             default.seconds,
-            1 / 2 if work.startswith(("per user", "like for like")) else None,
+            1 / 2 if work.startswith(("per user", "like for like")) else 1 / 5,
             ours.peak_mb,
             default.peak_mb,
         )

@@ -38,7 +38,10 @@ def _events(database, path, users, values, ms, metric="'page_load'"):
 
 
 def write_files(folder, size, shape):
-    """Parquet files in time order, as an export has them. A tenth of the users are exposed twice."""
+    """Parquet files in time order, as an export has them.
+
+    A tenth of the users are exposed twice, and one in a thousand not yet.
+    """
     rng, start_ms, written, first_id = np.random.default_rng(20), to_us(START) // 1000, 0, 0
     with duckdb.connect() as database:
         while written < EVENTS[size]:
@@ -59,6 +62,7 @@ def write_files(folder, size, shape):
                 "ms": start_ms + np.r_[entry, entry[again] + 1000],
             }
             variant = "CASE WHEN treated THEN 'treatment' ELSE 'control' END AS variant"
+            rows = {name: column[exposed % 1000 != 999] for name, column in rows.items()}
             _write(
                 database, folder / f"exposures-{first_id}.parquet", rows, f"'{KEY}' AS experiment, {variant}"
             )
@@ -93,10 +97,19 @@ def known_users(folder, count):
     return [user for (user,) in duckdb.sql(query).fetchall()]
 
 
-def new_users(platform, count, rng):
-    """A few exposures, and the same rows for a baseline's table."""
-    users, when = [f"{number:x}" for number in rng.integers(2**62, size=count)], START + timedelta(days=14)
-    variants = rng.choice(["control", "treatment"], count)
+def unexposed_users(folder):
+    """Those who have events, but have not entered the experiment."""
+    query = (
+        f"SELECT DISTINCT user_id FROM '{folder}/events-0.parquet' "
+        f"ANTI JOIN '{folder}/exposures-0.parquet' USING (user_id)"
+    )
+    return [user for (user,) in duckdb.sql(query).fetchall()]
+
+
+def new_users(platform, count, rng, returning=()):
+    """Exposures of so many new visitors and of these others, and the same rows for a baseline's table."""
+    users = [*(f"{number:x}" for number in rng.integers(2**62, size=count)), *returning]
+    variants, when = rng.choice(["control", "treatment"], len(users)), START + timedelta(days=14)
     add_exposures(platform.store, KEY, users, variants, when)
     return pd.DataFrame(
         {"user_id": users, "timestamp": when.replace(tzinfo=None), "experiment": KEY, "variant": variants}
