@@ -31,7 +31,7 @@ database_url: ContextVar[str] = ContextVar("database_url", default=DEFAULT_DATAB
 # Whether `--db` was typed, and so must be typed again. The environment's choice carries over by itself.
 db_was_typed: ContextVar[bool] = ContextVar("db_was_typed", default=False)
 # A message gives a command in backticks, or indented under a line that ends in a colon.
-_COMMAND = re.compile(r"(?:(?<=`)|(?<=:\n  ))quantab(?=\s+(?!--db|demo|compare|proportions)\w)")
+_COMMAND = re.compile(r"(?:(?<=`)|(?<=:\n  ))quantab(?= (?!--db|demo|compare|proportions)\w)")
 
 WhereOption = Annotated[
     list[str] | None, typer.Option(metavar="DIMENSION=VALUE", help="Use only such events. Repeatable.")

@@ -16,6 +16,7 @@ from typer.core import TyperCommand, TyperGroup
 from quantab_platform.cli import common
 from quantab_platform.domain.text import suggestion
 from quantab_platform.errors import QuantabError
+from quantab_platform.reporting.terminal.layout import bind_commands, release_commands
 from quantab_platform.version import __version__
 
 # Each name is a module of `cli.commands`, whose `app` holds either one command or a group of them.
@@ -74,11 +75,24 @@ class _OptionsOnce:
         return super().parse_args(ctx, args)  # type: ignore[misc]
 
 
-class _Command(_OptionsOnce, TyperCommand):
+class _WholeCommands:
+    """A command whose help keeps each command that it suggests on one line."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        write_text, write_dl = formatter.write_text, formatter.write_dl
+        formatter.write_text = lambda text: write_text(bind_commands(text))
+        formatter.write_dl = lambda rows: write_dl([(term, bind_commands(text)) for term, text in rows])
+        super().format_help(ctx, formatter)  # type: ignore[misc]
+
+    def get_help(self, ctx: Any) -> str:
+        return release_commands(super().get_help(ctx))  # type: ignore[misc]
+
+
+class _Command(_OptionsOnce, _WholeCommands, TyperCommand):
     """A subcommand."""
 
 
-class _Group(_OptionsOnce, TyperGroup):
+class _Group(_OptionsOnce, _WholeCommands, TyperGroup):
     """A group of subcommands."""
 
 

@@ -41,7 +41,7 @@ def test_the_worst_comes_first_on_the_page_and_in_the_terminal(platform):
         ("unacknowledged", "a-stopped"),
     ]
     status = platform.status()
-    for shown in (repr(status), page(platform)):
+    for shown in (" ".join(repr(status).split()), page(platform)):
         places = [shown.index(each.headline) for each in status.concerns]
         assert places == sorted(places)
         assert "2 urgent problems, and 2 more." in shown
@@ -58,7 +58,7 @@ def test_an_alerts_old_words_are_never_shown(platform):
     said = {each.experiment: str(each) for each in platform.status().concerns}
     assert "It is running" in said["resumed"]
     assert "It is stopped" in said["stopped"]
-    for shown in (repr(platform.status()), page(platform)):
+    for shown in (" ".join(repr(platform.status()).split()), page(platform)):
         assert "has been stopped" not in shown
         assert "experiment stop stopped" not in shown
 

@@ -1,5 +1,6 @@
 """Plain text laid out for a terminal or a pipe. Control characters in the text are spelled out."""
 
+import re
 import textwrap
 import unicodedata
 from collections.abc import Container, Iterable, Sequence
@@ -9,6 +10,12 @@ from quantab_platform.domain.text import printable
 
 WIDTH = 80
 INDENT = "  "
+
+_COMMAND = re.compile(r"(?<!\w)`\S.*?`(?!\w)")
+# Stand-ins that no printable text holds: for a command's ends, and for what a line may break at.
+_BOUND = re.compile("\x02(.*?)\x03", re.DOTALL)
+_CUT = re.compile("\n *")
+_BREAKS, _STAND_INS = " -", "\x00\x01"
 
 
 class Line(str):
@@ -39,18 +46,30 @@ def _line(text: str) -> Line:
     return Line.of(safe, [safe.strip()])
 
 
+def bind_commands(text: str) -> str:
+    """Make each command in backticks one word of the same length, until `release_commands`."""
+    hide = str.maketrans(_BREAKS, _STAND_INS)
+    return _COMMAND.sub(lambda found: f"\x02{found[0][1:-1].translate(hide)}\x03", text)
+
+
+def release_commands(filled: str) -> str:
+    """Give the commands back, each on one line even if it was cut as a word that is too long."""
+    show = str.maketrans(_STAND_INS, _BREAKS)
+    return _BOUND.sub(lambda found: f"`{_CUT.sub('', found[1]).translate(show)}`", filled)
+
+
 def wrap(text: str, indent: str = "", label: str = "") -> str:
-    """Fill a paragraph, hanging it under its label. Names and commands are never split inside a word."""
+    """Fill a paragraph, hanging it under its label. No word or command is ever split."""
     text = printable(text)
     filled = textwrap.fill(
-        text,
+        bind_commands(text),
         WIDTH,
         initial_indent=indent + label,
         subsequent_indent=indent + " " * len(label),
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return Line.of(filled, [label.strip(), text] if label else [text])
+    return Line.of(release_commands(filled), [label.strip(), text] if label else [text])
 
 
 def fields(pairs: Iterable[tuple[str, str]], indent: str = INDENT) -> list[str]:

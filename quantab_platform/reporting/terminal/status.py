@@ -38,9 +38,11 @@ def render_status(status: "Status") -> Text:
 
 
 def _concern(concern: "Concern") -> list[str]:
-    """Its first line is left whole, so that the command in it can be copied."""
     remarks = filter(None, (*concern.details, overview.alert_note(concern)))
-    return [f"{'URGENT: ' if concern.urgent else ''}{concern}", *(wrap(each, INDENT) for each in remarks)]
+    return [
+        wrap(f"{'URGENT: ' if concern.urgent else ''}{concern}"),
+        *(wrap(each, INDENT) for each in remarks),
+    ]
 
 
 def job_table(scheduled: "Iterable[JobStatus]") -> list[str]:
