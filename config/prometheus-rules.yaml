@@ -41,6 +41,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Jobs are {{ $labels.state }}, so harm may go unseen. See `quantab jobs`."
+      - alert: QuantabMonitorRestarting
+        expr: increase(quantab_monitor_restarts_total[15m]) > 2
+        labels: {severity: critical}
+        annotations:
+          summary: "The monitor of {{ $labels.instance }} keeps dying, so harm may go unseen. See that server's log."
       - alert: QuantabUnreachable
         expr: absent(quantab_status_readable == 1)
         for: 5m

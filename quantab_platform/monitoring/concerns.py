@@ -247,6 +247,7 @@ def of_jobs(
             details=(
                 *([f"Nothing is watching the guardrails and data of {_some(late)}."] if late else []),
                 f"Its last job ran at {brief_time(last_run)}." if last_run else "It has never run.",
+                "If one should be running, its log says why it is not.",
             ),
             next_step="Start it with `quantab monitor` or `quantab serve`.",
             size=2,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from quantab_platform.domain.codec import Document
@@ -88,9 +89,9 @@ class Monitor:
         finally:
             self.stop()
 
-    def start(self, heartbeat_url: str | None = None) -> None:
-        """Monitor in the background until `stop`."""
-        self._begin(heartbeat_url, lambda poll: repeating("pulse", poll, POLL_SECONDS))
+    def start(self, heartbeat_url: str | None = None, *, alive: Callable[[], object] | None = None) -> None:
+        """Monitor in the background until `stop`, calling `alive` each second unless it is hung."""
+        self._begin(heartbeat_url, lambda poll: repeating("pulse", partial(poll, alive), POLL_SECONDS))
 
     def attach(self, scheduler: "BaseScheduler", heartbeat_url: str | None = None) -> None:
         """Monitor whenever a host's APScheduler runs, until `stop` or the scheduler's shutdown."""
@@ -108,7 +109,7 @@ class Monitor:
             )
 
     def _begin(
-        self, heartbeat_url: str | None, pulse: Callable[[Callable[[], None]], AbstractContextManager[None]]
+        self, heartbeat_url: str | None, pulse: Callable[[Callable[..., None]], AbstractContextManager[None]]
     ) -> None:
         if self._running:
             raise ConflictError("This monitor is already running. Call stop() first.")

@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,9 +23,13 @@ from quantab_platform.server.series import Series
 
 @dataclass(frozen=True)
 class App:
-    """An ASGI app. `refresh` renews what it answers from while the store is down, as any request does."""
+    """An ASGI app. `refresh` renews what it answers from while the store is down, as any request does.
+
+    `/metrics` shows whatever is in `registry`.
+    """
 
     answer: ASGIApp
+    registry: CollectorRegistry
     refresh: Callable[[], Awaitable[None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,7 +74,7 @@ def create_app(platform: Platform, limits: Limits | None = None, *, country_head
         page = await run_in_threadpool(openapi.page, address, quantab, limits)
         return HTMLResponse(page, headers={"Cache-Control": "no-store"})
 
-    return App(collector.wrap(app), collector.cache.try_refresh)
+    return App(collector.wrap(app), collector.registry, collector.cache.try_refresh)
 
 
 def _public_routes(collector: Collector) -> APIRouter:

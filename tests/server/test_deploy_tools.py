@@ -140,7 +140,7 @@ def promtool(*arguments, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def assert_firing(series, now, folder, expected):
+def assert_firing(series, now, folder, expected, rise=0):
     """Have Prometheus see these values for 20 minutes. Its clock starts at 0, so times are moved there."""
     shifted = {
         name: value - now.timestamp() if "_timestamp_seconds" in name else value
@@ -150,7 +150,9 @@ def assert_firing(series, now, folder, expected):
     query = 'count by (alertname) (ALERTS{alertstate="firing"})'
     test = {
         "interval": "1m",
-        "input_series": [{"series": name, "values": f"{value:f}+0x20"} for name, value in shifted.items()],
+        "input_series": [
+            {"series": name, "values": f"{value:f}+{rise}x20"} for name, value in shifted.items()
+        ],
         "promql_expr_test": [{"expr": query, "eval_time": "20m", "exp_samples": firing}],
     }
     (folder / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": [test]}))
@@ -176,3 +178,5 @@ def test_each_prometheus_rule_fires_when_it_should_and_not_before(api, platform,
     test.tick()
     expect()
     assert_firing({"quantab_status_readable": 0}, clock(), tmp_path, ["Unreachable"])
+    restarts = {"quantab_status_readable": 0, "quantab_monitor_restarts_total": 0}
+    assert_firing(restarts, clock(), tmp_path, ["Unreachable", "MonitorRestarting"], rise=1)

@@ -42,7 +42,7 @@ def serve(
         platform.store.require(create=True)
         application = create_app(platform, country_header=country_header)
         if scheduler:
-            cleanup.enter_context(monitoring(platform, heartbeat_url))
+            cleanup.enter_context(monitoring(platform, heartbeat_url, application.registry))
         warn(f"Listening on {runner.address(listener)} with the store {platform.store.where}")
         scopes = {key.scope for key in platform.keys.list() if key.revoked_at is None}
         # This terminal is taken, so these are typed in another, perhaps in another folder.

@@ -67,9 +67,15 @@ class Loop:
         finally:
             self._claims.release(*self._claims.held)
 
-    def poll(self) -> None:
-        """Start whatever is due in the background, and return at once."""
-        self._polls.offer("poll", partial(self._guarded, self._dispatch))
+    def poll(self, then: Callable[[], object] | None = None) -> None:
+        """Start whatever is due in the background, and return at once. `then` follows, even on a failure."""
+
+        def search() -> None:
+            self._guarded(self._dispatch)
+            if then:
+                then()
+
+        self._polls.offer("poll", search)
 
     def run(self, job: schedule.Job) -> Run | None:
         """Claim the job and run it here. None means that another monitor has it, or took it over."""
