@@ -84,29 +84,34 @@ def run(size, shape, folder):
 
 def _rows(url, tables, home, shape):
     repeats, rng, users = 5, np.random.default_rng(), stored.known_users(home, 100)
-    # A returning visitor costs more than a new one: their old events become history, and others' codes move.
+    # Returning users' old events become history, so that the analysis also tries variance reduction.
     returning = iter(np.array_split(stored.unexposed_users(home), repeats))
     with Platform(url) as platform, _connect(tables) as database:
 
         def add_events(owners=users):
             _insert(database, "events", stored.new_batch(platform, owners, rng))
 
-        def add_users():
-            entering = stored.new_users(platform, 100, rng, next(returning).tolist())
+        def add_users(known=()):
+            entering = stored.new_users(platform, 100, rng, known)
             _insert(database, "exposures", entering)
             add_events([*users, *entering.user_id])
 
         # Both sides are timed with their data in memory.
         for _ in range(2):
             platform.analyze(stored.KEY)
+        changes = {
+            "new events": add_events,
+            "new users too": add_users,
+            "returning users too": lambda: add_users(next(returning).tolist()),
+        }
         ours = {
             change: measure(lambda: platform.analyze(stored.KEY), repeats, before=add)
-            for change, add in (("new events", add_events), ("new users too", add_users))
+            for change, add in changes.items()
         }
         for table in COLUMNS:
             database.execute(f"SELECT max(COLUMNS(*)) FROM {table}").fetchall()
         theirs = measure(lambda: database.execute(DUCKDB_QUERY).fetchall(), repeats)
-        events = agree(ours["new users too"].value, theirs.value)
+        events = agree(ours["returning users too"].value, theirs.value)
         rows = [
             Row(
                 f"analyze, open Platform, {change}",

@@ -24,8 +24,9 @@ from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
-from quantab_platform.stats.reduce.passes import chunks, for_each
+from quantab_platform.stats.reduce.passes import chunks, for_both, for_each
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
+from quantab_platform.store.blocks.encoding import Integers
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class StoredEvents:
         self._reducers.clear()
 
     def sample(self, variant: str) -> tuple[ArmData, float]:
-        return self._arm(variant), 1.0
+        return self._arm(variant, self._tenure_end_us), 1.0
 
     def during(self, start_us: int, end_us: int) -> "StoredEvents":
         first_us = -NEVER if self.metric.per_user else start_us
@@ -123,13 +124,23 @@ class StoredEvents:
         # Only the latest is kept, so that memory does not grow with the number of variants.
         if treatment not in self._reducers:
             self.forget()
-            control = next(iter(self.cohort.exposed.users))
-            self._reducers[treatment] = ArrayReducer(
-                self._arm(control), self._arm(treatment), cap=self.metric.cap
-            )
+            names = next(iter(self.cohort.exposed.users)), treatment
+            end_us, events = self._tenure_end_us, sum(len(arm.values) for arm in self.joined.current)
+            arms = for_both(lambda arm: self._arm(names[arm], end_us), events)
+            self._reducers[treatment] = ArrayReducer(*arms, cap=self.metric.cap)
         return self._reducers[treatment]
 
-    def _arm(self, variant: str) -> ArmData:
+    @property
+    def _tenure_end_us(self) -> int | None:
+        """Until when users have been in the experiment, if there is history for that to scale."""
+        if not any(len(piece.values) for piece in self.joined.history):
+            return None
+        return tenure_end_us((self.whole or self).presence.values()) or self.now_us
+
+    def _opens(self, arm: int) -> Integers:
+        return self.cohort.opens.compress(self.cohort.arms == arm)
+
+    def _arm(self, variant: str, end_us: int | None) -> ArmData:
         joined, arm = self.joined, list(self.cohort.exposed.users).index(variant)
         current, history = joined.current[arm], None
         users, size = current.users, self.cohort.exposed.users[variant]
@@ -138,9 +149,8 @@ class StoredEvents:
             for name, numbers in sorted(joined.names.items())
             if len(numbers) > 1
         }
-        if any(len(piece.values) for piece in joined.history):
-            end_us = tenure_end_us((self.whole or self).presence.values()) or self.now_us
-            tenure = np.maximum(end_us - self.cohort.opens[self.cohort.arms == arm], 0) / DAY_US
+        if end_us is not None:
+            tenure = np.maximum(end_us - self._opens(arm), 0) / DAY_US
             history = ArmHistory(joined.history[arm].users, joined.history[arm].values, tenure)
         if self.metric.per_user:
             return self._per_user(arm, ArmData(users, current.values, size, history))
@@ -150,7 +160,7 @@ class StoredEvents:
         return ArmData(users, current.values, size, history, dimensions)
 
     def _per_user(self, arm: int, events: ArmData) -> ArmData:
-        entries = self.cohort.opens[self.cohort.arms == arm] + self.cohort.lookback_us
+        entries = self._opens(arm) + self.cohort.lookback_us
         members = np.flatnonzero((entries >= self.entered[0]) & (entries < self.entered[1]))
         codes, past = np.arange(len(members), dtype=np.int32), events.history
 

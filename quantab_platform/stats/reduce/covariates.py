@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
 from quantab_platform.stats.reduce.distribution import pooled_quantiles
-from quantab_platform.stats.reduce.passes import dot, for_both
+from quantab_platform.stats.reduce.passes import chunks, dot, for_both
 from quantab_platform.stats.reduce.protocol import (
     LEAST_SLACK,
     CovariateSums,
@@ -54,9 +54,8 @@ class ArrayCovariates:
         self, arms: Pair[ArmColumns], rows: Pair[Floats], tenures: Pair[NDArray[Any] | None]
     ) -> None:
         self._arms, self.rows, self._events = arms, rows, sum(len(arm.values) for arm in arms)
-        for own, tenure in zip(rows, tenures, strict=True):
-            own *= 1 if tenure is None else tenure
-        mean = (self.rows[0].sum(axis=1) + self.rows[1].sum(axis=1)) / (arms[0].size + arms[1].size)
+        totals = for_both(lambda arm: self._scale(arm, tenures[arm]), self._events)
+        mean = np.add(*totals) / (arms[0].size + arms[1].size)
         self.sums = for_both(lambda arm: self._centre(arm, mean), self._events)
 
     def moments(self, thresholds: Pair[Numbers], level: float, step: float) -> Pair[Moments]:
@@ -86,17 +85,27 @@ class ArrayCovariates:
 
     def _fit(self, residuals: Pair[Floats]) -> tuple[float, float, float]:
         inverse = invert_gram(self.sums[0].gram + self.sums[1].gram)
-        slopes = inverse @ sum(np.einsum("ji,i->j", self.rows[arm], residuals[arm]) for arm in (0, 1))
+        products = for_both(lambda arm: np.einsum("ji,i->j", self.rows[arm], residuals[arm]), self._events)
+        slopes = inverse @ np.add(*products)
 
-        def work(arm: int) -> Floats:
-            rows, before = self.rows[arm], residuals[arm]
+        def part(arm: int, chunk: slice) -> Floats:
+            rows, before = self.rows[arm][:, chunk], residuals[arm][chunk]
             after = before - np.einsum("j,ji->i", slopes, rows)
             leverage = np.einsum("ji,ji->i", rows, np.einsum("jk,ki->ji", inverse, rows))
             left_out = after / np.maximum(1 - leverage, LEAST_SLACK)
-            return np.array([dot(part, part) for part in (before, after, left_out)])
+            return np.array([dot(errors, errors) for errors in (before, after, left_out)])
 
-        before, after, left_out = np.add(*for_both(work, self._events)).tolist()
+        def work(arm: int) -> Floats:
+            return np.array([part(arm, chunk) for chunk in chunks(self._arms[arm].size)])
+
+        before, after, left_out = np.concatenate(for_both(work, self._events)).sum(axis=0).tolist()
         return before, after, left_out
+
+    def _scale(self, arm: int, tenure: NDArray[Any] | None) -> Floats:
+        """Weigh the arm's rows by tenure, and give their totals."""
+        rows = self.rows[arm]
+        rows *= 1 if tenure is None else tenure
+        return np.asarray(rows.sum(axis=1))
 
     def _centre(self, arm: int, mean: Floats) -> CovariateSums:
         rows, columns = self.rows[arm], self._arms[arm]
