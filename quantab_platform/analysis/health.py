@@ -108,7 +108,12 @@ def is_quiet(
     now: datetime,
 ) -> bool:
     """Whether a feed with no event since some time has stopped. A rare one must also lack many users."""
-    now = min(now, experiment.window().end or now)
+    window = experiment.window()
+    now = min(now, window.end or now)
+    # No event counts during a pause, so that time shows nothing.
+    since += sum(
+        (each.end - max(each.start, since) for each in window.pauses if each.end > since), timedelta()
+    )
     expected = found.would_have_brought(now - since, now - start) >= _MISSED_RARE_USERS
     return is_stale(experiment, since, now) and (
         expected or not (metric.per_user or (found.is_rare and any(found.events.values())))

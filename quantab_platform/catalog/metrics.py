@@ -115,7 +115,7 @@ def save(commit: Commit, metrics: Sequence[Metric], note: str, *, correction: bo
         # One that has finished keeps most of a metric as it was.
         measured = partial(metrics_of, connection, experiment, names, commit.at)
         if measured(as_of=commit.number - 1) != measured():
-            jobs.make_due(connection, experiment.key)
+            jobs.make_due(connection, commit.at, experiment.key)
 
 
 def _save_one(commit: Commit, metric: Metric, note: str, *, correction: bool) -> Metric:

@@ -107,7 +107,8 @@ class Claims:
         for claim in claims:
             with self._store.write() as commit:
                 if state := _still_held(commit, claim):
-                    _free(commit, claim, replace(state, plan=""))
+                    _free(commit, claim, state)
+                    jobs.make_due(commit.connection, commit.at, *claim.job.id)
 
 
 def _still_held(commit: Commit, claim: Claim) -> JobState | None:

@@ -104,10 +104,9 @@ def _due_since(connection: Connection, job: Job, upcoming: datetime, now: dateti
     """When a due job became so: its lease lapsed, it was made due, or its experiment moved on."""
     if job.state and job.state.lease_us:
         return from_us(job.state.lease_us)
+    if job.state and job.state.made_due:
+        return job.state.made_due
     if job.experiment is None or (job.state and job.state.plan == job.plan):
         return upcoming
-    if job.state and not job.state.plan:
-        # It was handed back, or a metric changed.
-        return max(filter(None, (from_us(job.state.started_us), definitions.last_change(connection))))
     changed_at = definitions.history(connection, "experiment", job.experiment.key)[-1].changed_at
     return max(filter(None, (changed_at, job.experiment.start, job.over_since)))

@@ -53,6 +53,7 @@ def perform(store: Store, job: Job, pacer: Pacer) -> JobOutcome:
 
 def _save_look(look: Analysis, commit: Commit) -> str:
     _renew_aa(commit, look)
+    _renew_analysis(commit, look)
     states = Counter(standing.state for standing in breaches.record(commit, look).standings)
     found = ", ".join(f"{count} {state}" for state, count in states.items()) or "Checked the data's health."
     moved = rollout.advance(commit, look)
@@ -68,13 +69,13 @@ def _unchanged(job: Job, experiment: Experiment, commit: Commit) -> str:
     """Time alone can make a feed quiet, and an acknowledgement can end a breach."""
     if job.urgent:
         breaches.reconsider(commit, experiment.key)
-    elif job.id.kind == "analysis" and (previous := _latest_analysis(commit, experiment)):
+    elif job.id.kind == "analysis" and (previous := _latest_analysis(commit, experiment.key)):
         _watch_data(commit, experiment, previous)
     return "No new data."
 
 
-def _latest_analysis(commit: Commit, experiment: Experiment) -> Analysis | None:
-    bodies = analyses.listing(commit.connection, experiment.key, "analysis", limit=1)
+def _latest_analysis(commit: Commit, key: str) -> Analysis | None:
+    bodies = analyses.listing(commit.connection, key, "analysis", limit=1)
     return Analysis.from_dict(bodies[0]) if bodies else None
 
 
@@ -87,7 +88,7 @@ def _watch_data(commit: Commit, experiment: Experiment, analysis: Analysis) -> N
 def _save_analysis(experiment: Experiment, analysis: Analysis, commit: Commit) -> str:
     _renew_aa(commit, analysis)
     _watch_data(commit, experiment, analysis)
-    previous = _latest_analysis(commit, experiment)
+    previous = _latest_analysis(commit, experiment.key)
     if previous and _findings(previous) == _findings(analysis):
         return f"Analysis {previous.id} still stands."
     running = experiment.state(analysis.created) == "running"
@@ -122,9 +123,23 @@ def _renew_aa(commit: Commit, analysis: Analysis) -> None:
         for each in verdicts
         if each.measure in analysis.health.aa
     ):
-        job = jobs.JobId(analysis.experiment, "aa")
-        if (state := jobs.state(commit.connection, job)) and state.holder is None:
-            jobs.save(commit.connection, job, replace(state, plan=""))
+        _renew(commit, jobs.JobId(analysis.experiment, "aa"))
+
+
+def _renew_analysis(commit: Commit, look: Analysis) -> None:
+    """Make the analysis job due at once if the advice would otherwise rest on a lack that has passed."""
+    if look.is_over or (previous := _latest_analysis(commit, look.experiment)) is None:
+        return
+    then, now = (sum(each.health.exposed_users.values()) for each in (previous, look))
+    lacked_data = now > 2 * then and any(each.difference is None for each in previous.results)
+    if lacked_data or previous.health.codes - look.health.codes:
+        _renew(commit, jobs.JobId(look.experiment, "analysis"))
+
+
+def _renew(commit: Commit, job: jobs.JobId) -> None:
+    """One that is failing keeps its waits."""
+    if (state := jobs.state(commit.connection, job)) and state.holder is None and not state.failures:
+        jobs.make_due(commit.connection, commit.at, *job)
 
 
 def _save_aa(experiment: Experiment, report: AAReport, commit: Commit) -> str:

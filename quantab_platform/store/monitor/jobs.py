@@ -1,7 +1,7 @@
 """Claims on scheduled jobs, and the history of their runs."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,8 @@ RunStatus = Literal["ok", "skipped", "failed"]
 
 # For each job and status, so that a day of uneventful ticks cannot push out last night's errors.
 RUNS_KEPT = 100
+# With a time after it, this stands in for a job's plan. No digest matches it, so the job is due.
+_MADE_DUE = "@"
 
 
 class JobId(NamedTuple):
@@ -39,6 +41,10 @@ class JobState:
     inputs: str | None = None
     failures: int = 0
     error: str | None = None
+
+    @property
+    def made_due(self) -> datetime | None:
+        return from_us(int(self.plan.removeprefix(_MADE_DUE))) if self.plan.startswith(_MADE_DUE) else None
 
 
 @dataclass(frozen=True)
@@ -96,9 +102,11 @@ def save(connection: Connection, job: JobId, new: JobState) -> None:
         connection.execute(insert(jobs), job._asdict() | asdict(new))
 
 
-def make_due(connection: Connection, experiment: str) -> None:
-    """Have an experiment's jobs run at once and in full. One that is running now runs again."""
-    connection.execute(update(jobs).where(jobs.c.experiment == experiment).values(plan="", inputs=None))
+def make_due(connection: Connection, now: datetime, experiment: str, kind: str | None = None) -> None:
+    """Have an experiment's jobs, or one kind, run at once and in full. One that is running runs again."""
+    for job, old in states(connection, [experiment]).items():
+        if kind in (None, job.kind) and old.made_due is None:
+            save(connection, job, replace(old, plan=f"{_MADE_DUE}{to_us(now)}", inputs=None))
 
 
 def renew(connection: Connection, job: JobId, fence: int, until: datetime) -> None:

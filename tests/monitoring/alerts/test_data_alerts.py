@@ -136,3 +136,16 @@ def test_a_failed_aa_check_alerts_with_its_job_and_blocks_safe(platform, monkeyp
     platform.aa("test", seed=1)
     watched.tick()
     assert (watched.state, watched.alerts) == ("safe", [("aa-failed", "resolved")])
+
+
+@on_sqlite
+def test_the_time_of_a_pause_does_not_make_a_feed_quiet(platform):
+    watched = Watched(platform).feed()
+    watched.tick(4 * HOUR)
+    platform.experiments.stop("test")
+    watched.tick(2 * DAY)
+    platform.experiments.resume("test")
+    watched.tick(HOUR)
+    assert (watched.alerts, watched.state, platform.status().concerns) == ([], "watching", [])
+    watched.tick(2 * HOUR)
+    assert watched.alerts == [("feed-quiet", "open")]

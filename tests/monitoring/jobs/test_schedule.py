@@ -272,3 +272,28 @@ def test_an_aa_check_that_ran_before_the_data_runs_again_once_it_is_there(platfo
     assert platform.analyze("test").health.aa == {"test:p50": "pass"}
     test.feed(900)
     assert len(statuses()) == 2
+
+
+@on_sqlite
+def test_an_analysis_that_lacked_data_is_not_left_for_an_hour_once_it_is_there(platform):
+    watched = Watched(platform, schedules={"aa": "off"}, quiet_after="10m")
+    watched.tick()
+    watched.feed(2).tick()
+    assert "No exposure" not in repr(platform.status())
+    watched.feed(slowdown=0.8).tick()
+    assert advice(platform) == "ship"
+    watched.tick(11 * MINUTE)
+    platform.analyze("test")
+    watched.feed(20, slowdown=0.8).tick()
+    assert advice(platform) == "ship"
+    assert ran(watched.feed(900, slowdown=0.8).tick()) == [("guardrails", "ok")]
+
+
+@on_sqlite
+def test_a_job_that_is_made_due_is_overdue_only_five_minutes_later(platform, clock):
+    Watched(platform, schedules={"guardrails": "1d", "aa": "off", "analysis": "off"}).tick()
+    clock.advance(HOUR)
+    for better, state in (("higher", "due"), ("lower", "overdue")):
+        platform.metrics.set("test", better=better)
+        clock.advance(4 * MINUTE)
+        assert [job.state for job in platform.jobs.list()] == [state]
