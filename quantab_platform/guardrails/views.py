@@ -256,8 +256,9 @@ class Views:
 
     @cached_property
     def _events_since_widening(self) -> Events:
+        """Those dated ahead are left out, since a fast clock may have sent them before it."""
         assert self.widened
-        return self.events.during(to_us(self.widened[0]), NEVER)
+        return self.events.during(to_us(self.widened[0]), to_us(self.now) + 1)
 
 
 def silences(

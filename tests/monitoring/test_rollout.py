@@ -338,3 +338,15 @@ def test_shipping_after_the_end_keeps_the_final_result(platform, clock):
     platform.experiments.ship("test", "treatment")
     assert platform.analyze("test").results == final
     assert final[0].method.horizon == "fixed"
+
+
+@on_sqlite
+def test_events_from_a_fast_clock_do_not_pass_a_step_that_has_only_begun(platform, clock):
+    test = Watched(platform, coverage="10%").feed().feed(at=clock.now + HOUR)
+    assert platform.check("test")
+    clock.advance(MINUTE)
+    platform.experiments.ramp("test", "50%")
+    assert platform.check("test").decision == "undecided"
+    clock.advance(MINUTE)
+    test.feed()
+    assert platform.check("test")
