@@ -58,6 +58,6 @@ def test_a_breach_of_another_question_holds_nothing_back(breached, platform, cha
 def test_an_acknowledged_breach_is_a_problem_until_the_experiment_stops(breached, platform, cli):
     (problem,) = platform.status().problems
     assert "1 breached guardrail: test:p50 in treatment" in problem
-    assert problem in cli("status").stdout
+    assert problem in " ".join(cli("status").stdout.split())
     breached.stop("test")
     assert platform.status().ok
