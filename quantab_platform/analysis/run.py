@@ -8,7 +8,7 @@ from quantab_platform.analysis.comparing import Comparer, methods_for
 from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.family import analysis_family, own_measures
 from quantab_platform.analysis.model import Analysis, Request, Segment, SegmentTest
-from quantab_platform.analysis.outlook import outlook
+from quantab_platform.analysis.outlook import outlook, sample_for
 from quantab_platform.analysis.segments import Cells, cells_of, compare_segments, harmed
 from quantab_platform.domain.metric import Measure, Metric
 from quantab_platform.domain.settings import check_dimension
@@ -19,6 +19,7 @@ from quantab_platform.evidence.protocol import EventCounts
 from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.stats.methods.resampling import choose_seed
 from quantab_platform.stats.options import Options
+from quantab_platform.stats.planning.growth import Sampled
 from quantab_platform.stats.reduce.protocol import Reducer, WithDimensions
 from quantab_platform.stats.results import Result
 from quantab_platform.store import analyses
@@ -62,14 +63,15 @@ def compute_in(context: Context, earlier: Analysis | None = None) -> Analysis:
     unusual = [each for each in measures if methods[each.statistic] != usual[each.statistic]]
     whole = analysis_family(context, measures).by_chosen_method(unusual)
     main = Comparer(context, whole.sliced(measures, len(measures)) if request.is_narrowed else whole, methods)
-    found = _read(main, measures)
+    as_declared = not (request.measures or request.is_narrowed or unusual)
+    is_usual = as_declared and context.window.phase == context.experiment.phase_count
+    found = _read(main, measures, is_usual)
     segments, tests = list[Segment](), list[SegmentTest]()
     if request.by:
         comparisons = sum(len(group) * len(cells) for _, group, cells in found.cells)
         segments, tests = compare_segments(
             replace(main, family=whole.sliced(measures, comparisons)), found.cells
         )
-    as_declared = not (request.measures or request.is_narrowed or unusual)
     own = (
         [each for each in found.results if not each.note("watched")] if as_declared else own_results(context)
     )
@@ -80,14 +82,13 @@ def compute_in(context: Context, earlier: Analysis | None = None) -> Analysis:
             health_checks.marked(each, health, context.metrics[str(each.metric)]) for each in results
         )
 
-    latest = context.window.phase == context.experiment.phase_count
     # A gain at one percentile can hide harm at another, which must be known before it is shipped.
-    is_promising = as_declared and latest and any(_is_gain(context, each) for each in own)
+    is_promising = is_usual and any(_is_gain(context, each) for each in own)
     if not request.curves and (is_promising if earlier is None else earlier.curves):
         for metric, _ in context.by_metric(measures):
             found.curves += main.curves(metric, context.evidence.events(metric)) if has_curve(metric) else []
     analysis = context.analysis(
-        "analysis" if as_declared and latest else "exploratory",
+        "analysis" if is_usual else "exploratory",
         health,
         results=marked(found.results),
         segments=tuple(replace(segment, results=marked(segment.results)) for segment in segments),
@@ -96,8 +97,7 @@ def compute_in(context: Context, earlier: Analysis | None = None) -> Analysis:
         curves=tuple(found.curves),
         dimensions=tuple(sorted(found.dimensions)),
     )
-    exposed, late = context.evidence.exposed(), context.choices.end_is_late
-    return replace(analysis, outlook=outlook(analysis, context.experiment, exposed, end_is_late=late))
+    return replace(analysis, outlook=outlook(context, analysis, found.samples))
 
 
 def has_curve(metric: Metric) -> bool:
@@ -165,13 +165,14 @@ class _Findings:
 
     results: list[Result] = field(default_factory=list)
     counts: dict[str, EventCounts] = field(default_factory=dict)
+    samples: dict[str, Sampled | None] = field(default_factory=dict)
     curves: list[dict[str, object]] = field(default_factory=list)
     dimensions: set[str] = field(default_factory=set)
     harmed: list[Segment] = field(default_factory=list)
     cells: list[tuple[Metric, Sequence[Measure], Cells]] = field(default_factory=list)
 
 
-def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
+def _read(compare: Comparer, measures: Sequence[Measure], is_usual: bool) -> _Findings:
     """Read each metric's events once. Health is judged on all of them, before any --where or --since."""
     context, request, found = compare.context, compare.context.request, _Findings()
     for declared, group in context.by_metric(measures):
@@ -194,6 +195,8 @@ def _read(compare: Comparer, measures: Sequence[Measure]) -> _Findings:
         found.cells += [(metric, group, cells_of(context, metric, events))] if request.by else []
         if not request.where:
             found.counts[metric.name] = whole.counts()
+        if is_usual:
+            found.samples[metric.name] = sample_for(context, results, whole, found.counts[metric.name])
         del events, whole
     place = {str(measure): position for position, measure in enumerate(measures)}
     found.results.sort(key=lambda result: place[f"{result.metric}:{result.statistic}"])

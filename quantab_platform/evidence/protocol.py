@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from quantab_platform.domain.metric import Metric
 from quantab_platform.stats.low_values import LowValues
+from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce.arrays import ArmData
 from quantab_platform.stats.reduce.protocol import Ints, Reducer
 
@@ -124,6 +125,9 @@ class Events(Protocol):
 
     def sample(self, variant: str) -> tuple[ArmData, float]:
         """One arm as `reduce` sees it, for an A/A check, and the share of its users that were taken."""
+
+    def one_user_in(self, stride: int) -> Past:
+        """The single events of every variant, for one user in a power of two."""
 
     def during(self, start_us: int, end_us: int) -> "Events":
         """The events from one time and before another, with no history.

@@ -11,6 +11,7 @@ from quantab_platform.reporting.terminal.results import render_analysis
 from quantab_platform.stats import sequential
 from quantab_platform.stats.options import Options
 from tests.support.data import START, add_events, add_exposures
+from tests.support.monitored import on_sqlite
 from tests.support.traffic import Traffic, first_times, microseconds
 
 USERS, DAYS, SPREAD = 2000, 10, 400
@@ -95,22 +96,48 @@ def test_an_experiment_without_data_has_no_estimate(platform):
     assert platform.analyze("exp").outlook.to_dict() == {"until": "unknown", "days": None, "needs": []}
 
 
-@pytest.mark.parametrize("stay_days", [None, 20])
-def test_the_change_foreseen_is_the_one_that_returning_users_then_show(platform, clock, stay_days):
-    users, days, values = Traffic(users=12_000, stay_days=stay_days).draw(28, np.random.default_rng(1))
-    values, times = np.log(values), to_us(START) + microseconds(days)
+# Each has its kinds of users, the day on which four weeks are foreseen, and that of a ramp from 50%, if any.
+COURSES = {
+    "fixed": ([Traffic(10_000)], 7, 0),
+    "fixed-late": ([Traffic(4000)], 21, 0),
+    "leaving-slowly": ([Traffic(30_000, stay_days=20)], 7, 0),
+    "passing-through": ([Traffic(10_000, stay_days=2)], 7, 0),
+    "a-busy-few": ([Traffic(18_000, visits_a_day=0.05), Traffic(2000, visits_a_day=1.2)], 7, 0),
+    "ramped": ([Traffic(6000)], 12, 5),
+}
+
+
+def foreseen_and_true(platform, clock, kinds, today, ramp_day, seed=1):
+    rng = np.random.default_rng(seed)
+    drawn = [kind.draw(28, rng) for kind in kinds]
+    users = np.concatenate([own * len(kinds) + place for place, (own, _, _) in enumerate(drawn)])
+    days, values = (np.concatenate([each[column] for each in drawn]) for column in (1, 2))
+    covered, treated = rng.random((2, users.max() + 1)) < 0.5
+    rows = covered[users] | (days >= ramp_day)
+    users, days, values = users[rows], days[rows], np.log(values[rows])
+
+    options = {"end": START + timedelta(days=28), "variance_reduction": False, "alpha": 0.001}
+    coverage = 0.5 if ramp_day else 1
+    platform.experiments.create("exp", ["a=1", "b=1"], metrics=["load:mean"], coverage=coverage, **options)
     entry = first_times(users, days, 0)
-    entered, week = np.flatnonzero(entry < 7), days < 7
-    options = {"end": START + timedelta(days=28), "variance_reduction": False}
-    platform.experiments.create("exp", ["a=1", "b=1"], metrics=["load:mean"], alpha=0.001, **options)
-    variants = np.array(["a", "b"])[entered % 2]
+    entered, past = np.flatnonzero(entry < today), days < today
+    variants = np.where(treated[entered], "b", "a")
     add_exposures(platform.store, "exp", entered, variants, to_us(START) + microseconds(entry[entered]))
-    add_events(platform.store, "load", users[week], values[week], times[week])
-    clock.now = START + timedelta(days=7)
+    add_events(platform.store, "load", users[past], values[past], to_us(START) + microseconds(days[past]))
+    if ramp_day:
+        clock.now = START + timedelta(days=ramp_day)
+        platform.experiments.ramp("exp", 1)
+    clock.now = START + timedelta(days=today)
     [need] = platform.analyze("exp").outlook.needs
 
     # The standard error of a difference of two halves' means, from all four weeks' sums by user.
     error = 2 * np.linalg.norm(np.bincount(users, values - values.mean())) / len(values)
-    true = (stats.norm.isf(0.0005) + stats.norm.isf(0.2)) * error
-    # Entries alone cannot tell newcomers from a fixed population's rare visitors, which costs a tenth.
-    assert need.detectable == pytest.approx(true, rel=0.07 if stay_days else 0.13)
+    return need.detectable, (stats.norm.isf(0.0005) + stats.norm.isf(0.2)) * error
+
+
+@on_sqlite
+@pytest.mark.parametrize("course", COURSES)
+def test_the_change_foreseen_is_the_one_that_returning_users_then_show(platform, clock, course):
+    foreseen, true = foreseen_and_true(platform, clock, *COURSES[course])
+    # Four times the noisiest course's standard deviation over seeds, which is 2%.
+    assert foreseen == pytest.approx(true, rel=0.08)

@@ -21,6 +21,7 @@ from quantab_platform.evidence.stored.cohort import NEVER, Cohort
 from quantab_platform.evidence.stored.joining import Joined
 from quantab_platform.evidence.stored.pieces import Piece
 from quantab_platform.stats.low_values import LowValues
+from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
@@ -70,6 +71,13 @@ class StoredEvents:
 
     def sample(self, variant: str) -> tuple[ArmData, float]:
         return self._arm(variant, self._tenure_end_us), 1.0
+
+    def one_user_in(self, stride: int) -> Past:
+        arms = [arm.take(np.flatnonzero(arm.users & (stride - 1) == 0)) for arm in self.joined.current]
+        users = np.concatenate([arm.users // stride * len(arms) + place for place, arm in enumerate(arms)])
+        values, cap = np.concatenate([arm.values for arm in arms]), self.metric.of_events.cap
+        times_us = np.concatenate([arm.times for arm in arms])
+        return Past(users, times_us, values if cap is None else values.clip(max=cap))
 
     def during(self, start_us: int, end_us: int) -> "StoredEvents":
         first_us = -NEVER if self.metric.per_user else start_us

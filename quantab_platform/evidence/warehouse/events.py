@@ -21,12 +21,13 @@ from quantab_platform.evidence.protocol import (
 )
 from quantab_platform.evidence.stored.cohort import NEVER
 from quantab_platform.evidence.warehouse.connection import Warehouse
-from quantab_platform.evidence.warehouse.dialects import HASH_RANGE, Hash, count_if, only
+from quantab_platform.evidence.warehouse.dialects import HASH_RANGE, Expression, Hash, count_if, only
 from quantab_platform.evidence.warehouse.reading import Reading, settle
 from quantab_platform.evidence.warehouse.reducer import SqlReducer
 from quantab_platform.evidence.warehouse.rules import Fate, Rules, Selection, per_user
 from quantab_platform.evidence.warehouse.session import Session
 from quantab_platform.evidence.warehouse.sketch import Sketch, read_sketch
+from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory
 from quantab_platform.stats.reduce.protocol import Reducer
 from quantab_platform.stats.sample import Sample
@@ -108,15 +109,23 @@ class SourceEvents:
         arm, row, session = list(self.exposed.users).index(variant), self.rows(True).c, self._session
         events = sum(reading.histogram(arm).events for reading in (session.current, session.past))
         bound = min(HASH_RANGE, HASH_RANGE * SAMPLE_EVENTS // max(events, self.exposed.users[variant], 1))
-        salted = sa.literal(_SAMPLE_SALT) + sa.cast(row.unit, sa.String())
         names, read = list(self._columns), row.fate <= int(Fate.HISTORY)
         # No id leaves the warehouse. A user's events that do not count come back as one row.
         columns = [row.fate, row.value, *(row[self.rules.column(name)] for name in names)]
         kept = [sa.case((read, column)).label(column.name) for column in columns]
         user = (sa.func.dense_rank().over(order_by=row.unit) - 1).label("user")
-        chosen = sa.select(user, row.opens_us, *kept).where(row.arm == arm, Hash(salted) < bound).subquery()
+        chosen = sa.select(user, row.opens_us, *kept).where(row.arm == arm, _lot(row.unit) < bound).subquery()
         found = self.warehouse.fetch(sa.select(chosen, sa.func.count()).group_by(*chosen.c))
         return _arm(found, names, self._tenure_end_us()), bound / HASH_RANGE
+
+    def one_user_in(self, stride: int) -> Past:
+        row = self._events.rows(False).c
+        query = sa.select(sa.func.dense_rank().over(order_by=row.unit) - 1, row.time_us, row.value)
+        found = self.warehouse.fetch(
+            query.where(row.fate == int(Fate.COUNTED), _lot(row.unit) < HASH_RANGE // stride)
+        )
+        users, times_us, values = np.array(list(map(tuple, found)), object).reshape(-1, 3).T
+        return Past(users.astype(np.int32), times_us.astype(np.int64), values.astype(np.float64))
 
     @property
     def _columns(self) -> dict[str, str]:
@@ -184,6 +193,10 @@ class SourceEvents:
             name: _presence([minute for minute in found if minute.arm == arm])
             for arm, name in enumerate(self.exposed.users)
         }
+
+
+def _lot(unit: Expression) -> Expression:
+    return Hash(sa.literal(_SAMPLE_SALT) + sa.cast(unit, sa.String()))
 
 
 def _presence(minutes: Sequence[Any]) -> Presence:

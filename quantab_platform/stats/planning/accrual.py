@@ -5,7 +5,7 @@ history is cut into equal slices of about a day. Everything follows from how a u
 lag: over T slices, Σrᵢ² = T·c₀ + 2·Σ (T − lag)·c_lag, with c the mean sum of products of residuals.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,8 @@ from quantab_platform.stats.reduce.user_codes import Codes
 # Users are tabulated this many at a time, which bounds the memory of their table of slices.
 _BLOCK_BITS = 14
 _FASTEST_FADE = 10.0
+# The values of s that `bending_fade` tries, as multiples of the history's length.
+_BENDS = np.geomspace(0.01, 10, 13)
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,55 @@ class Accrual:
     scoring_users: Floats
     """Users with a positive score in some slice."""
 
+    def shared(self, before: float, during: Floats | float) -> Floats:
+        """Give twice the sum of products of users' scores in two stretches, one straight after the other."""
+        first, second, both = (after(self.squares, each) for each in (before, during, before + during))
+        return (both - first - second).clip(min=0)
 
-def accrue(users: Codes, slices: Codes, scores: Floats, count: int, horizon: int) -> Accrual:
+
+def after(totals: Floats, slices: Floats | float) -> Floats:
+    """Read an accrual's totals after any number of slices, whole or not."""
+    return np.asarray(np.interp(slices, np.arange(len(totals)), totals))
+
+
+Fade = Callable[[Floats, int], Floats]
+"""Continues a trend by lag to a length, up to a factor."""
+
+
+def power_fade(trend: Floats, length: int) -> Floats:
+    """Give the power law at which a trend fades over its later lags."""
+    count, lags = len(trend), np.arange(length) + 0.5
+    near, far = slice(count // 4, count // 2), slice(count // 2, count)
+    power = 0.0
+    if count >= 4 and trend[near].mean() > trend[far].mean() > 0:
+        distance = np.log(lags[far]).mean() - np.log(lags[near]).mean()
+        power = min(np.log(trend[near].mean() / trend[far].mean()) / distance, _FASTEST_FADE)
+    return np.asarray(lags**-power)
+
+
+def bending_fade(trend: Floats, length: int) -> Floats:
+    """Fit (1 + lag/s)^−k, which runs from a power law to the exponential of users who all leave alike.
+
+    It needs slices that have no cycle. The first two lags are left out, since one visit can span them.
+    """
+    count = len(trend)
+    lags = np.flatnonzero(trend[2:] > 0) + 2
+    if len(lags) < 3:
+        return power_fade(trend, length)
+    shapes, misfits, weights = [], [], np.sqrt((count - lags) * trend[lags])
+    for scale in count * _BENDS:
+        x = np.log1p(np.arange(length) / scale)
+        (slope, _), misfit, *_ = np.polyfit(x[lags], np.log(trend[lags]), 1, w=weights, full=True)
+        shape = np.exp((min(slope, 0) * (x - x[lags[0]])).clip(max=0))
+        shapes.append(shape / shape[count // 2 : count].mean())
+        misfits.append(misfit.sum())
+    # The bend seldom shows clearly, so each counts by its likelihood.
+    return np.asarray(np.exp((min(misfits) - np.array(misfits)) / 2) @ shapes)
+
+
+def accrue(
+    users: Codes, slices: Codes, scores: Floats, count: int, horizon: int, fade: Fade = power_fade
+) -> Accrual:
     """Follow `horizon` slices, from events that fall in slices 0 to count − 1."""
     pairs, products = np.zeros((count, count)), np.zeros((count, count))
     arrivals, scorers = np.zeros(count), np.zeros(count)
@@ -46,13 +95,13 @@ def accrue(users: Codes, slices: Codes, scores: Floats, count: int, horizon: int
         np.array([m.diagonal(lag).mean() for lag in range(count)]) for m in (pairs, products)
     )
     # Residuals' products are too noisy to show a trend. They fade as users leave, which pairs of events show.
-    covariance = _extend(covariance, activity, horizon)
+    covariance = _extend(covariance, activity, horizon, fade)
     growth = 2 * covariance.cumsum() - covariance[0]
     return Accrual(
-        users=_running(_extend(arrivals, arrivals, horizon)),
+        users=_running(_extend(arrivals, arrivals, horizon, fade)),
         events=_running(np.full(horizon, len(users) / count)),
         squares=_running(np.maximum(growth, 0)),
-        scoring_users=_running(_extend(scorers, scorers, horizon)),
+        scoring_users=_running(_extend(scorers, scorers, horizon, fade)),
     )
 
 
@@ -80,18 +129,12 @@ def _arrivals(present: NDArray[np.bool_]) -> Floats:
     return arrivals
 
 
-def _extend(series: Floats, trend: Floats, length: int) -> Floats:
-    """Continue a series past the history with the power law at which `trend` fades over its later lags."""
+def _extend(series: Floats, trend: Floats, length: int, fade: Fade) -> Floats:
+    """Continue a series past the history, fading as `trend` does."""
     count = len(series)
     if length <= count:
         return series[:length]
-    lags = np.arange(length) + 0.5
-    near, far = slice(count // 4, count // 2), slice(count // 2, count)
-    power = 0.0
-    if count >= 4 and trend[near].mean() > trend[far].mean() > 0:
-        distance = np.log(lags[far]).mean() - np.log(lags[near]).mean()
-        power = min(np.log(trend[near].mean() / trend[far].mean()) / distance, _FASTEST_FADE)
-    shape = lags**-power
+    shape, far = fade(trend, length), slice(count // 2, count)
     # Long lags are seen from few starts, and weigh less.
     seen = np.arange(count, 0, -1)[far]
     scale = max(float(series[far] @ seen), 0) / (shape[far] @ seen)

@@ -16,7 +16,7 @@ from quantab_platform.domain.statistic import Statistic
 from quantab_platform.domain.times import DAY_US
 from quantab_platform.stats import activity, mix
 from quantab_platform.stats.options import FAILED, Options
-from quantab_platform.stats.planning.accrual import Accrual, accrue
+from quantab_platform.stats.planning.accrual import Accrual, accrue, after
 from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce import cells
 from quantab_platform.stats.reduce.arrays import ArmData, Undivided
@@ -107,8 +107,7 @@ class Forecast(ABC):
         return accrue(users, slices.clip(0, count - 1), scores, count, max(horizon, count))
 
     def _at(self, totals: Floats, days: Floats | float) -> Floats:
-        slices = days * self._slices / self.past.days if self.paced else np.ones_like(days)
-        return np.asarray(np.interp(slices, np.arange(len(totals)), totals))
+        return after(totals, days * self._slices / self.past.days if self.paced else np.ones_like(days))
 
     @cached_property
     def _history_gains(self) -> Floats | None:
@@ -121,14 +120,12 @@ class Forecast(ABC):
         """Give the gain that replays measured. Beyond them it may fade as users leave, and never grows."""
         if self._history_gains is None or not self._history_gains.any():
             return np.zeros(len(days))
-        longest = self.past.longest_with_history
+        longest, a_day = self.past.longest_with_history, self._slices / self.past.days
 
         def explained(length: Floats | float) -> Floats:
             # The square of a user's correlation between a test and the time before it, up to a factor.
-            before, during, both = (
-                self._at(accrual.squares, each) for each in (HISTORY_DAYS, length, HISTORY_DAYS + length)
-            )
-            return np.asarray((both - before - during).clip(min=0) ** 2 / during.clip(min=1e-300))
+            shared = accrual.shared(HISTORY_DAYS * a_day, length * a_day)
+            return np.asarray(shared**2 / self._at(accrual.squares, length).clip(min=1e-300))
 
         fade = explained(np.maximum(days, longest)) / (float(explained(longest)) or math.inf)
         measured = np.interp(days / longest, [0, *_LENGTHS_WITH_HISTORY], [0, *self._history_gains])

@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from typer.testing import CliRunner
 
 from quantab_platform import QuantabError
-from quantab_platform.analysis.context import open_evidence
+from quantab_platform.analysis.context import open_context, open_evidence
+from quantab_platform.analysis.model import Request
 from quantab_platform.cli.main import app
 from quantab_platform.domain.metric import Metric
 from quantab_platform.errors import InputError, StoreUnavailableError, UnsupportedError
@@ -90,6 +91,24 @@ def test_aa_takes_whole_users_and_records_their_share(twins, monkeypatch):
     assert 0.25 < share < 0.35
     [check] = twins.remote.aa(KEY, splits=200, seed=1).to_dict()["checks"]
     assert (check["status"], check["method"]["parameters"]["user_sample"]) == ("pass", share)
+
+
+def test_one_user_in_four_comes_whole_from_a_source_and_from_the_store(twins):
+    events, exposures = frames(Scenario(users=1500))
+    twins.load(events, exposures)
+    twins.create(["load:p90"])
+
+    def users(frame):
+        rows = frame.sort("value").group_by("user_id").agg("timestamp", "value").drop("user_id").rows()
+        return {(tuple(times), tuple(values)) for times, values in rows}
+
+    everyone = users(events.with_columns(pl.col("timestamp").dt.epoch("us")))
+    for platform in (twins.local, twins.remote):
+        with open_context(platform.store, KEY, Request()) as context:
+            past = context.evidence.events(Metric(name="load")).one_user_in(4)
+        taken = users(pl.DataFrame({"user_id": past.users, "timestamp": past.times_us, "value": past.values}))
+        assert taken < everyone
+        assert len(taken) / len(everyone) == pytest.approx(1 / 4, abs=0.04)
 
 
 @pytest.mark.parametrize(

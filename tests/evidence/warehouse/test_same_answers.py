@@ -58,7 +58,8 @@ def test_values_that_lie_close_together_far_from_zero(twins):
     twins.load(events.with_columns(value=pl.col("value") + 1e7), exposures)
     twins.create(["load:p50", "load:mean"])
 
-    assert twins.analyze().source["rows_returned"] < len(events) / 2
+    # Asked for by name, they come without the outlook and its sample.
+    assert twins.analyze(measures=["load:p50", "load:mean"]).source["rows_returned"] < len(events) / 2
 
 
 def test_cluster_delta_and_the_seeded_bootstrap(twins):
