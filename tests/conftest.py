@@ -98,6 +98,15 @@ def store(platform):
 
 
 @pytest.fixture
+def site(sqlite_url):
+    """A running collector, for what does not depend on the database."""
+    from tests.support.collector import open_site
+
+    with open_site(sqlite_url) as opened:
+        yield opened
+
+
+@pytest.fixture
 def cli(database_url):
     """Runs `quantab ...` on the store in this process, on the real clock. Its hints have no `--db`."""
     from quantab_platform.cli.main import app

@@ -11,20 +11,11 @@ import pytest
 from quantab_platform import Client, Platform, QuantabError
 from quantab_platform.domain.ids import NOBODY
 from quantab_platform.server import create_app
-from tests.support.collector import open_site, running, stored, wait_until
+from tests.support.collector import running, stored
 from tests.support.postgres import free_port
+from tests.support.waiting import wait_until
 
 USERS = [f"u{number}" for number in range(200)]
-
-
-@pytest.fixture
-def site(sqlite_url):
-    with open_site(sqlite_url) as opened:
-        yield opened
-
-
-def connect(site, **options):
-    return Client(site.url, site.key, startup_timeout=30, **options)
 
 
 def exposures(site):
@@ -41,7 +32,7 @@ def test_from_assign_and_track_to_an_analysis(site):
             client.track("page_load", user, load, page="/cart")
         return variant
 
-    with connect(site) as client, ThreadPoolExecutor(4) as pool:
+    with site.client() as client, ThreadPoolExecutor(4) as pool:
         variants = np.array(list(pool.map(visit, USERS, values)))
     assert len(exposures(site)) == len(USERS)
     assert (client.delivery.queued, client.delivery.delivered, client.delivery.dropped) == (0, 1000, {})
@@ -53,22 +44,27 @@ def test_from_assign_and_track_to_an_analysis(site):
 def test_it_follows_a_ramp_a_phase_and_a_stop(site):
     experiments = site.platform.experiments
     experiments.create("lazy", {"old": 1, "new": 1}, coverage=0.1)
-    with connect(site, refresh_interval=0.05) as client:
+
+    def in_phase():
+        begun = experiments.get("lazy").window().start.timestamp() * 1e6
+        return {row["user_id"] for row in stored(site.platform, "exposures") if row["time_us"] >= begun}
+
+    with site.client(refresh_interval=0.05) as client:
 
         def treated():
             return {user for user in USERS if client.assign("lazy", user) == "new"}
 
         few = treated()
-        client.flush()
+        assert client.flush(60)
         assert 0 < len(few) < len(exposures(site)) < 40
         experiments.ramp("lazy", 1.0)
         wait_until(lambda: len(treated()) > 70)
         assert few < treated()
         experiments.phase("lazy", {"old": 1, "new": 9})
-        wait_until(lambda: len(treated()) > 160)
+        wait_until(lambda: len(treated()) > 160 and client.flush() and in_phase() == set(USERS))
         experiments.stop("lazy")
         wait_until(lambda: not treated())
-        client.flush()
+        assert client.flush(60)
         before = exposures(site)
         assert {client.assign("lazy", f"late-{number}") for number in range(50)} == {"old"}
         assert (client.assign("unknown", "u1"), client.assign("unknown", "u1", default="a")) == (
@@ -76,14 +72,11 @@ def test_it_follows_a_ramp_a_phase_and_a_stop(site):
             "a",
         )
     assert exposures(site) == before
-    begun = experiments.get("lazy").window().start.timestamp() * 1e6
-    in_phase = {row["user_id"] for row in stored(site.platform, "exposures") if row["time_us"] >= begun}
-    assert in_phase == set(USERS)
 
 
 def test_an_experiment_on_anonymous_ids_ignores_the_login(site, caplog):
     site.platform.experiments.create("lazy", ["old", "new"], id="anonymous_id")
-    with connect(site) as client:
+    with site.client() as client:
         assert {client.assign("lazy", user) for user in USERS} == {"old"}
         assert caplog.text.count("randomizes anonymous_id") == 1
         before = [client.assign("lazy", anonymous_id=visitor) for visitor in USERS]
@@ -98,7 +91,7 @@ def test_nothing_raises_and_every_loss_is_reported(site):
         heard.extend([reason] * count)
         raise RuntimeError("a fault in the host")
 
-    with connect(site, on_drop=on_drop) as client:
+    with site.client(on_drop=on_drop) as client:
         for value in (None, "fast", float("nan"), [1]):
             client.track("lcp", "ann", value)
         client.track("lcp", "ann", 1, timestamp="noon")
@@ -159,7 +152,7 @@ def test_a_retry_after_a_lost_answer_is_not_doubled(sqlite_url):
 
 
 def test_a_revoked_key_is_reported_without_being_logged(site, caplog):
-    with connect(site) as client:
+    with site.client() as client:
         site.platform.keys.revoke("site")
         client.track("lcp", "ann", 1)
     assert client.delivery.dropped == {"refused": 1}
@@ -200,7 +193,7 @@ def test_each_process_flushes_at_exit_and_loads_nothing_heavy(site):
 
 def test_an_id_that_went_through_a_float_gets_the_same_variant(site):
     site.platform.experiments.create("lazy", ["control", "treatment"])
-    with connect(site) as client:
+    with site.client() as client:
         variants = [client.assign("lazy", number) for number in range(50)]
         for spell in (float, np.float64, "{}.0".format):
             assert [client.assign("lazy", spell(number)) for number in range(50)] == variants
@@ -209,7 +202,7 @@ def test_an_id_that_went_through_a_float_gets_the_same_variant(site):
 
 def test_nobody_and_a_rounded_id_are_not_assigned(site, caplog):
     site.platform.experiments.create("lazy", {"old": 1, "new": 999})
-    with connect(site) as client:
+    with site.client() as client:
         assert {client.assign("lazy", user) for user in (*NOBODY, float("nan"), 1.4e18)} == {"old"}
         client.track("page_load", "None", 1, anonymous_id="phone")
     assert exposures(site) == []
@@ -218,7 +211,7 @@ def test_nobody_and_a_rounded_id_are_not_assigned(site, caplog):
 
 
 def test_a_dimension_that_is_not_kept_is_logged(site, caplog):
-    with connect(site) as client:
+    with site.client() as client:
         client.track("page_load", "ann", 1, page="/", plan="pro")
     (warning,) = [record.getMessage() for record in caplog.records]
     assert "does not keep these dimensions: ['plan']" in warning

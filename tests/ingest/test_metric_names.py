@@ -6,18 +6,10 @@ from itertools import count
 import numpy as np
 import pytest
 
-from quantab_platform import Client
 from tests.ingest.stored import stored
-from tests.support.collector import open_site
 from tests.support.data import add_events
 
 DAY = "2026-03-01T00:00:00Z"
-
-
-@pytest.fixture
-def site(sqlite_url):
-    with open_site(sqlite_url) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -55,7 +47,7 @@ def test_a_boolean_is_no_time_or_size(site, send, value):
 
 
 def test_the_python_client_does_not_turn_a_boolean_into_a_time(site):
-    with Client(site.url, site.key) as client:
+    with site.client() as client:
         for metric in ("page_load", "paid"):
             client.track(metric, "ann", False)
             client.track(metric, "ann", np.False_)

@@ -4,19 +4,12 @@ import duckdb
 import pandas as pd
 import pytest
 
-from quantab_platform import Client
 from quantab_platform.errors import InputError
 from tests.support.collector import open_site, stored
 
 TIME = "2026-03-04T09:30:00Z"
 ADVICE = "--from signup --per-user any"
 VARIANTS = ["control", "treatment"]
-
-
-@pytest.fixture
-def site(sqlite_url):
-    with open_site(sqlite_url) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -39,7 +32,7 @@ def count_them(site, stream="signup"):
 def test_it_needs_no_definition_by_any_path(site, load):
     site.send(row(timestamp=TIME, plan="pro"))
     assert site.send(row(timestamp=TIME))["duplicates"] == 1
-    with Client(site.url, site.key, startup_timeout=30) as client:
+    with site.client() as client:
         client.track("signup", "bob", page="/join")
         client.track("signup", "bob", None)
     assert client.delivery.dropped == {"invalid": 1}

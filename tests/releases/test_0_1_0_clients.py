@@ -1,6 +1,5 @@
 """Clients of release 0.1.0 that are still deployed follow a ship."""
 
-from quantab_platform import Client
 from quantab_platform.client.assignment import bucket
 from tests.support.collector import call, open_site, stored
 
@@ -32,7 +31,7 @@ def test_everyone_gets_the_shipped_variant_until_a_stop(sqlite_url):
         assert served() == {"control", "new"}
         experiments.ship("test", "new")
         assert served() == {"new"}
-        with Client(site.url, site.key) as client:
+        with site.client() as client:
             assert {client.assign("test", user) for user in USERS} == {"new"}
         flag = site.post({"context": {"targetingKey": "ann"}}, "/ofrep/v1/evaluate/flags/test").json()
         assert (flag["value"], flag["reason"]) == ("new", "STATIC")

@@ -4,14 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from quantab_platform.server import create_app
-from tests.support.collector import call, open_site, running
-
-
-@pytest.fixture
-def site(sqlite_url):
-    """For what does not depend on the database."""
-    with open_site(sqlite_url) as opened:
-        yield opened
+from tests.support.collector import PATIENT, call, open_site, running
 
 
 @pytest.fixture
@@ -26,6 +19,6 @@ def api(platform):
     read_key, admin_key = (
         platform.keys.create(*each).secret for each in [("ci", "read"), ("deploy", "admin")]
     )
-    with running(create_app(platform)) as url:
+    with running(create_app(platform, PATIENT)) as url:
         read, admin = (partial(call, url, key=key) for key in (read_key, admin_key))
         yield SimpleNamespace(url=url, read=read, admin=admin, read_key=read_key, admin_key=admin_key)

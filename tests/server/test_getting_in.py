@@ -16,8 +16,9 @@ from quantab_platform.errors import StoreError
 from quantab_platform.server import create_app
 from quantab_platform.server.first_steps import command
 from quantab_platform.server.refusals import Limits
-from tests.support.collector import QUANTAB, Serve, call, open_site, running, wait_until
+from tests.support.collector import QUANTAB, Serve, call, open_site, running
 from tests.support.postgres import PASSWORD
+from tests.support.waiting import wait_until
 
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 

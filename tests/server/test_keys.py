@@ -9,7 +9,8 @@ from quantab_platform.domain.key import parse_origin
 from quantab_platform.errors import InputError
 from quantab_platform.server import Limits, create_app
 from quantab_platform.store.events import rejects
-from tests.support.collector import Site, call, event, open_site, running, stored, wait_until
+from tests.support.collector import Site, call, event, open_site, running, stored
+from tests.support.waiting import wait_until
 
 
 def basic(name, password):

@@ -12,7 +12,8 @@ from prometheus_client import CollectorRegistry
 
 from quantab_platform import Platform
 from quantab_platform.cli import monitor_process
-from tests.support.collector import QUANTAB, Serve, call, wait_until
+from tests.support.collector import QUANTAB, Serve, call
+from tests.support.waiting import wait_until
 
 
 def await_jobs(platform, key):

@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from quantab_platform import Platform
 from quantab_platform.client import Client
 from quantab_platform.server import Limits, store_cache
-from tests.support.collector import Serve, call, event, open_site, wait_until
+from tests.support.collector import Serve, call, event, open_site
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(autouse=True)

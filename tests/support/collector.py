@@ -1,5 +1,6 @@
 """A collector on loopback, in a thread or as `quantab serve`, and plain HTTP calls to it."""
 
+import asyncio
 import fcntl
 import http.client
 import json
@@ -8,18 +9,21 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 
-from quantab_platform import Platform
-from quantab_platform.server import create_app, serve
+from quantab_platform import Client, Platform
+from quantab_platform.server import Limits, create_app, serve
+from tests.support.waiting import wait_until
 
 QUANTAB = str(Path(sys.executable).with_name("quantab"))
+# A server that a busy machine holds up would take its store for slow, and answer from an old config.
+PATIENT = Limits(store_seconds=60, stale_seconds=60, status_seconds=60)
 
 
 class Reply(NamedTuple):
@@ -53,28 +57,31 @@ def call(url, path, body=None, *, key=None, headers=None, method=None):
         connection.close()
 
 
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} seconds"
-        time.sleep(0.02)
-    return result
-
-
 @contextmanager
 def running(app, port=0):
-    """Serve an ASGI app from a thread, and yield its URL."""
+    """Serve an ASGI app from a thread, and yield its URL.
+
+    uvicorn looks for a stop every 100 ms and then sleeps as long again, which hundreds of tests would pay.
+    """
+    started, stopping, sleep = threading.Event(), threading.Event(), asyncio.sleep
+
+    async def until_stopped():
+        started.set()
+        await asyncio.to_thread(stopping.wait)
+
     with serve.listen("127.0.0.1", port) as listener:
         server = serve.create_server(app)
+        server.main_loop = until_stopped
         thread = threading.Thread(target=server.run, args=([listener],))
         url = serve.address(listener)
         thread.start()
         try:
-            wait_until(lambda: server.started)
+            assert started.wait(60)
             yield url
         finally:
-            server.should_exit = True
-            thread.join()
+            with mock.patch("asyncio.sleep", lambda seconds: sleep(seconds / 50)):
+                stopping.set()
+                thread.join()
 
 
 class Serve:
@@ -169,12 +176,21 @@ class Site(NamedTuple):
         assert reply.status == 200, reply.content
         return reply.json()
 
+    @contextmanager
+    def client(self, **options):
+        """Our Python client, with ample time to read its config and to deliver its last rows."""
+        client = Client(self.url, self.key, startup_timeout=60, **options)
+        try:
+            yield client
+        finally:
+            client.close(60)
+
     def values(self):
         return [row["value"] for row in stored(self.platform)]
 
 
 @contextmanager
-def open_site(database_url, limits=None, **options):
+def open_site(database_url, limits=PATIENT, **options):
     with Platform(database_url, **options) as platform:
         key = platform.keys.create("site").secret
         with running(create_app(platform, limits)) as url:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psycopg
 
-from tests.support.receiver import eventually
 from tests.support.services import require
+from tests.support.waiting import wait_until
 
 PASSWORD = "s3cret-pg-password"
 
@@ -117,7 +117,7 @@ class Postgres:
         )
         with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=self._folder, user=self._user) as pooler:
             try:
-                eventually(lambda: _listens(port))
+                wait_until(lambda: _listens(port))
                 yield url.replace(f":{self.port}/", f":{port}/")
             finally:
                 pooler.kill()

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -73,12 +72,3 @@ def _handler(receiver):
             pass
 
     return Handler
-
-
-def eventually(condition, seconds=60):
-    """Wait for something that a background thread or process brings about, and return it."""
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.02)
-    return found

@@ -13,7 +13,7 @@ from quantab_platform.errors import InputError
 from quantab_platform.monitoring.alerts import outbox, senders
 from quantab_platform.store import definitions
 from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
-from tests.support.receiver import eventually
+from tests.support.waiting import wait_until
 
 SECRET = "whsec_" + base64.b64encode(b"a signing key of 32 random bytes").decode()
 
@@ -68,7 +68,7 @@ def test_a_message_in_flight_is_left_alone_until_its_sender_is_surely_dead(platf
     receiver.answering.clear()
     stuck = threading.Thread(target=outbox.deliver, args=(platform.store, "ops"))
     stuck.start()
-    eventually(lambda: receiver.requests)
+    wait_until(lambda: receiver.requests)
     assert outbox.due_destinations(platform.store, eager=True) == []
     clock.advance(2 * MINUTE)
     assert outbox.due_destinations(platform.store) == ["ops"]

@@ -21,7 +21,7 @@ from quantab_platform.monitoring.jobs.claims import Claims
 from quantab_platform.monitoring.monitor import LEASE, Monitor
 from quantab_platform.store.monitor import jobs
 from tests.support.monitored import DAY, HOUR, MINUTE, SECOND, Watched, add_destination, on_sqlite
-from tests.support.receiver import eventually
+from tests.support.waiting import wait_until
 
 # A real monitor, which says when it has found the breach and then lingers before storing it.
 DOOMED = """
@@ -133,7 +133,7 @@ def test_a_slow_job_keeps_its_lease_and_is_handed_back_on_stop(platform, clock, 
             assert entered.wait(60)
             for _ in range(3):
                 clock.advance(0.3 * SECOND)
-                eventually(lambda: lease_end(platform) > clock.now + 0.3 * SECOND)
+                wait_until(lambda: lease_end(platform) > clock.now + 0.3 * SECOND)
             assert not platform.monitor.run_once().runs
         assert [run.status for run in platform.monitor.run_once().runs] == ["ok"]
     assert len(platform.jobs.history()) == 1
@@ -155,10 +155,10 @@ def test_a_hung_job_is_given_up_and_run_again(platform, clock, monkeypatch):
         assert entered.wait(60)
         with monkeypatch.context() as patch:
             patch.setattr(schedule.Job, "time_limit", 0 * SECOND)
-            (failure,) = eventually(platform.jobs.history)
+            (failure,) = wait_until(platform.jobs.history)
         assert "did not finish" in failure.detail
         clock.advance(MINUTE)
-        eventually(lambda: watched.alerts)
+        wait_until(lambda: watched.alerts)
 
 
 def test_a_slow_analysis_holds_up_neither_new_guardrails_nor_delivery(platform, receiver, monkeypatch):
@@ -171,10 +171,10 @@ def test_a_slow_analysis_holds_up_neither_new_guardrails_nor_delivery(platform, 
         assert entered.wait(60)
         late = Watched(platform, "late", tolerance=None).feed(100, slowdown=2)
         platform.guardrails.add("late", late.measure, "5%")
-        eventually(
+        wait_until(
             lambda: any(each.json["data"]["kind"] == "guardrail-breached" for each in receiver.accepted("/"))
         )
-        eventually(lambda: receiver.accepted("/alive"))
+        wait_until(lambda: receiver.accepted("/alive"))
         assert not platform.results.list("slow", kind="analysis")
 
 
@@ -190,10 +190,10 @@ def test_a_monitor_outlives_an_outage_but_sends_no_heartbeat_in_it(platform, rec
     with monkeypatch.context() as outage:
         outage.setattr(platform.store, "read", unavailable)
         with running(platform.monitor, heartbeat_url=receiver.start().url):
-            eventually(lambda: len(attempts) > 3)
+            wait_until(lambda: len(attempts) > 3)
             assert not receiver.requests
             outage.undo()
-            eventually(lambda: watched.alerts)
+            wait_until(lambda: watched.alerts)
     assert caplog.text.count("The store is down.") == 1
 
 
@@ -208,7 +208,7 @@ def test_jobs_attach_to_a_hosts_scheduler_and_leave_no_trace(platform, tmp_path)
         platform.monitor.attach(scheduler)
     scheduler.start()
     try:
-        eventually(platform.jobs.history)
+        wait_until(platform.jobs.history)
         platform.monitor.stop()
         assert (scheduler.get_jobs(), scheduler.running) == ([], True)
 
@@ -217,10 +217,10 @@ def test_jobs_attach_to_a_hosts_scheduler_and_leave_no_trace(platform, tmp_path)
         scheduler.modify_job("quantab", next_run_time=datetime.now(UTC) + HOUR)
         watched.feed(100, slowdown=2)
         platform.store.now.advance(MINUTE)
-        eventually(lambda: watched.alerts)
+        wait_until(lambda: watched.alerts)
     finally:
         scheduler.shutdown()
-    eventually(
+    wait_until(
         lambda: (
             not any(thread.name in ("quantab-leases", "quantab-clock") for thread in threading.enumerate())
         )
@@ -235,7 +235,7 @@ def test_the_command_runs_until_it_is_terminated(sqlite_url):
             [sys.executable, "-c", program, "--db", sqlite_url, "monitor"], stderr=subprocess.PIPE, text=True
         ) as monitor:
             try:
-                eventually(lambda: watched.alerts)
+                wait_until(lambda: watched.alerts)
             finally:
                 monitor.send_signal(signal.SIGTERM)
             log = monitor.stderr.read()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.collector import stored, wait_until
+from tests.support.collector import stored
+from tests.support.waiting import wait_until
 
 # Notes every use of storage, reads included.
 WATCH_STORAGE = """window.touched = [];

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from tests.support.collector import stored, wait_until
+from tests.support.collector import stored
+from tests.support.waiting import wait_until
 
 # Events that differ in so much that 64 KiB holds about 35.
 TRACK_LARGE = """for (let i = 0; i < 100; i++)

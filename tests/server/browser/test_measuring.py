@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.collector import stored, wait_until
+from tests.support.collector import stored
+from tests.support.waiting import wait_until
 
 PHONE = "Mozilla/5.0 (Linux; Android 14) AppleWebKit/537.36 Chrome/130.0 Mobile Safari/537.36"
 # What web-vitals does for LCP, from the browser's own measurement.

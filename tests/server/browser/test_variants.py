@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from quantab_platform import Client
 from quantab_platform.client.assignment import bucket
 from quantab_platform.domain.ids import NOBODY
-from tests.support.collector import stored, wait_until
+from tests.support.collector import stored
 from tests.support.ids import EXACT, ROUNDED
+from tests.support.waiting import wait_until
 
 ASSIGN = "quantab.assign('lazy')"
 TREATED = next(visitor for visitor in map("visitor-{}".format, range(99)) if bucket("lazy", visitor) >= 0.5)
@@ -64,7 +64,7 @@ def test_it_assigns_as_the_python_client_does(shop):
         users,
     )
     page.evaluate("quantab.flush()")
-    with Client(shop.site.url, shop.site.key, startup_timeout=30) as client:
+    with shop.site.client() as client:
         assert variants == [client.assign("three-ü", user) for user in users]
     assert set(variants) == {"a", "b", "c"}
 
@@ -88,7 +88,7 @@ def test_it_reads_ids_as_the_python_client_does(shop):
     assert {row["user_id"] for row in exposed} == {*EXACT.values(), "5"}
     assert {len(row["anonymous_id"]) for row in exposed} == {32}
     assert shop.site.platform.ingest.rejects().total == 0
-    with Client(shop.site.url, shop.site.key, startup_timeout=30) as client:
+    with shop.site.client() as client:
         assert variants == [client.assign("42", user) for user in users]
 
 

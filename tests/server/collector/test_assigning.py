@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from openfeature.evaluation_context import EvaluationContext
 
-from quantab_platform import Client
 from tests.support import sdks
 from tests.support.collector import open_site, stored
 from tests.support.data import Clock
@@ -15,7 +14,7 @@ HOUR = timedelta(hours=1)
 
 
 def by_our_client(site, id_column):
-    with Client(site.url, site.key, startup_timeout=30) as client:
+    with site.client() as client:
         argument = "user" if id_column == "user_id" else id_column
         return [client.assign("lazy", **{argument: unit}) for unit in UNITS]
 

@@ -16,7 +16,8 @@ from quantab_platform import Platform
 from quantab_platform.server import create_app, serve
 from quantab_platform.store.database import commit_number
 from quantab_platform.store.events import rejects
-from tests.support.collector import call, event, running, stored, wait_until
+from tests.support.collector import call, event, running, stored
+from tests.support.waiting import wait_until
 
 THEN = "2026-03-04T09:30:00Z"
 

@@ -10,9 +10,10 @@ import pytest
 
 from quantab_platform import Platform
 from tests.support import postgres as postgres_server
-from tests.support.collector import QUANTAB, Serve, call, event, stored, wait_until
+from tests.support.collector import QUANTAB, Serve, call, event, stored
 from tests.support.load import Load
 from tests.support.services import require
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture

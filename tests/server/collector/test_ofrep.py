@@ -5,8 +5,9 @@ from openfeature.evaluation_context import EvaluationContext
 
 from quantab_platform.server import Limits
 from tests.support import sdks
-from tests.support.collector import call, open_site, stored, wait_until
+from tests.support.collector import call, open_site, stored
 from tests.support.data import Clock
+from tests.support.waiting import wait_until
 
 FLAGS = "/ofrep/v1/evaluate/flags"
 VARIANTS = ["control", "treatment"]

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantab_platform.server import Limits
-from tests.support.collector import call, connect, event, open_site, wait_until
+from tests.support.collector import call, connect, event, open_site
+from tests.support.waiting import wait_until
 
 GZIP = {"Content-Encoding": "gzip"}
 EMPTY = b'{"events":[]}'

@@ -5,7 +5,6 @@ import pytest
 from growthbook import Experiment, GrowthBook
 from segment.analytics import Client as Segment
 
-from quantab_platform import Client
 from tests.support.collector import call, stored
 
 
@@ -66,7 +65,7 @@ def test_growthbooks_sdk_assigns_from_our_config_as_our_client_does(site):
     ]
     site.post({"batch": viewed}, "/v1/batch")
     logged = [(row["user_id"], row["variant"]) for row in stored(site.platform, "exposures")]
-    with Client(site.url, site.key, startup_timeout=30) as client:
+    with site.client() as client:
         assert [client.assign("lazy", user) for user in users] == theirs
     assert 40 < len(logged) < 80
     assert [(row["user_id"], row["variant"]) for row in stored(site.platform, "exposures")] == logged * 2
