@@ -1,14 +1,19 @@
 """Fixtures for every test: both databases, a store on each, a settable clock and the command line."""
 
 import gc
+import logging
+import random
 import shutil
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from typer.testing import CliRunner
 
 from quantab_platform import Platform
+from quantab_platform.stats.methods import resampling
 from tests.support import postgres as postgres_server
 from tests.support.data import START, Clock
 from tests.support.services import require
@@ -17,12 +22,28 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis would also draw on the constants of our modules, and which are loaded depends on earlier tests.
+providers.is_local_module_file = lambda _: False
 
 
 def pytest_collection_finish():
     """What the imports made lives to the end, so the garbage collector need not walk it again and again."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def pytest_runtest_setup():
+    """A/A checks and resamples that are given no seed get the same ones in every run, in fixtures too."""
+    resampling.secrets = SimpleNamespace(randbits=random.Random(1).getrandbits)
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """A command that runs in this process sets our logger's level and handler for good."""
+    yield
+    logger = logging.getLogger("quantab_platform")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

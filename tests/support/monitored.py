@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -20,7 +21,8 @@ SECOND, MINUTE, HOUR, DAY = (timedelta(seconds=seconds) for seconds in (1, 60, 3
 GUARDRAILS_ONLY = {"analysis": "off", "aa": "off"}
 # For tests of logic that no database has a part in.
 on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
-_users = itertools.count()
+# By store, so that the users of one test do not depend on the tests before it.
+_users = defaultdict(itertools.count)
 
 
 class Watched:
@@ -41,7 +43,7 @@ class Watched:
         at = at or store.now() - SECOND
         sizes = {"control": control, "treatment": control if treatment is None else treatment}
         for variant, size in sizes.items():
-            users = np.array(list(itertools.islice(_users, size)))
+            users = np.array(list(itertools.islice(_users[store.engine.url], size)))
             add_exposures(store, self.key, users, variant, at, import_id=import_id)
             treated = variant == "treatment"
             # One value from each slice of the distribution, so that no verdict rests on the luck of the draw.
