@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from quantab_platform import Platform
 from quantab_platform.server import create_app
-from tests.support.browser import browser  # noqa: F401
+from tests.support.browser import browser, follow  # noqa: F401
 from tests.support.collector import running
 from tests.support.data import START, Clock, add_events, add_exposures
 from tests.support.experiments import MINUTE, run_experiment
@@ -109,6 +109,7 @@ def test_the_file_opens_with_the_recommendation_and_draws_every_chart_by_itself(
     assert all("cluster-score" in card.text_content() for card in page.locator("article:has(svg)").all())
 
     page.locator("#summary").get_by_role("link", name="load:p50").click()
+    expect(page.locator("#results .strip:visible")).to_have_count(2)
     faster, slower = (
         [strip.locator(part).bounding_box()["x"] for part in (".point", ".zero")]
         for strip in page.locator("#results .strip").all()
@@ -174,18 +175,18 @@ def test_served_pages_link_up_and_keep_names_as_text(filled, visit):
         assert "breach" in page.locator("#now").inner_text().lower()
         assert "load p90 in treatment is" in page.locator("#experiments").text_content()
         assert page.locator("img, i").count() == 0
-        page.locator("#experiments").get_by_role("link", name=ODD_KEY).click()
+        follow(page.locator("#experiments").get_by_role("link", name=ODD_KEY))
         assert page.locator("h1").inner_text() == ODD_KEY
         unfold(page)
         assert page.locator("#segments nav a").all_inner_texts() == ["page", "day"]
-        page.get_by_role("link", name="page", exact=True).click()
+        follow(page.get_by_role("link", name="page", exact=True))
         assert page.locator("#segments .entry b").inner_text() == MARKUP
         assert is_sound()
         with page.expect_download() as download:
             page.get_by_role("link", name="CSV").click()
         assert '"segment"' in download.value.path().read_text().splitlines()[2]
-        page.locator("#segments .entry a").click()
+        follow(page.locator("#segments .entry a"))
         assert f"page={MARKUP}" in page.locator("#narrowed").inner_text()
         assert is_sound()
-        page.get_by_role("link", name="All experiments").click()
+        follow(page.get_by_role("link", name="All experiments"))
         assert "guardrails" in page.locator("#jobs").text_content()

@@ -6,7 +6,7 @@ Import the `browser` fixture into a test module, and open a context of your own 
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.services import require
 
@@ -20,6 +20,13 @@ QUIET_FLAGS = [
     "--disable-sync",
     "--no-first-run",
 ]
+expect.set_options(timeout=60_000)
+
+
+def follow(link):
+    """Click a link and wait for the whole of the next page. A click waits only for its beginning."""
+    with link.page.expect_navigation():
+        link.click()
 
 
 def find_chromium():

@@ -39,6 +39,12 @@ class Shop:
     def rows(self, metric):
         return [row for row in stored(self.site.platform) if row["name"] == metric]
 
+    def loads(self, page):
+        """The `page_load` rows, once the page has measured its own and had it confirmed."""
+        # The script measures in a timer that is set at the load, and timers run in order.
+        page.evaluate("new Promise((done) => setTimeout(done)).then(quantab.flush)")
+        return self.rows("page_load")
+
     def exposures(self):
         return stored(self.site.platform, "exposures")
 

@@ -28,7 +28,7 @@ def test_nothing_is_read_stored_or_sent_until_consent_and_then_nothing_is_lost(s
     page.evaluate("dispatchEvent(new Event('pagehide')), quantab.flush()")
     assert (page.evaluate("[touched, quantab.visitorId]"), page.requests) == ([[], None], [])
     page.evaluate("quantab.consent(true), quantab.flush()")
-    rows = [*shop.rows("search"), *wait_until(lambda: shop.rows("page_load")), *shop.exposures()]
+    rows = [*shop.rows("search"), *shop.loads(page), *shop.exposures()]
     assert [row["anonymous_id"] for row in rows] == [page.evaluate("quantab.visitorId")] * 3
 
 
@@ -55,7 +55,7 @@ def test_a_paint_from_before_consent_does_not_count_for_the_variant(shop):
         }"""
     )
     (exposure,) = shop.exposures()
-    wait_until(lambda: shop.rows("page_load"))
+    shop.loads(page)
     counts = {row["name"]: row["time_us"] >= exposure["time_us"] for row in stored(shop.site.platform)}
     assert counts == {"page_load": False, "lcp": False, "fcp": True}
 
@@ -84,7 +84,9 @@ def test_a_withdrawal_stops_other_tabs_and_restored_pages(shop):
     other.wait_for_function("!quantab.visitorId")
     for stopped in (page, other):
         stopped.evaluate("quantab.track('search', 1), quantab.flush()")
-    assert (shop.rows("search"), page.evaluate(SAVED)) == ([], [])
+    assert shop.rows("search") == []
+    # What one tab erases reaches the others a moment later.
+    wait_until(lambda: page.evaluate(SAVED) == [])
 
 
 def test_a_tab_that_was_forced_is_not_counted_after_consent(shop):

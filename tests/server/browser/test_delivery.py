@@ -79,15 +79,13 @@ def test_more_than_64_kib_at_once_arrives_and_a_bad_row_costs_no_other(shop):
     assert values(shop, "large") == [*range(100), 102]
     assert [row["value"] for row in shop.rows("large") if "release" not in row] == [102]
     assert shop.site.platform.ingest.rejects().total == 2
-    wait_until(lambda: shop.rows("page_load"))
-    page.evaluate("quantab.flush()")
+    assert shop.loads(page)
     assert saved_queues(page) == []
 
 
 def test_a_full_queue_drops_events_and_keeps_exposures(shop):
     page = shop.open()
-    wait_until(lambda: shop.rows("page_load"))
-    page.evaluate("quantab.flush()")
+    assert shop.loads(page)
     page.evaluate(
         """for (let i = 0; i < 2100; i++) quantab.track("search", i);
         quantab.expose("lazy", "new");

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.collector import stored
 from tests.support.waiting import wait_until
 
 PHONE = "Mozilla/5.0 (Linux; Android 14) AppleWebKit/537.36 Chrome/130.0 Mobile Safari/537.36"
@@ -56,10 +55,10 @@ def test_from_landing_pages_to_p75_lcp_by_variant(shop):
         page.goto("/")
         page.wait_for_function("window.lcp")
         if number % 2:
-            page.evaluate("quantab.flush()")
+            shop.loads(page)
         seen[page.evaluate("quantab.assign('lazy')")].append(page.evaluate("lcp"))
     page.goto("/away")
-    wait_until(lambda: len(stored(shop.site.platform, "exposures")) == 8)
+    wait_until(lambda: len(shop.exposures()) == len(shop.rows("page_load")) == 8)
     analysis = shop.site.platform.analyze("lazy").to_dict()
     assert analysis["health"]["events_before_exposure"] == 0
     lcp, page_load = analysis["results"]
@@ -137,8 +136,7 @@ def test_routes_keep_their_names_and_dimensions_whatever_the_router(shop, prefix
     shop.script = REPORT
     shop.attributes = 'data-page="app" data-dimensions="release=4.1&amp;country=NZ"'
     page = shop.open(f"{prefix}home")
-    wait_until(lambda: pages(shop, "page_load"))
-    assert [*pages(shop, "page_load").values()] == ["app"]
+    assert [row["page"] for row in shop.loads(page)] == ["app"]
     page.evaluate(
         """(prefix) => {
           quantab.route("home");

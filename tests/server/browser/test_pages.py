@@ -2,9 +2,11 @@
 
 import pytest
 from fastapi import FastAPI, Request, Response
+from playwright.sync_api import expect
 
 from quantab_platform import Platform
 from quantab_platform.server import create_app
+from tests.support.browser import follow
 from tests.support.collector import call, running
 from tests.support.monitored import Watched
 
@@ -56,16 +58,16 @@ def test_signing_in_and_every_way_on_hold_under_the_prefix(visit, served):
     url, _ = served
     refused = visit("experiments/checkout", password="mistyped")
     assert refused.inner_text("h1") == "That key does not open this page"
-    refused.click("text=API reference")
+    follow(refused.locator("text=API reference"))
     assert f"curl '{url[:-1]}'/v1/events" in refused.inner_text("#example")
 
     page = visit("experiments/chekout")
     assert "checkout" in page.inner_text("main")
-    page.click("text=All experiments")
+    follow(page.locator("text=All experiments"))
     assert (page.url, "checkout is still running" in page.inner_text("#now")) == (url, True)
-    page.get_by_role("link", name=LONG).click()
+    follow(page.get_by_role("link", name=LONG))
     assert LONG in page.inner_text("h1")
-    page.click("a[href='../']")
+    follow(page.locator("a[href='../']"))
     assert page.url == url
 
 
@@ -94,4 +96,4 @@ def test_the_overview_is_whole_without_javascript(visit):
     page = visit(java_script_enabled=False)
     assert not page.is_visible("#filter")
     page.click("text=2 more experiments")
-    assert page.locator(".who a:visible").count() == 9
+    expect(page.locator(".who a:visible")).to_have_count(9)

@@ -145,6 +145,11 @@ def test_a_stop_reaches_a_new_page_in_30_seconds_and_an_open_one_too(shop, treat
 
 
 def test_an_open_page_keeps_the_config_young_for_the_next(shop, treated):
+    treated.add_init_script(
+        "{const every = setInterval; setInterval = (act, ms) => (window.period = ms, every(act, 20))}"
+    )
+    load_at(treated, 0)
+    assert treated.evaluate("period") <= 10_000
     shop.site.platform.experiments.stop("lazy")
     set_clock(treated, 60)
     treated.wait_for_function(
