@@ -3,23 +3,31 @@ import resource
 import signal
 import sqlite3
 import subprocess
-import time
-from contextlib import closing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
 import sqlalchemy as sa
 
 from quantab_platform import Platform
-from quantab_platform.errors import InputError, StoreError, StoreUnavailableError, UnsupportedError
-from quantab_platform.store import engines
+from quantab_platform.errors import (
+    InputError,
+    StoreError,
+    StoreLockedError,
+    StoreUnavailableError,
+    UnsupportedError,
+)
+from quantab_platform.store import database, engines
 from quantab_platform.store.bulk import driver
 from quantab_platform.store.database import write_turn
 from quantab_platform.store.events import streams
-from tests.benchmarks.harness import QUANTAB
+from tests.support.collector import QUANTAB
 from tests.support.data import add_events
 from tests.support.monitored import Watched
 from tests.support.postgres import PASSWORD, free_port
+from tests.support.waiting import wait_until
 
 
 def stored_rows(url):
@@ -109,22 +117,33 @@ def test_an_import_that_runs_out_of_space_can_be_completed(sqlite_url, tmp_path)
     assert stored_rows(sqlite_url) == 120_000
 
 
-def test_ctrl_c_ends_an_import_cleanly_and_it_can_be_completed(database_url, platform, tmp_path):
-    command = [QUANTAB, "--db", database_url, "ingest", "events", events_file(tmp_path, 200_000)]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        while not platform.db.status().streams and process.poll() is None:
-            time.sleep(0.005)
-        process.send_signal(signal.SIGINT)
-        errors = process.communicate()[1]
-    assert (process.returncode, "Interrupted" in errors, "Traceback" in errors) == (130, True, False)
-    assert 0 < stored_rows(database_url) < 200_000
-    subprocess.run(command, check=True, capture_output=True)
-    assert stored_rows(database_url) == 200_000
+# The command line, which gets its SIGINT inside the transaction of the third chunk.
+INTERRUPTED = """
+import itertools, signal
+from quantab_platform.cli.main import main
+from quantab_platform.ingest.files import importing, workspace
+
+workspace.CHUNK_ROWS = 500
+save, calls = importing.save, itertools.count(1)
+def interrupted(*arguments):
+    counts = save(*arguments)
+    if next(calls) == 3:
+        signal.raise_signal(signal.SIGINT)
+    return counts
+importing.save = interrupted
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
+
+
+def test_ctrl_c_ends_an_import_cleanly_and_it_can_be_completed(database_url, cli, tmp_path):
+    arguments = ["ingest", "events", events_file(tmp_path, 5000)]
+    command = [sys.executable, "-c", INTERRUPTED, "--db", database_url, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Interrupted" in done.stderr, "Traceback" in done.stderr) == (130, True, False)
+    assert stored_rows(database_url) == 1000
+    assert cli(*arguments).exit_code == 0
+    assert stored_rows(database_url) == 5000
 
 
 def test_ctrl_c_within_a_command_to_postgres_undoes_its_commit(postgres_url):
@@ -169,6 +188,26 @@ def test_a_locked_store_can_be_read_and_says_why_it_cannot_be_written(sqlite_url
         ):
             add_events(platform.store, "load", [2], 2)
         assert add_events(platform.store, "load", [2], 2) == ["accepted"]
+
+
+def test_a_writer_that_waits_for_sqlite_goes_before_the_next_chunk_of_an_import(tmp_path):
+    path, turns = tmp_path / "quantab.db", []
+
+    def take_turn(name):
+        with write_turn(path):
+            turns.append(name)
+
+    def is_next_in_line():
+        with suppress(StoreLockedError), database._locked(path, "-next", deadline=0):
+            return False
+        return True
+
+    with ThreadPoolExecutor(1) as pool:
+        with write_turn(path):
+            pool.submit(take_turn, "collector")
+            wait_until(is_next_in_line)
+        take_turn("import")
+    assert turns == ["collector", "import"]
 
 
 def test_a_read_only_store_can_be_read_and_says_why_it_cannot_be_written(platform, database_url):

@@ -6,9 +6,11 @@ import threading
 import pytest
 
 from quantab_platform.server.group_worker import GroupWorker
+from tests.support.waiting import wait_until
 
 
-def test_callers_of_one_turn_share_groups_of_the_size_allowed():
+def test_callers_of_one_turn_share_groups_of_the_size_allowed(monkeypatch):
+    monkeypatch.setattr("quantab_platform.server.group_worker._IDLE_SECONDS", 0)
     worker = GroupWorker("test", lambda group: [group] * len(group), group_size=4)
 
     async def ask_all():
@@ -17,6 +19,8 @@ def test_callers_of_one_turn_share_groups_of_the_size_allowed():
     # Each call has a loop of its own, as under a host's test client.
     for _ in range(2):
         assert asyncio.run(ask_all()) == [[0, 1], [0, 1], [2]]
+        # A thread that is still awake may take the next turn's first caller alone.
+        wait_until(lambda: not worker._running)
 
 
 def test_an_item_whose_time_ran_out_while_it_waited_is_never_handled():

@@ -35,7 +35,7 @@ def test_a_monitor_that_stops_is_replaced_and_one_whose_server_is_killed_ends(da
         assert call(server.url, "/healthz").status == 200
         assert b"quantab_monitor_restarts_total 1.0" in call(server.url, "/metrics", key=key).content
         await_jobs(platform, "lazy")
-        assert len(server.monitors) == 2
+        wait_until(lambda: len(server.monitors) == 2)
         server.kill()
         wait_until(server.is_gone)
         assert "Traceback" not in server.log

@@ -2,6 +2,7 @@
 
 import configparser
 import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -32,26 +33,36 @@ def test_a_server_that_nobody_has_asked_still_has_the_config_when_the_store_goes
     name = postgres_url.rpartition("/")[2]
     sessions = f"FROM pg_stat_activity WHERE datname = '{name}'"
     with (
-        Serve(postgres_url, "--no-scheduler") as server,
         psycopg.connect(postgres.url(), autocommit=True) as admin,
+        _after_its_first_read(postgres_url, admin, sessions) as server,
     ):
-        wait_until(lambda: _stays_idle(admin, sessions))
         admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
         admin.execute(f"SELECT pg_terminate_backend(pid, 10000) {sessions}")
 
-        with Client(server.url, key) as client:
+        with Client(server.url, key, startup_timeout=60) as client:
             assert {client.assign("lazy", user) for user in range(50)} == {"control", "treatment"}
             assert [call(server.url, "/v1/config", key=each).status for each in (revoked, None)] == [503, 401]
             assert call(server.url, "/readyz").status == 503
             admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
         with Platform(postgres_url) as platform:
             platform.experiments.stop("lazy", "It is over.")
-        assert call(server.url, "/v1/config", key=key).json()["experiments"] == []
+        wait_until(lambda: call(server.url, "/v1/config", key=key).json()["experiments"] == [])
 
 
-def _stays_idle(admin, sessions):
-    query = f"SELECT bool_and(state = 'idle' AND state_change < now() - interval '1 second') {sessions}"
-    return admin.execute(query).fetchone()[0]
+@contextmanager
+def _after_its_first_read(url, admin, sessions):
+    """A server that has read the definitions unasked. A lock on them shows when it does."""
+
+    def holds(condition):
+        return admin.execute(f"SELECT {condition} {sessions}").fetchone()[0]
+
+    with psycopg.connect(url) as holder:
+        holder.execute("LOCK TABLE quantab_definitions")
+        with Serve(url, "--no-scheduler") as server:
+            wait_until(lambda: holds("bool_or(wait_event_type = 'Lock')"))
+            holder.close()
+            wait_until(lambda: holds("bool_and(state = 'idle')"))
+            yield server
 
 
 def test_the_config_does_not_wait_for_a_store_that_hangs(postgres_url):

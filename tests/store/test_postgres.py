@@ -11,17 +11,27 @@ from quantab_platform.errors import InputError, StoreError, StoreLockedError, St
 from quantab_platform.store import engines
 from quantab_platform.store.bulk import driver
 from quantab_platform.store.database import Store
+from quantab_platform.store.postgres import end_frozen_writer, limit_waits
 from tests.support.collector import event, open_site, stored
 from tests.support.data import add_events
 from tests.support.monitored import Watched
 from tests.support.postgres import PASSWORD, free_port
+from tests.support.waiting import wait_until
 
 on_postgres = pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(engines, "LOCK_WAIT_SECONDS", 1.5)
+def admin(postgres_url):
+    with psycopg.connect(postgres_url, autocommit=True) as connection:
+        yield connection
+
+
+def await_wait(admin, commit, kind, query):
+    """Wait until the commit's session has taken up a query, and is held up by this kind of event."""
+    session = "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND wait_event_type = %s AND query = %s"
+    pid = driver(commit.connection).pgconn.backend_pid
+    wait_until(lambda: admin.execute(session, [pid, kind, query]).fetchall())
 
 
 @on_postgres
@@ -34,14 +44,23 @@ def impatient(monkeypatch):
     ],
 )
 def test_a_frozen_writer_is_ended_and_nothing_of_its_commit_stays(
-    platform, postgres_url, impatient, last_words
+    platform, postgres_url, admin, monkeypatch, last_words
 ):
+    def end_and_wait(connection, seconds):
+        end_frozen_writer(connection, seconds)
+        # On a busy machine the ended session may be slow to let go.
+        limit_waits(connection, 60, writing=True)
+
+    monkeypatch.setattr(engines, "LOCK_WAIT_SECONDS", 0.3)
+    monkeypatch.setattr("quantab_platform.store.postgres.end_frozen_writer", end_and_wait)
+
     def freeze():
         with platform.store.write() as commit:
             commit.connection.exec_driver_sql("INSERT INTO quantab_probes VALUES ('half')")
             # Below the driver, which would read the answer.
             raw = driver(commit.connection).pgconn
             raw.send_query(last_words)
+            await_wait(admin, commit, "Client", last_words.decode())
             with closing(Store(postgres_url)) as other:
                 assert add_events(other, "load", [1], 1) == ["accepted"]
             raw.finish()
@@ -54,13 +73,21 @@ def test_a_frozen_writer_is_ended_and_nothing_of_its_commit_stays(
 
 
 @on_postgres
-def test_a_writer_that_works_and_a_reader_that_idles_are_left_alone(store, impatient):
+def test_a_writer_that_works_and_a_reader_that_idles_are_left_alone(store, admin, monkeypatch):
     with ThreadPoolExecutor(1) as pool, store.read() as reader, store.write() as commit:
         reader.exec_driver_sql("SELECT * FROM quantab_counter")
-        waiter = pool.submit(add_events, store, "load", [1], 1)
-        while not waiter.done():
-            commit.connection.exec_driver_sql("SELECT pg_sleep(0.3)")
-        assert isinstance(waiter.exception(), StoreLockedError)
+        # A pause between statements that is shorter than the limit is no freeze.
+        end_frozen_writer(admin, 60)
+        # This statement lasts for as long as we hold its lock.
+        statement = "SELECT pg_advisory_lock(1)"
+        admin.execute(statement)
+        work = pool.submit(commit.connection.exec_driver_sql, statement)
+        await_wait(admin, commit, "Lock", statement)
+        monkeypatch.setattr(engines, "LOCK_WAIT_SECONDS", 0.3)
+        with pytest.raises(StoreLockedError):
+            add_events(store, "load", [1], 1)
+        admin.execute("SELECT pg_advisory_unlock(1)")
+        work.result()
         assert reader.exec_driver_sql("SELECT 1").scalar() == 1
 
 

@@ -30,7 +30,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _listens(port):
+def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
@@ -117,7 +117,7 @@ class Postgres:
         )
         with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=self._folder, user=self._user) as pooler:
             try:
-                wait_until(lambda: _listens(port))
+                wait_until(lambda: listens(port))
                 yield url.replace(f":{self.port}/", f":{port}/")
             finally:
                 pooler.kill()

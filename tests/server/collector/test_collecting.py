@@ -4,7 +4,9 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from http.client import HTTPResponse
 
 import pytest
 import uvicorn
@@ -16,7 +18,8 @@ from quantab_platform import Platform
 from quantab_platform.server import create_app, serve
 from quantab_platform.store.database import commit_number
 from quantab_platform.store.events import rejects
-from tests.support.collector import call, event, running, stored
+from tests.support.collector import Reply, call, connect, event, running, stored
+from tests.support.load import request
 from tests.support.waiting import wait_until
 
 THEN = "2026-03-04T09:30:00Z"
@@ -101,13 +104,22 @@ def test_a_dimension_from_config_is_kept_from_the_next_request(site, tmp_path):
     assert [row.get("plan") for row in stored(site.platform)] == [None, "pro"]
 
 
+def post_in_one_piece(site, body):
+    """A head that came ahead of its body would count as an open request before it is waiting."""
+    with closing(connect(site.url)) as line:
+        line.send(request(site.url, site.key, "/v1/events", json.dumps(body).encode()))
+        with HTTPResponse(line.sock) as response:
+            response.begin()
+            return Reply(response.status, response.headers, response.read())
+
+
 def send_as_one_group(site, bodies):
     """Hold the write lock until every request is waiting, so that they share commits."""
     reader = site.platform.keys.create("reader", "read").secret
     site.send()
     with ThreadPoolExecutor(len(bodies)) as pool:
         with site.platform.store.write() as commit:
-            replies = [pool.submit(site.post, body) for body in bodies]
+            replies = [pool.submit(post_in_one_piece, site, body) for body in bodies]
             wait_until(lambda: readings(site, reader)["quantab_open_requests",] == len(bodies))
         return [reply.result() for reply in replies], commit.number
 

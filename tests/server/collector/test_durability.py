@@ -2,7 +2,6 @@
 
 import random
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +9,9 @@ import pytest
 
 from quantab_platform import Platform
 from tests.support import postgres as postgres_server
-from tests.support.collector import QUANTAB, Serve, call, event, stored
+from tests.support.collector import Serve, call, event, stored
 from tests.support.load import Load
+from tests.support.postgres import listens
 from tests.support.services import require
 from tests.support.waiting import wait_until
 
@@ -34,7 +34,10 @@ def numbers(platform):
 def test_kill_9_loses_nothing_acknowledged_and_doubles_nothing_retried(database_url, live):
     platform, key = live
     pauses = random.Random(1)
-    with Serve(database_url) as server, Load(server.url, key, connections=32, events=50_000) as load:
+    with (
+        Serve(database_url, "--no-scheduler") as server,
+        Load(server.url, key, connections=32, events=50_000) as load,
+    ):
         for _ in range(3):
             await_more(load, 200)
             time.sleep(pauses.uniform(0, 0.05))
@@ -60,7 +63,7 @@ def test_sigterm_answers_the_requests_in_flight(database_url, live):
                 lambda: b"quantab_open_requests 5.0" in call(server.url, "/metrics", key=reader).content
             )
             server.process.send_signal(signal.SIGTERM)
-            time.sleep(0.4)
+            wait_until(lambda: not listens(server.port))
             assert server.process.poll() is None
         assert [reply.result().status for reply in replies] == [200] * 5
         assert server.process.wait(60) == 0
@@ -69,17 +72,18 @@ def test_sigterm_answers_the_requests_in_flight(database_url, live):
     assert len(stored(platform)) == 5
 
 
-def test_it_keeps_acknowledging_during_an_import_and_the_monitors_jobs(database_url, live, tmp_path):
+def test_it_keeps_acknowledging_during_an_import_and_the_monitors_jobs(
+    database_url, live, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("quantab_platform.ingest.files.workspace.CHUNK_ROWS", 2000)
     platform, key = live
-    file, rows = tmp_path / "events.csv", 100_000
+    file, rows = tmp_path / "events.csv", 10_000
     values = random.Random(1)
     lines = (f"u{n % 5000},lcp,{values.random()},2026-03-04T09:30:00Z,lazy,v{n % 2}\n" for n in range(rows))
     file.write_text("user_id,metric,value,timestamp,experiment,variant\n" + "".join(lines))
     with Serve(database_url) as server, Load(server.url, key, connections=4, pause=0.01) as load:
         await_more(load, 10)
-        subprocess.run(
-            [QUANTAB, "--db", database_url, "ingest", "events", file], check=True, capture_output=True
-        )
+        platform.ingest.events(file, progress=lambda *_: await_more(load, 10))
         platform.experiments.create("lazy", {"v0": 1, "v1": 1}, ["lcp:p75"])
         platform.guardrails.add("lazy", "lcp:p75", "5%")
         wait_until(lambda: platform.results.list("lazy"))
@@ -89,7 +93,7 @@ def test_it_keeps_acknowledging_during_an_import_and_the_monitors_jobs(database_
         query = "SELECT DISTINCT commit_number, import_id FROM quantab_events ORDER BY commit_number"
         writers = "".join("c" if row.import_id is None else "i" for row in connection.exec_driver_sql(query))
     # The collector's commits lie between the import's, so it did not wait for the import to end.
-    assert writers.count("ic") > writers.count("i") / 2 > 1
+    assert writers.count("ic") == writers.count("i") == 5
     assert numbers(platform) == sorted(load.acknowledged)
 
 
@@ -110,7 +114,7 @@ def test_it_recovers_by_itself_from_a_postgres_crash():
                 assert statuses == [200, 200, 503, 200, 503]
                 database.start()
             await_more(load, 200)
-            assert "The store is back" in server.log
+            wait_until(lambda: "The store is back" in server.log)
             assert postgres_server.PASSWORD not in server.log
             assert "Traceback" not in server.log
         assert load.statuses.keys() == {200, 503}
