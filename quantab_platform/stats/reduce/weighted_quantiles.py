@@ -18,6 +18,8 @@ Counts = NDArray[np.uint8] | Ints
 # Small enough to stay in the cache, and for BLAS not to start threads.
 _CHUNK = 256
 _BATCH_BYTES = 1 << 26
+# From this many events to a value, it is quicker to add up each value's rows apart.
+_LONG_RUNS = 50
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Weights:
         count = len(self.singles)
         # BLAS would start threads for this one, and they spin against ours for long after it.
         found: Floats = np.einsum("jg,gd->jd", table[:, count:], self.groups.astype(np.float64))
+        if len(table) == 1:
+            # With only one row, this is as quick as products of matrices, which hold the GIL.
+            found += np.einsum("g,gd->d", table[0, :count], self.singles)
+            return found
         for start in range(0, count, _CHUNK):
             rows = slice(start, min(start + _CHUNK, count))
             found += table[:, rows] @ self.singles[rows].astype(np.float64)
@@ -81,7 +87,10 @@ def spread_quantiles(
     values, starts = np.unique(events, return_index=True)
     centres = (values - values[0]) / step
     mass = np.zeros((counts.shape[1], len(values) + 1))
-    mass[:, 1:] = np.add.reduceat(counts, starts, axis=0, dtype=np.int64).T
+    if len(events) > _LONG_RUNS * len(values):
+        mass[:, 1:] = np.transpose([run.sum(axis=0) for run in np.split(counts, starts[1:])])
+    else:
+        mass[:, 1:] = np.add.reduceat(counts, starts, axis=0, dtype=np.int64).T
     moment = (mass * np.append(0.0, centres + 0.5)).cumsum(axis=1)
     mass = mass.cumsum(axis=1)
 

@@ -24,6 +24,8 @@ from quantab_platform.stats.reduce.protocol import Floats, Ints, Pair, ValueWind
 _PARTS = 64
 _BATCH_CELLS = 1 << 18
 _NUMPY_LIMIT = 10**9
+# Dealing out one group takes at least as long as a pass over this many events.
+_EVENTS_A_DRAW = 10
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class Deck:
     def p_value(self, resamples: int, alternative: str, rng: np.random.Generator) -> float:
         # Two halves with a stream each can run side by side, and give the same answer if they do not.
         streams, counts = rng.spawn(2), (resamples // 2, resamples - resamples // 2)
-        halves = for_both(lambda half: self.shuffle(counts[half], streams[half]), resamples * len(self.sizes))
+        work = _EVENTS_A_DRAW * resamples * len(self.sizes)
+        halves = for_both(lambda half: self.shuffle(counts[half], streams[half]), work)
         observed, shuffled = self.statistic(self.treated), np.concatenate(halves)
         if alternative == "two-sided":
             observed, shuffled = np.abs(observed), np.abs(shuffled)
