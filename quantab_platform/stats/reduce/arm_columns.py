@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantab_platform.stats.reduce import thinning
 from quantab_platform.stats.reduce.distribution import Distribution
+from quantab_platform.stats.reduce.kinds import Kinds, paired, unpaired
 from quantab_platform.stats.reduce.ordering import Bucketed, Weighted, distribution
 from quantab_platform.stats.reduce.passes import Bits, chunks, packed, pieces, rows_between, tally
 from quantab_platform.stats.reduce.protocol import (
@@ -28,6 +30,10 @@ _OWN_SUMS = 4
 # A narrow band's thresholds are taken together, up to this many events in all.
 _BATCH_CELLS = 1 << 15
 _STRIDE = 251
+# From this many users, a pass over them or their events costs more than the bookkeeping that spares it.
+_MANY_USERS = 200_000
+# The events of a band or a window are remembered, if they are at most this share of all.
+_REMEMBERED = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -62,27 +68,62 @@ class ArmColumns:
     Users' counts of events come in the narrowest unsigned type that holds them: widen them for arithmetic.
     """
 
-    def __init__(self, users: Codes, values: Floats, size: int, counts: NDArray[Any] | None = None) -> None:
+    def __init__(
+        self,
+        users: Codes,
+        values: Floats,
+        size: int,
+        counts: NDArray[Any] | None = None,
+        activity: Activity | None = None,
+    ) -> None:
         self.users, self.values, self.size = users, values, size
         counts = _counts(users, size) if counts is None else counts
-        busiest = int(counts.max(initial=0))
+        busiest = activity.busiest if activity else int(counts.max(initial=0))
         self.counts: NDArray[Any] = counts.astype(np.min_scalar_type(busiest), copy=False)
-        self.activity = Activity.of(tally(pieces(self.counts), busiest + 1, size))
+        self.activity = activity or Activity.of(_histogram(self.counts, busiest))
         self._distribution: Distribution | None = None
+        self._kinds_made: Kinds | None = None
+        self._latest_rows: tuple[NDArray[Any], NDArray[np.intp]] | None = None
         self._latest_bits: tuple[float, Bits] = (math.nan, np.empty(0, np.uint64))
-        self._latest: tuple[float, NDArray[Any]] = (-math.inf, np.zeros(size, self.counts.dtype))
+        self._latest: tuple[float, NDArray[Any]] = (math.inf, self.counts)
 
     @property
     def distribution(self) -> Distribution:
         if self._distribution is None:
-            self._distribution = distribution(Weighted(self.values))
+            self._distribution = distribution(
+                Weighted(self.values), self.activity.squares / max(len(self.values), 1)
+            )
         return self._distribution
+
+    @property
+    def _kinds(self) -> Kinds:
+        # Python 3.11's `cached_property` has one lock for all instances, so the arms would take turns.
+        if self._kinds_made is None:
+            self._kinds_made = Kinds(self.counts, self.activity)
+        return self._kinds_made
 
     def rows_between(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:
         """Find the events with low < value ≤ high, in pieces and in no set order."""
+        if low >= high:
+            return iter([np.empty(0, np.intp)])
         if isinstance(self._distribution, Bucketed):
             return self._distribution.rows_between(low, high)
+        if self._latest_rows is not None:
+            (start, stop), (first, last), rows = self._ranks(low, high), *self._latest_rows
+            if start == stop or (first <= start and stop <= last):
+                return map(rows.take, rows_between(self.values.take(rows), low, high))
         return rows_between(self.values, low, high)
+
+    def _rows_inside(self, low: float, high: float) -> NDArray[np.intp]:
+        """Find the events of a band or a window. Where values repeat, the next one often holds no others."""
+        rows = np.concatenate([*self.rows_between(low, high)])
+        is_exact = type(self._distribution) is Distribution
+        if is_exact and self.size >= _MANY_USERS and 0 < len(rows) <= _REMEMBERED * len(self.values):
+            self._latest_rows = self._ranks(low, high), rows
+        return rows
+
+    def _ranks(self, low: float, high: float) -> NDArray[Any]:
+        return self.distribution.through(np.array([low, high]))
 
     def at_or_below(self, threshold: float) -> NDArray[Any]:
         """Count each user's events at or below a threshold, from the nearest counts at hand."""
@@ -161,11 +202,10 @@ class ArmColumns:
 
     def window(self, low: float, high: float) -> ValueWindow:
         edge = math.nextafter(low, -math.inf)
-        below = self.at_or_below(edge)
-        rows = np.concatenate([*self.rows_between(edge, high)])
+        rows, below = self._rows_inside(edge, high), self.at_or_below(edge)
         users, values = self.users[rows], self.values[rows]
         members, owners = self._members(users)
-        pairs = _paired(self.counts[members], below[members])
+        pairs = paired(self.counts[members], below[members])
         signatures = mix(pairs.view(np.uint64))
         # A sum of hashes is the same for the same values in any order. Adding zero turns −0 into 0.
         np.add.at(signatures, owners, mix(~(values + 0.0).view(np.uint64)))
@@ -175,29 +215,22 @@ class ArmColumns:
         kinds = kind_of[owners]
         kept = np.flatnonzero(kinds >= 0)
         kept = kept[np.argsort(values[kept])]
-        others, other_copies = self._kinds_outside(below, members)
-        events, under = np.divmod(np.concatenate([pairs[examples], others]), 1 << 32)
+        others, other_copies = self._kinds.without(members, below)
+        events, under = unpaired(np.concatenate([pairs[examples], others]))
         return ValueWindow(events, under, np.concatenate([copies, other_copies]), values[kept], kinds[kept])
 
     def kept(self, limit: int) -> NDArray[np.bool_]:
         """Mark the events that `Reducer.thinned` keeps."""
-        [busy] = (self.counts > limit).nonzero()
-        numbers = np.zeros(self.size, np.min_scalar_type(len(busy)))
-        numbers[busy] = np.arange(1, len(busy) + 1)
-        owners = np.empty(len(self.users), numbers.dtype)
-        for chunk in chunks(len(owners)):
-            numbers.take(self.users[chunk], out=owners[chunk], mode="wrap")
-        keep: NDArray[np.bool_] = owners == 0
-        [rows] = (~keep).nonzero()
-        order = _by_user(owners.take(rows), self.values.take(rows))
-        n = self.counts[busy].astype(np.int64)[:, None]
-        # The k-th event to stay is the ⌈(2k − 1)·n / (2·limit)⌉-th of its user's.
-        staying = (np.arange(1, 2 * limit, 2) * n - 1) // (2 * limit) if len(n) else n
-        keep[rows[order[staying + n.cumsum(axis=0) - n]]] = True
-        return keep
+        return thinning.kept(self.users, self.values, self.counts, limit)
 
     def _outside(self, band: _Band, level: float, covariates: Floats) -> Floats:
         """Sum over the users with no event in a band, whose residuals are the same at all its thresholds."""
+        if self.size >= _MANY_USERS and not len(covariates):
+            pairs, copies = self._kinds.without(band.members, band.below)
+            events, below = unpaired(pairs)
+            each = below - level * events
+            totals = (copies * each * np.array([np.ones(len(each)), each, events])).sum(axis=1)
+            return np.append(totals, np.square(each).max(initial=0))[None]
 
         def part(chunk: slice) -> Floats:
             counts = self.counts[chunk].astype(np.float64)
@@ -208,21 +241,6 @@ class ArmColumns:
 
         return reduce(_joined, map(part, chunks(self.size)))
 
-    def _kinds_outside(self, below: NDArray[Any], members: Ints) -> tuple[Ints, Ints]:
-        """Give the other users' distinct `_paired` counts, rising, and how many have each."""
-        # Nearly everyone's two counts take a byte each, and are tallied. The busy few are sorted.
-        keys = self.counts.astype(np.uint16)
-        keys <<= 8
-        keys |= below.astype(np.uint8, copy=False)
-        marks = self.counts > 0xFF
-        marks[members] = False
-        [busy] = marks.nonzero()
-        keys[busy] = keys[members] = 0
-        copies = tally(pieces(keys), 1 << 16, self.size)
-        used = np.flatnonzero(copies[1:]) + 1
-        pairs, more = np.unique(_paired(self.counts[busy], below[busy]), return_counts=True)
-        return np.concatenate([_paired(used >> 8, used & 0xFF), pairs]), np.concatenate([copies[used], more])
-
     def _bands(self, thresholds: Floats, step: float) -> Iterator[_Band]:
         """Split rising thresholds wherever a pass over the events is cheaper than carrying those between."""
         if not len(thresholds):
@@ -232,7 +250,7 @@ class ArmColumns:
         cuts = np.flatnonzero(gaps > max(len(self.values) // 100, 2000)) + 1
         for positions in np.split(np.arange(len(thresholds)), cuts):
             low, high = lows[positions[0]], highs[positions[-1]]
-            rows = np.concatenate([*self.rows_between(low, high)])
+            rows = self._rows_inside(low, high)
             members, owners = self._members(self.users[rows])
             yield _Band(positions.tolist(), self.at_or_below(low), members, owners, self.values[rows])
 
@@ -251,44 +269,32 @@ class ArmColumns:
 def _counts(users: Codes, size: int) -> NDArray[Any]:
     """Count each user's events. Two bytes are nearly always enough, and the total shows when they are not."""
     counts = tally(pieces(users), size, np.iinfo(np.uint16).max)
-    if counts.sum() != len(users):
-        # A sample shows who can have had more, unless the rows fall in step with it.
-        codes, copies = np.unique(users[::_STRIDE], return_counts=True)
-        counts = counts.astype(np.uint32)
-        for code in codes[copies * _STRIDE > 1 << 15]:
-            counts[code] = np.count_nonzero(users == code)
-        if counts.sum() != len(users):
-            return tally(pieces(users), size, len(users))
-    return counts
+    if not (missing := len(users) - int(counts.sum(dtype=np.min_scalar_type(len(users))))):
+        return counts
+    # A sample shows who can have had more, unless the rows fall in step with it.
+    codes, copies = np.unique(users[::_STRIDE], return_counts=True)
+    counts = counts.astype(np.uint32)
+    for code in codes[np.argsort(-copies)[: np.count_nonzero(copies * _STRIDE > 1 << 15)]]:
+        more = sum(int(np.count_nonzero(piece == code)) for piece in pieces(users)) - int(counts[code])
+        counts[code] += more
+        if not (missing := missing - more):
+            return counts
+    return tally(pieces(users), size, len(users))
 
 
-def _paired(events: NDArray[Any], below: NDArray[Any]) -> Ints:
-    """Put users' counts of all events and of those below a window in one word each."""
-    pairs: Ints = events.astype(np.int64) << 32 | below
-    return pairs
-
-
-def _by_user(users: NDArray[Any], values: Floats) -> Ints:
-    """Give the order by user, then value, then position, as `numpy.lexsort` does in ten times as long."""
-    user_bits, row_bits = int(users.max(initial=1)).bit_length(), len(users).bit_length()
-    # One word holds the user, the value's leading bits and the position, which gives nearly that order.
-    keys, least = np.empty(len(users), np.int64), values.min(initial=0)
-    for chunk in chunks(len(keys)):
-        part = np.abs(values[chunk] - least).view(np.int64)
-        part >>= user_bits + row_bits
-        part |= users[chunk].astype(np.int64) << (63 - user_bits - row_bits)
-        part <<= row_bits
-        keys[chunk] = part | np.arange(chunk.start, chunk.start + len(part))
-    keys.sort()
-    order: Ints = keys & (1 << row_bits) - 1
-    keys >>= row_bits
-    same = np.concatenate([[False], keys[1:] == keys[:-1], [False]])
-    [close] = (same[1:] | same[:-1])[: len(keys)].nonzero()
-    # A stable sort is quick to finish those whose bits agree. Complex numbers sort by their real part first.
-    exact, rows = np.empty(len(close), np.complex128), order.take(close)
-    exact.real, exact.imag = users.take(rows), values.take(rows)
-    order[close] = rows.take(exact.argsort(kind="stable"))
-    return order
+def _histogram(counts: NDArray[Any], busiest: int) -> NDArray[Any]:
+    """Count the users with each number of events."""
+    if len(counts) < _MANY_USERS:
+        return np.bincount(counts, minlength=busiest + 1)
+    # Two users' bytes make one code, which halves the tally. A count too large for a byte goes apart.
+    small = np.zeros(len(counts) + len(counts) % 2, np.uint8)
+    small[: len(counts)] = counts
+    busy = np.flatnonzero(counts > 0xFF) if busiest > 0xFF else np.empty(0, np.intp)
+    small[busy] = 0
+    table = tally(pieces(small.view(np.uint16)), 1 << 16, len(counts)).reshape(0x100, 0x100)
+    histogram = np.bincount(counts[busy], minlength=0x100)
+    histogram[:0x100] = table.sum(axis=0) + table.sum(axis=1)
+    return histogram
 
 
 def _only(values: Floats) -> float | None:

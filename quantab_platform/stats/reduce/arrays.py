@@ -20,7 +20,7 @@ from quantab_platform.stats.reduce.covariates import (
     residuals_at_levels,
 )
 from quantab_platform.stats.reduce.distribution import Distribution, pooled_quantiles, scaled
-from quantab_platform.stats.reduce.ordering import Weighted, distribution
+from quantab_platform.stats.reduce.ordering import Weighted, distribution, selected
 from quantab_platform.stats.reduce.passes import for_both, marked
 from quantab_platform.stats.reduce.protocol import (
     Activity,
@@ -43,6 +43,9 @@ from quantab_platform.stats.reduce.user_codes import Codes, Ids
 from quantab_platform.stats.sample import Sample
 
 T = TypeVar("T")
+
+# So many quantiles, found one by one, cost about as much as a distribution that has them all.
+_MOST_SELECTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class ArmData:
     dimensions: Dimensions = field(default_factory=dict)
     counts: NDArray[Any] | None = None
     """Each code's number of events, if that is known already."""
+    activity: Activity | None = None
+    """The tally of `counts`, if that is known too."""
 
 
 class ArrayReducer:
@@ -82,6 +87,7 @@ class ArrayReducer:
         self._arms = for_both(lambda arm: self._columns(self.data[arm], arm), self._events)
         self._sorted: Pair[Distribution] | None = None
         self._thinned: dict[tuple[int | None, int | None], ArrayReducer] = {}
+        self._selections = 0
         self._places: dict[tuple[str, ...], tuple[list[tuple[str, ...]], Pair[Placed]]] = {}
         self._tables: dict[tuple[tuple[str, ...], Score], CellTable] = {}
         self._reweighted: dict[tuple[tuple[str, ...], bytes], Pair[Distribution]] = {}
@@ -106,12 +112,17 @@ class ArrayReducer:
         return self._arms[0].activity, self._arms[1].activity
 
     def quantiles(self, levels: Pair[Numbers], step: float = 0.0) -> Pair[Floats]:
+        if self._selects(step):
+            control, treatment = self._each(lambda arm, index: selected([arm.values], levels[index]))
+            if control is not None and treatment is not None:
+                return control, treatment
         parts = self._distributions()
         events = 0 if parts[0].is_open_at(levels[0]) or parts[1].is_open_at(levels[1]) else self._events
         return for_both(lambda arm: parts[arm].quantiles(levels[arm], step), events)
 
     def pooled_quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
-        return pooled_quantiles(self._distributions(), levels, step)
+        found = selected([arm.values for arm in self._arms], levels) if self._selects(step) else None
+        return pooled_quantiles(self._distributions(), levels, step) if found is None else found
 
     def common_values(self, low: float, high: float, *, origin: float, width: float, least: int) -> Cells:
         self._distributions()  # Made side by side here, and not in turn there.
@@ -140,14 +151,16 @@ class ArrayReducer:
         def thin(arm: ArmColumns, index: int) -> ArmData:
             data = self.data[index]
             if limit is not None:
-                keep = arm.kept(limit)
-                users, values = marked(keep, data.users, data.values)
+                labels = (column.codes for column in data.dimensions.values())
+                users, values, *codes = marked(arm.kept(limit), data.users, data.values, *labels)
                 dimensions = {
-                    name: Dimension(column.names, *marked(keep, column.codes))
-                    for name, column in data.dimensions.items()
+                    name: Dimension(column.names, own)
+                    for (name, column), own in zip(data.dimensions.items(), codes, strict=True)
                 }
-                counts = np.minimum(arm.counts, min(limit, arm.activity.busiest))
-                data = ArmData(users, values, data.size, data.history, dimensions, counts)
+                activity = arm.activity.thinned(limit)
+                counts = np.empty(data.size, np.min_scalar_type(activity.busiest))
+                np.minimum(arm.counts, activity.busiest, out=counts, casting="unsafe")
+                data = ArmData(users, values, data.size, data.history, dimensions, counts, activity)
             if past_limit is not None and data.history and self._past:
                 past = data.history
                 users, values = marked(self._past[index].kept(past_limit), past.users, past.values)
@@ -238,8 +251,15 @@ class ArrayReducer:
 
     def _columns(self, data: ArmData | ArmHistory, arm: int) -> ArmColumns:
         values = data.values if self._cap is None else np.minimum(data.values, self._cap)
-        counts = data.counts if isinstance(data, ArmData) else None
-        return ArmColumns(data.users, values, self.data[arm].size, counts)
+        known = (data.counts, data.activity) if isinstance(data, ArmData) else (None, None)
+        return ArmColumns(data.users, values, self.data[arm].size, *known)
+
+    def _selects(self, step: float) -> bool:
+        """Say whether to try a question alone. Once events are thinned, little is asked of the whole."""
+        self._selections += 1
+        return (
+            bool(self._thinned) and self._sorted is None and not step and self._selections <= _MOST_SELECTIONS
+        )
 
     def _distributions(self) -> Pair[Distribution]:
         if self._sorted is None:

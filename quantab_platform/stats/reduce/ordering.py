@@ -4,16 +4,16 @@ A sample only chooses the way and the scale. If it misleads, more is sorted, and
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import ior
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.stats.reduce.distribution import Distribution, ranks
-from quantab_platform.stats.reduce.passes import Rows, chunks, rows_between, rows_where
+from quantab_platform.stats.reduce.passes import Rows, chunks, for_each, pieces, rows_between, rows_where
 from quantab_platform.stats.reduce.protocol import Floats, Ints, Numbers
 
 # Fewer events than this are sorted whole.
@@ -26,6 +26,10 @@ _MARGIN = 1
 # An arm's quantile opens further, since questions about its interval come next: by this many standard errors
 # of its rank, as they would be for independent events.
 _AHEAD = 18
+# That is enough up to this design effect. Past it the opening widens as the interval does, to twice at most.
+_USUAL_DESIGN = 16
+# A selection looks this many standard errors of a sample's rank to either side.
+_SURE = 4
 # After this many passes, or for more than this share of the events, one sort of them all is cheaper.
 _MOST_PASSES = 24
 _MOST_OPEN = 0.25
@@ -66,8 +70,11 @@ class Weighted:
         return np.sort(values)[kept], weights[kept]
 
 
-def distribution(events: Weighted) -> Distribution:
-    """Sort a few events, count many that mostly repeat, and put any others in buckets."""
+def distribution(events: Weighted, design_effect: float = 1.0) -> Distribution:
+    """Sort a few events, count many that mostly repeat, and put any others in buckets.
+
+    `design_effect` is about the most by which users' clustering multiplies a variance.
+    """
     size = len(events.values)
     if size >= _MANY_EVENTS:
         sample = events.values[::_STRIDE]
@@ -75,9 +82,35 @@ def distribution(events: Weighted) -> Distribution:
         # The share that a sample holds only once is about the share of all events that it has not seen.
         if 2 * np.count_nonzero(copies == 1) < len(sample):
             return Distribution(*_counted(events, distinct[copies.argsort(kind="stable")]), events=size)
-        if (scale := _Scale(distinct)).is_sound:
-            return Bucketed(events, scale)
+        if (scale := Scale(distinct, _BUCKET_BITS)).is_sound:
+            return Bucketed(events, scale, _AHEAD * math.sqrt(np.clip(design_effect / _USUAL_DESIGN, 1, 4)))
     return Distribution(*events.sorted(), events=size)
+
+
+def selected(parts: Sequence[Floats], levels: Numbers) -> Floats | None:
+    """Give quantiles of one or two parts' union in a single pass, if a sample puts them in a narrow range."""
+    events = sum(map(len, parts))
+    if events < _MANY_EVENTS or not len(levels):
+        return None
+    wanted, sample = ranks(levels, events), np.sort(np.concatenate([part[::_STRIDE] for part in parts]))
+    places = wanted / events * len(sample)
+    margins = _SURE * np.sqrt(places * (1 - wanted / events) + 1)
+    first, last = int((places - margins).min()), int((places + margins).max())
+    low, high = sample[first] if first > 0 else -math.inf, sample[last] if last < len(sample) else math.inf
+    if sample.searchsorted(high, "right") - sample.searchsorted(low) > _NARROW * len(sample):
+        return None
+
+    def split(side: int) -> tuple[int, Floats]:
+        below, inside = 0, []
+        for piece in pieces(parts[side]):
+            under = piece < low
+            below += int(np.count_nonzero(under))
+            inside.append(piece.compress((piece <= high) ^ under))
+        return below, np.concatenate(inside)
+
+    counts, found = zip(*for_each(split, len(parts), events * (len(parts) - 1)), strict=True)
+    inside, at = np.sort(np.concatenate(found)), wanted - 1 - sum(counts)
+    return inside.take(at) if at.min() >= 0 and at.max() < len(inside) else None
 
 
 def _counted(events: Weighted, known: Floats) -> tuple[Floats, Floats]:
@@ -115,24 +148,31 @@ def _distinct(values: Floats, weights: Floats | None) -> tuple[Floats, Floats]:
     return values[starts], np.add.reduceat(weights, starts)
 
 
-class _Scale:
+class Scale:
     """Numbered buckets of values: about even over a sample's body, and ever wider along its upper tail.
 
     A bucket is the leading bits of a value's distance from an origin, so a larger value never has an
-    earlier one. The first and the last take everything beyond the sample.
+    earlier one. The first and the last take everything beyond the sample. No number is above 2 ** `bits`.
     """
 
-    def __init__(self, sample: Floats) -> None:
+    def __init__(self, sample: Floats, bits: int) -> None:
         trimmed = len(sample) // 1000
         self._low, middle, self._high = sample[[trimmed, len(sample) // 2, -1 - trimmed]].tolist()
         self._origin = math.nextafter(self._low - (middle - self._low) / 4, -math.inf)
         first, last = (np.array([self._low, self._high]) - self._origin).view(np.int64).tolist()
-        self._shift = max((last - first).bit_length() - _BUCKET_BITS, 1)
-        self._first = first >> self._shift
-        numbers = np.arange(self._first, (last >> self._shift) + 1)
-        self.middles = ((2 * numbers + 1) << (self._shift - 1)).view(np.float64) + self._origin
-        # Values that differ only in their last bits leave no room for a middle in every bucket.
-        self.is_sound = np.array_equal(self.buckets(self.middles), numbers - self._first)
+        self._shift = max((last - first).bit_length() - bits, 1)
+        self._first, self._last = first >> self._shift, last >> self._shift
+
+    @cached_property
+    def middles(self) -> Floats:
+        numbers = np.arange(self._first, self._last + 1)
+        distances: Floats = ((2 * numbers + 1) << (self._shift - 1)).view(np.float64)
+        return distances + self._origin
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether every bucket has a middle. Values that differ only in their last bits leave no room."""
+        return np.array_equal(self.buckets(self.middles), np.arange(len(self.middles)))
 
     def buckets(self, values: Floats) -> Ints:
         distances = values.clip(self._low, self._high)
@@ -149,8 +189,8 @@ class Bucketed(Distribution):
     The count up to a value is exact once that value's own bucket is open.
     """
 
-    def __init__(self, events: Weighted, scale: _Scale) -> None:
-        self._source, self._scale, self._passes = events, scale, 0
+    def __init__(self, events: Weighted, scale: Scale, ahead: float) -> None:
+        self._source, self._scale, self._ahead, self._passes = events, scale, ahead, 0
         self._keys, sums = np.empty(len(events.values), np.uint16), np.zeros(len(scale.middles))
         for chunk in chunks(len(events.values)):
             self._keys[chunk] = keys = scale.buckets(events.values[chunk])
@@ -172,7 +212,7 @@ class Bucketed(Distribution):
 
     def quantiles(self, levels: Numbers, step: float = 0.0) -> Floats:
         wanted = ranks(levels, self.events)
-        self._open(self._spans_at(wanted), _AHEAD * np.sqrt(wanted * (1 - wanted / self.events)))
+        self._open(self._spans_at(wanted), self._ahead * np.sqrt(wanted * (1 - wanted / self.events)))
         return super().quantiles(levels, step)
 
     def rows_between(self, low: float, high: float) -> Iterator[NDArray[np.intp]]:

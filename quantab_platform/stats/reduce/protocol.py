@@ -50,6 +50,11 @@ class Activity:
         sizes = np.flatnonzero(histogram[1:]) + 1
         return cls(sizes, histogram[sizes].astype(np.int64))
 
+    def thinned(self, limit: int) -> "Activity":
+        """Give the activity once no user has more than `limit` events."""
+        sizes, starts = np.unique(np.minimum(self.sizes, min(limit, self.busiest)), return_index=True)
+        return Activity(sizes, np.add.reduceat(self.counts, starts))
+
     @cached_property
     def users(self) -> int:
         return int(self.counts.sum())

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantab_platform.errors import InputError
-from quantab_platform.stats.reduce.passes import extremes
+from quantab_platform.stats.reduce.passes import chunks
 from quantab_platform.stats.reduce.protocol import Pair
 
 Codes = NDArray[np.int32]
@@ -33,10 +33,14 @@ def encode(ids: NDArray[Any]) -> Encoded:
         return Encoded(np.empty(0, np.int32), np.empty(0, np.int64))
     if ids.dtype.kind not in "iu":
         return _encode_objects(ids.tolist())
-    low, high = extremes(ids)
-    if high - low >= min(2 * len(ids), 2**31) or high >= 2**63 - 1:
-        return _encode_sparse(ids)
-    codes = np.subtract(ids, low, out=np.empty(len(ids), np.int32), dtype=np.int64, casting="unsafe")
+    codes, low, high = np.empty(len(ids), np.int32), int(ids[0]), int(ids[0])
+    # One reading of the ids finds their range and keeps their low bits, which are all that a code needs.
+    for chunk in chunks(len(ids)):
+        low, high = min(low, int(ids[chunk].min())), max(high, int(ids[chunk].max()))
+        if high - low >= min(2 * len(ids), 2**31) or high >= 2**63 - 1:
+            return _encode_sparse(ids)
+        codes[chunk] = ids[chunk]
+    codes -= np.int64(low).astype(np.int32)
     return Encoded(codes, range(low, high + 1))
 
 

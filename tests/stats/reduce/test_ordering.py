@@ -1,5 +1,7 @@
 """Counted and bucketed distributions against a plain sort, with the limits lowered to suit small data."""
 
+from collections import Counter
+from dataclasses import astuple
 from unittest.mock import patch
 
 import numpy as np
@@ -7,11 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantab_platform.domain.statistic import Statistic
 from quantab_platform.stats.compare import compare
-from quantab_platform.stats.reduce import arm_columns, ordering, passes
+from quantab_platform.stats.reduce import arm_columns, ordering, passes, thinning, user_codes
 from quantab_platform.stats.reduce.arm_columns import ArmColumns
 from quantab_platform.stats.reduce.arrays import ArmData, ArrayReducer
 from quantab_platform.stats.reduce.cells import Dimension
+from quantab_platform.stats.reduce.estimates import estimates
 from quantab_platform.stats.reduce.protocol import Score
 from quantab_platform.stats.scenario import Scenario
 from tests.stats import plain
@@ -56,8 +60,18 @@ levels = st.lists(st.sampled_from([0.0, 0.001, 0.07, 0.5, 0.618, 0.9, 0.99, 1.0]
 def _small_limits():
     limits = {"_MANY_EVENTS": 1, "_STRIDE": STRIDE, "_BUCKET_BITS": 8, "_MOST_PASSES": 6}
     limits |= {"_MARGIN": 0.2, "_AHEAD": 0.5, "_FEW_RUNS": 2, "_NARROW": 0.3}
-    with patch.multiple(ordering, **limits), patch.object(passes, "_CHUNK", 1000):
+    with (
+        patch.multiple(ordering, **limits),
+        patch.object(passes, "_CHUNK", 1000),
+        patch.object(arm_columns, "_MANY_USERS", 1),
+    ):
         yield
+
+
+def assert_sorted_quantiles(found, sets, asked):
+    for answers, values in zip(found, sets, strict=True):
+        ranks = np.ceil(np.round(np.multiply(asked, len(values)), 6)).astype(int).clip(1)
+        assert answers.tolist() == np.sort(values)[ranks - 1].tolist()
 
 
 @given(arms(), arms(), st.lists(levels, min_size=1, max_size=4))
@@ -66,9 +80,7 @@ def test_quantiles_are_those_of_a_sort_whatever_was_asked_before(control, treatm
     reducer, both = ArrayReducer(control, treatment), np.concatenate([control.values, treatment.values])
     for asked in questions:
         found = [reducer.pooled_quantiles(asked), *reducer.quantiles((asked, asked))]
-        for answers, values in zip(found, (both, control.values, treatment.values), strict=True):
-            ranks = np.ceil(np.round(np.multiply(asked, len(values)), 6)).astype(int).clip(1)
-            assert answers.tolist() == np.sort(values)[ranks - 1].tolist()
+        assert_sorted_quantiles(found, (both, control.values, treatment.values), asked)
 
 
 @given(arms(), arms(), levels, st.sampled_from([0.01, 1.0]), st.integers(1, 40))
@@ -136,11 +148,65 @@ def test_thinning_keeps_the_stated_ranks_and_breaks_ties_by_row(arm, limit):
     assert ArmColumns(arm.users, arm.values, arm.size).kept(limit).tolist() == expected.tolist()
 
 
+@given(arms(), st.integers(1, 70))
+@settings(max_examples=30)
+def test_thinning_needs_no_bits_of_a_value_in_its_keys(arm, limit):
+    columns = ArmColumns(arm.users, arm.values, arm.size)
+    with patch.object(thinning, "Scale", lambda sample, _: ordering.Scale(sample, 0)):
+        coarse = columns.kept(limit)
+    assert coarse.tolist() == columns.kept(limit).tolist()
+
+
+@given(arms(), arms(), st.lists(levels, min_size=1, max_size=3), st.sampled_from([0, 4]))
+def test_the_whole_has_the_quantiles_of_a_sort_after_it_is_thinned(control, treatment, questions, reach):
+    reducer, both = ArrayReducer(control, treatment), np.concatenate([control.values, treatment.values])
+    thinned = reducer.thinned(55).activity()
+    for activity, arm in zip(thinned, (control, treatment), strict=True):
+        expected = Counter(min(count, 55) for count in Counter(arm.users.tolist()).values())
+        assert dict(zip(activity.sizes, activity.counts, strict=True)) == expected
+    for asked in questions:
+        with patch.object(ordering, "_SURE", reach):
+            found = [reducer.pooled_quantiles(asked), *reducer.quantiles((asked, asked))]
+        assert_sorted_quantiles(found, (both, control.values, treatment.values), asked)
+
+
+def test_one_quantile_of_the_whole_needs_no_distribution_of_it():
+    reducer = ArrayReducer.from_samples(*Scenario(users=3000, pareto=1.2).draw(1))
+    reducer.thinned(20)
+    with patch.object(ordering, "Scale", side_effect=AssertionError):
+        found = estimates(reducer, Statistic.parse("p90"))
+    assert found == tuple(np.quantile(arm.values, 0.9) for arm in reducer.data)
+
+
+@given(arms(), st.lists(st.tuples(st.floats(0, 1), st.sampled_from([0, 0.02, 0.1])), max_size=5))
+@settings(max_examples=60)
+def test_moments_and_windows_are_the_same_whatever_was_asked_before(arm, questions):
+    # A tenth of the events go to a user too busy for the table of kinds, and some codes to nobody.
+    users = np.maximum(arm.users, 5)
+    columns, n = ArmColumns(users, arm.values, arm.size), np.bincount(users, minlength=arm.size)
+    for level, width in questions:
+        low, high = np.quantile(arm.values, [level, min(level + width, 1)], method="lower")
+        found = columns.moments(np.array([low, high]), 0.3, 0)
+        r = np.array([np.bincount(users, arm.values <= at, arm.size) - 0.3 * n for at in (low, high)])
+        expected = [r.sum(axis=1), (r * r).sum(axis=1), r @ n, (r * r).max(axis=1)]
+        assert np.array(astuple(found)[:4]) == pytest.approx(np.array(expected), abs=1e-6)
+
+        window = columns.window(low, high)
+        inside = np.bincount(window.kinds, minlength=len(window.copies))
+        kinds = np.repeat([window.events, window.below, inside], window.copies, axis=1)
+        marks = (arm.values < low, (arm.values >= low) & (arm.values <= high))
+        each = np.array([n, *(np.bincount(users, some, arm.size) for some in marks)])[:, n > 0]
+        assert sorted(kinds.T.tolist()) == sorted(each.T.tolist())
+
+
 @pytest.mark.parametrize("busiest", [255, 256, 70_000])
 def test_counts_do_not_overflow_a_narrow_table(busiest):
     users = np.repeat(np.arange(3, dtype=np.int32), [busiest, 30, 1])
-    window = ArmColumns(users, np.zeros(len(users)), 3).window(1.0, 2.0)
-    assert window.events.tolist() == window.below.tolist() == [1, 30, busiest]
+    columns = ArmColumns(users, np.zeros(len(users)), 3)
+    window = columns.window(1.0, 2.0)
+    assert (
+        window.events.tolist() == window.below.tolist() == columns.activity.sizes.tolist() == [1, 30, busiest]
+    )
 
 
 @pytest.mark.parametrize("seen", [True, False])
@@ -148,6 +214,19 @@ def test_a_user_with_too_many_events_for_two_bytes_is_counted_whether_or_not_the
     users = np.full(70_000, 1, np.int32)
     users[int(seen) :: arm_columns._STRIDE] = 2
     assert ArmColumns(users, np.zeros(len(users)), 3).counts.tolist() == np.bincount(users).tolist()
+
+
+def test_each_of_several_users_with_too_many_events_for_two_bytes_is_counted():
+    sizes = [66_000, 140_000, 40_000, 3]
+    users = np.repeat(np.arange(4, dtype=np.int32), sizes)
+    assert ArmColumns(users, np.zeros(len(users)), 4).counts.tolist() == sizes
+
+
+@pytest.mark.parametrize("first", [-(2**63), -1200, 2**31 - 1200, 2**32 - 1200, 2**63 - 2502])
+def test_dense_ids_keep_their_codes_wherever_they_lie(first):
+    places = np.random.default_rng(1).permutation(2500)
+    encoded = user_codes.encode(places + first)
+    assert (encoded.codes.tolist(), encoded.labels) == (places.tolist(), range(first, first + 2500))
 
 
 @pytest.mark.parametrize("method", ["cluster-score", "bootstrap"])
