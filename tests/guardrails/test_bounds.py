@@ -127,6 +127,7 @@ def test_a_slow_bot_is_not_harm():
     control, treatment = Scenario().draw(1)
     judgement = look((control, with_bot(treatment, np.linspace(8000, 9000, 2000))))
     assert judgement.state != "breached"
+    assert judgement.harm.contains(0)
     assert judgement.result.method.parameters["users_capped"] == 1
 
 

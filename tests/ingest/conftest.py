@@ -7,16 +7,8 @@ from quantab_platform import Platform
 from tests.ingest.stored import NOW, Loaded, stored
 
 
-@pytest.fixture(scope="session")
-def _empty_store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("empty") / "quantab.db"
-    with Platform(f"sqlite:///{path}") as platform:
-        platform.store.require(create=True)
-    return path
-
-
 @pytest.fixture
-def load(_empty_store, tmp_path):
+def load(_new_sqlite_store, tmp_path):
     """Loads text, bytes or a path into a new SQLite store, and gives back what the store then holds."""
     numbers = count()
 
@@ -27,7 +19,7 @@ def load(_empty_store, tmp_path):
         if isinstance(content, str | bytes):
             path = folder / name
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        with Platform(f"sqlite:///{shutil.copy(_empty_store, folder)}", clock=lambda: NOW) as platform:
+        with Platform(f"sqlite:///{shutil.copy(_new_sqlite_store, folder)}", clock=lambda: NOW) as platform:
             report = getattr(platform.ingest, kind)(path, **options)
             rejects = platform.ingest.rejects(1).rejects
             return Loaded(report, stored(platform, "events"), stored(platform, "exposures"), rejects)

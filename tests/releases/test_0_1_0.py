@@ -28,6 +28,7 @@ PROBLEMS = STORED["status"]["output"].pop("problems")
 KEYS = FACTS["keys"]
 # The release took user u9 and visitor u9 for one person.
 BOTH_KINDS = "user export u9"
+INFERRED = r"results\[\d+\]\.(difference|relative|unadjusted|harm|alpha|p_value|detectable)\b"
 
 
 @pytest.fixture
@@ -106,12 +107,10 @@ def test_every_analysis_opens_and_is_confirmed_by_its_rows(quantab, upgraded, cl
                 upgraded.results.verify(number)
         else:
             verified = quantab(f"results verify {number}")["output"]
-            explained = any("made by quantab 0.1.0" in cause for cause in verified["causes"])
-            assert explained or verified["confirmed"], number
-            # Whatever a method makes of them, the rows that it is given are the same.
-            assert [
-                each for each in verified["differences"] if re.search(r"users|events", each["field"])
-            ] == []
+            revised = any("has changed from version" in cause for cause in verified["causes"])
+            assert revised or verified["confirmed"], number
+            # Only inference may differ: the rows, each arm's estimate and every state are the same.
+            assert [each for each in verified["differences"] if not re.match(INFERRED, each["field"])] == []
 
 
 def test_old_keys_keep_their_rights_and_no_more(collector):
@@ -169,6 +168,7 @@ def test_old_imports_can_be_undone_and_claimed_rows_stay(upgraded):
 
 def test_more_can_be_written(quantab, upgraded, tmp_path):
     before = upgraded.results.latest("lazy-images")
+    differences = upgraded.results.verify(before.id).differences
     rows = tmp_path / "new.csv"
     rows.write_text(f"user_id,variant,value,timestamp\nnewcomer,control,1234,{NOW.isoformat()}\n")
     upgraded.ingest.events(rows, metric="page_load", experiment="lazy-images")
@@ -180,7 +180,7 @@ def test_more_can_be_written(quantab, upgraded, tmp_path):
     assert after.id > max(analysis["id"] for analysis in ANALYSES)
     assert after.results[0].control.users == before.results[0].control.users + 1
     assert upgraded.results.verify(after.id).confirmed
-    assert upgraded.results.verify(before.id).analysis == before
+    assert upgraded.results.verify(before.id).differences == differences
     assert upgraded.users.erase("u1").history == 1
     assert upgraded.db.check().ok
 

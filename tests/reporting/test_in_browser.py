@@ -99,6 +99,7 @@ def unfold(page):
 def test_the_file_opens_with_the_recommendation_and_draws_every_chart_by_itself(filled, visit, tmp_path):
     page = visit(saved(filled, tmp_path, "test", "device"), viewport={"width": 1100, "height": 800})
     assert page.locator("#verdict .action").inner_text() == "Don't ship treatment"
+    assert "ms slower" in page.locator("#verdict").inner_text()
     table = page.locator("#summary").bounding_box()
     assert table["y"] + table["height"] < 800
     charts = {
@@ -174,7 +175,8 @@ def test_served_pages_link_up_and_keep_names_as_text(filled, visit):
 
         assert "breach" in page.locator("#now").inner_text().lower()
         assert "load p90 in treatment is" in page.locator("#experiments").text_content()
-        assert page.locator("img, i").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+        assert page.locator("img, i, a[href^=javascript]").count() == 0
         follow(page.locator("#experiments").get_by_role("link", name=ODD_KEY))
         assert page.locator("h1").inner_text() == ODD_KEY
         unfold(page)
