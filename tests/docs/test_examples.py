@@ -2,6 +2,7 @@
 
 A block marked `sh` or `python` is run and must succeed. One marked like `toml title="name.toml"` is saved
 under that name. Any other block is only shown. The server of a page gets a free port in place of 8000.
+A `sleep` is only for the reader to watch, so it is skipped, and no example can count on one.
 """
 
 import os
@@ -32,7 +33,7 @@ def name_of(page):
 
 def script_for(text):
     """One shell script that does what the page's blocks say, or nothing if none of them runs."""
-    steps, runs = ["set -eu"], False
+    steps, runs = ["set -eu", "sleep() { :; }"], False
     for block in FENCE.finditer(text):
         body = re.sub(f"^{block['indent']}", "", block["body"], flags=re.MULTILINE)
         line = text.count("\n", 0, block.start()) + 1
