@@ -14,7 +14,7 @@ from quantab_platform.domain.batch import Reject
 from quantab_platform.store import database, tables
 from quantab_platform.store.events import rejects, rows
 from quantab_platform.store.monitor import looks
-from tests.support.data import START, add_events, add_exposures
+from tests.support.data import START, add_events, add_exposures, values_of
 
 DAY = timedelta(days=1)
 
@@ -76,10 +76,6 @@ def test_erasure_leaves_no_trace_and_refuses_a_retry(platform, store):
     assert platform.db.check().ok
 
 
-def values(platform, user, **which):
-    return sorted(event["value"] for event in platform.users.export(user, **which).events)
-
-
 def on_disk(store):
     """The bytes of SQLite's files, read by another process: closing one here would drop its locks."""
     paths = list(store.path.parent.glob(f"{store.path.name}*"))
@@ -88,7 +84,7 @@ def on_disk(store):
 
 def test_a_user_id_and_an_anonymous_id_with_the_same_text_are_strangers(cli, platform, store):
     add_events(store, "load", ["7", None, "42"], [1, 2, 3], anonymous=["42", "42", None])
-    assert values(platform, "7") == values(platform, "42", id="anonymous_id") == [1, 2]
+    assert values_of(platform, "7") == values_of(platform, "42", id="anonymous_id") == [1, 2]
     for command in (["export", "42"], ["erase", "42", "--yes"]):
         asked = cli("user", *command)
         assert (asked.exit_code, asked.stdout, "--id user_id or --id anonymous_id" in asked.stderr) == (
@@ -101,7 +97,7 @@ def test_a_user_id_and_an_anonymous_id_with_the_same_text_are_strangers(cli, pla
     assert add_events(store, "load", ["42", None], 4, anonymous=["7", "42"]) == ["accepted", "erased"]
     # Erasing visitor 42 a second time must not fall on user 42.
     assert cli("user", "erase", "42", "--yes").exit_code == 1
-    assert values(platform, "42", id="user_id") == [3, 4]
+    assert values_of(platform, "42", id="user_id") == [3, 4]
 
 
 def test_one_person_with_the_same_text_for_both_ids_is_not_asked_which(platform, store):
@@ -112,10 +108,10 @@ def test_one_person_with_the_same_text_for_both_ids_is_not_asked_which(platform,
 
 def test_a_shared_device_does_not_take_the_other_user_with_it(platform, store):
     add_events(store, "load", ["first", "second", None], [1, 2, 3], anonymous="kiosk")
-    assert values(platform, "kiosk") == [3]
+    assert values_of(platform, "kiosk") == [3]
     assert platform.users.erase("first").shared_ids == ["kiosk"]
     # With one user left, it is still not that user's own.
-    assert (values(platform, "second"), values(platform, "kiosk")) == ([2], [3])
+    assert (values_of(platform, "second"), values_of(platform, "kiosk")) == ([2], [3])
 
 
 def test_erasing_a_shared_device_leaves_its_users_rows_less_the_id(cli, platform, store, tmp_path):

@@ -6,7 +6,7 @@ from quantab_platform import Platform, QuantabError
 from tests.releases import pinned
 from tests.releases.release_0_1_0 import FOLDER, NOW, REVISION
 from tests.support.collector import stored
-from tests.support.data import add_events
+from tests.support.data import add_events, values_of
 
 IDS = FOLDER.with_name("0.1.0-ids")
 
@@ -18,10 +18,6 @@ def upgraded(database_url):
         platform.db.upgrade()
         yield platform
         assert platform.db.check().ok
-
-
-def values(platform, user, **which):
-    return sorted(event["value"] for event in platform.users.export(user, **which).events)
 
 
 def findings(platform, key):
@@ -48,14 +44,17 @@ def test_it_holds_and_analyses_what_a_new_store_would(upgraded, tmp_path):
 def test_a_text_that_was_both_kinds_of_id_is_two_people(upgraded):
     with pytest.raises(QuantabError, match="--id anonymous_id"):
         upgraded.users.erase("42")
-    assert values(upgraded, "42", id="anonymous_id") == [50, 51, 52, 200]
+    assert values_of(upgraded, "42", id="anonymous_id") == [50, 51, 52, 200]
     assert upgraded.users.erase("7", id="user_id").history == 0
-    assert (values(upgraded, "42", id="user_id"), values(upgraded, "7", id="anonymous_id")) == ([100], [80])
+    assert (values_of(upgraded, "42", id="user_id"), values_of(upgraded, "7", id="anonymous_id")) == (
+        [100],
+        [80],
+    )
 
 
 def test_the_visitors_behind_null_are_separate_people(upgraded):
     assert upgraded.users.erase("v1").events == 2
-    assert [values(upgraded, user) for user in ("v2", "v3", "v4", "ann", "NA")] == [
+    assert [values_of(upgraded, user) for user in ("v2", "v3", "v4", "ann", "NA")] == [
         [20],
         [30],
         [40],
@@ -75,4 +74,4 @@ def test_loading_the_file_again_adds_no_event(upgraded):
     before = stored(upgraded)
     assert upgraded.ingest.events(IDS / "rows.csv").accepted == 0
     assert stored(upgraded) == before
-    assert values(upgraded, "1001.0") == [1, 400, 410, 420]
+    assert values_of(upgraded, "1001.0") == [1, 400, 410, 420]

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -176,14 +177,11 @@ class Site(NamedTuple):
         assert reply.status == 200, reply.content
         return reply.json()
 
-    @contextmanager
     def client(self, **options):
         """Our Python client, with ample time to read its config and to deliver its last rows."""
         client = Client(self.url, self.key, startup_timeout=60, **options)
-        try:
-            yield client
-        finally:
-            client.close(60)
+        client.close = partial(client.close, 60)
+        return client
 
     def values(self):
         return [row["value"] for row in stored(self.platform)]

@@ -90,3 +90,7 @@ def add_exposures(store, experiment, users, variants, times=START, *, anonymous=
         {"variant": variants},
         import_id,
     )
+
+
+def values_of(platform, user, **which):
+    return sorted(event["value"] for event in platform.users.export(user, **which).events)

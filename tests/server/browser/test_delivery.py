@@ -4,7 +4,6 @@ import time
 
 import pytest
 
-from tests.support.collector import stored
 from tests.support.waiting import wait_until
 
 # Events that differ in so much that 64 KiB holds about 35.
@@ -105,7 +104,7 @@ def test_offline_it_gives_control_and_sends_later(shop):
     assert shop.rows("search") == []
     page.context.set_offline(False)
     assert len(wait_until(lambda: shop.rows("search"))) == 1
-    assert stored(shop.site.platform, "exposures") == []
+    assert shop.exposures() == []
 
 
 def test_it_works_with_storage_blocked_and_a_wrong_clock(shop):

@@ -84,7 +84,7 @@ def test_it_reads_ids_as_the_python_client_does(shop):
         users,
     )
     page.evaluate("quantab.flush()")
-    exposed = wait_until(lambda: stored(shop.site.platform, "exposures"))
+    exposed = wait_until(shop.exposures)
     assert {row["user_id"] for row in exposed} == {*EXACT.values(), "5"}
     assert {len(row["anonymous_id"]) for row in exposed} == {32}
     assert shop.site.platform.ingest.rejects().total == 0
@@ -97,7 +97,7 @@ def test_what_is_tracked_while_the_variant_is_awaited_counts(shop):
     page = shop.visitor()
     page.goto("/")
     page.evaluate("variant.then(quantab.flush)")
-    (exposure,) = wait_until(lambda: stored(shop.site.platform, "exposures"))
+    (exposure,) = wait_until(shop.exposures)
     assert exposure["time_us"] <= wait_until(lambda: shop.rows("search"))[0]["time_us"]
 
 
