@@ -54,7 +54,8 @@ def compute(
         return compute_in(context, earlier)
 
 
-def compute_in(context: Context, earlier: Analysis | None = None) -> Analysis:
+def compute_in(context: Context, earlier: Analysis | None = None, known: Sequence[Measure] = ()) -> Analysis:
+    """The caller has the whole window's results for the `known` measures, so they get only segments."""
     if context.request.seed is None and context.request.method is not None:
         context = replace(context, request=replace(context.request, seed=choose_seed(Options())))
     request = context.request
@@ -65,7 +66,7 @@ def compute_in(context: Context, earlier: Analysis | None = None) -> Analysis:
     main = Comparer(context, whole.sliced(measures, len(measures)) if request.is_narrowed else whole, methods)
     as_declared = not (request.measures or request.is_narrowed or unusual)
     is_usual = as_declared and context.window.phase == context.experiment.phase_count
-    found = _read(main, measures, is_usual)
+    found = _read(main, measures, known, is_usual)
     segments, tests = list[Segment](), list[SegmentTest]()
     if request.by:
         comparisons = sum(len(group) * len(cells) for _, group, cells in found.cells)
@@ -172,7 +173,9 @@ class _Findings:
     cells: list[tuple[Metric, Sequence[Measure], Cells]] = field(default_factory=list)
 
 
-def _read(compare: Comparer, measures: Sequence[Measure], is_usual: bool) -> _Findings:
+def _read(
+    compare: Comparer, measures: Sequence[Measure], known: Sequence[Measure], is_usual: bool
+) -> _Findings:
     """Read each metric's events once. Health is judged on all of them, before any --where or --since."""
     context, request, found = compare.context, compare.context.request, _Findings()
     for declared, group in context.by_metric(measures):
@@ -186,7 +189,8 @@ def _read(compare: Comparer, measures: Sequence[Measure], is_usual: bool) -> _Fi
                 to_us(request.until) if request.until else NEVER,
             )
             events = whole.during(start_us, end_us)
-        results = compare.results(metric, group, events)
+        unknown = [measure for measure in group if measure not in known]
+        results = compare.results(metric, unknown, events) if unknown else []
         found.results += results
         found.harmed += harmed(compare, metric, events, results)
         found.curves += compare.curves(metric, events) if request.curves and has_curve(metric) else []

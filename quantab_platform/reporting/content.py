@@ -21,7 +21,8 @@ class ReportContent:
 
     The `recommendation` is of the whole experiment as it is now, whatever part the `analysis` is of.
     `look` has the guardrails as they are now, and is the analysis itself where none apply.
-    `daily` is the analysis by day, of the guardrails' measures too. `record` is what happened before.
+    `daily` is the analysis by day, of the guardrails' measures too. It need not repeat the results of the
+    `analysis`. `record` is what happened before.
     """
 
     experiment: Experiment

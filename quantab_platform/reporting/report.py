@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from quantab_platform.analysis.context import Context, open_context
 from quantab_platform.analysis.model import Analysis, Request
 from quantab_platform.analysis.run import compute_in, save
 from quantab_platform.analysis.segments import DAY
+from quantab_platform.domain.metric import Measure
 from quantab_platform.domain.shown import Shown
 from quantab_platform.domain.text import check_choice
 from quantab_platform.errors import InputError, writing
@@ -19,6 +21,7 @@ from quantab_platform.reporting.advising import fresh_look, fresh_recommendation
 from quantab_platform.reporting.content import ReportContent
 from quantab_platform.reporting.timeline import read_timeline
 from quantab_platform.store.database import Store
+from quantab_platform.words.sentences import measure_name
 
 MEDIA_TYPES = {"html": "text/html", "csv": "text/csv", "json": "application/json"}
 
@@ -103,9 +106,10 @@ def _by_day(context: Context, analysis: Analysis) -> Analysis | None:
         return analysis if analysis.request.by == DAY else None
     # A guardrail's metric may be defined by a filter that contradicts the one asked for.
     measures = () if analysis.request.where else tuple(map(str, experiment.all_measures))
-    return _beside(context, replace(analysis.request, by=DAY, measures=measures, curves=False))
+    known = [Measure.parse(measure_name(result)) for result in analysis.results]
+    return _beside(context, replace(analysis.request, by=DAY, measures=measures, curves=False), known)
 
 
-def _beside(context: Context, request: Request) -> Analysis:
+def _beside(context: Context, request: Request, known: Sequence[Measure] = ()) -> Analysis:
     with context.beside(request) as other:
-        return compute_in(other)
+        return compute_in(other, known=known)

@@ -192,6 +192,7 @@ def test_it_shows_each_day_and_where_a_guardrails_own_metric_is_harmed(platform,
     changes = [row["relative_estimate"] for row in rows(report, "day") if row["metric"] == "test"]
     assert [round(float(each), 1) for each in changes if each] == [-0.5, 0, 0]
     assert "the effect differs from day to day" in said(report)
+    assert [result.metric for result in (*report.analysis.results, *report.daily.results)] == ["test", "inp"]
 
 
 def test_the_csv_has_the_curve_and_the_checks(platform):
