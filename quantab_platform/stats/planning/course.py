@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,13 +26,15 @@ from quantab_platform.stats.reduce.user_codes import Codes
 from quantab_platform.stats.results import Insufficient, Note
 from quantab_platform.stats.ties import FEWEST_USERS, find_ties, is_mass_point
 
+T = TypeVar("T")
+
 LONGEST_DAYS = 365
 SHORTEST_HISTORY_DAYS = 1 / 24
 _SLICES = (4, 92)
 _ALL_BUT_EVERYONE = 0.99
 # The lengths of replays, as fractions of the longest. What they measure is interpolated between them.
 _LENGTHS = np.array([1 / 28, 1 / 14, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
-_LENGTHS_WITH_HISTORY = np.array([1 / 8, 1 / 4, 1 / 2, 1])
+_LENGTHS_WITH_HISTORY = np.array([0, 1 / 8, 1 / 4, 1 / 2, 1])
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Forecast(ABC):
     statistic: Statistic
     options: Options
     scores: Scores
+    _measured: dict[tuple[str, float], Any] = field(default_factory=dict, init=False)
 
     @abstractmethod
     def course(self, days: Floats, arm_users: float = math.inf) -> Course:
@@ -109,16 +112,23 @@ class Forecast(ABC):
     def _at(self, totals: Floats, days: Floats | float) -> Floats:
         return after(totals, days * self._slices / self.past.days if self.paced else np.ones_like(days))
 
-    @cached_property
-    def _history_gains(self) -> Floats | None:
-        if not (self.options.variance_reduction and self.paced) or self.statistic.kind == "over":
-            return None
-        lengths = self.past.longest_with_history * _LENGTHS_WITH_HISTORY
-        return np.array([self.past.history_gain(days, self.statistic, self.options) for days in lengths])
+    def _once(self, measure: Callable[[float], T], at: float) -> T:
+        if (key := (measure.__name__, at)) not in self._measured:
+            self._measured[key] = measure(at)
+        return cast(T, self._measured[key])
+
+    def _between(self, measure: Callable[[float], float], lengths: Floats, wanted: Floats) -> Floats:
+        """Interpolate between replays of these lengths. They are dear, so only those next to one are made."""
+        near = _around(lengths, wanted)
+        return np.asarray(np.interp(wanted, near, [self._once(measure, each) for each in near]))
+
+    def _replayed_gain(self, part: float) -> float:
+        days = part * self.past.longest_with_history
+        return days and self.past.history_gain(days, self.statistic, self.options)
 
     def _history_gain(self, days: Floats, accrual: Accrual) -> Floats:
         """Give the gain that replays measured. Beyond them it may fade as users leave, and never grows."""
-        if self._history_gains is None or not self._history_gains.any():
+        if not (self.options.variance_reduction and self.paced) or self.statistic.kind == "over":
             return np.zeros(len(days))
         longest, a_day = self.past.longest_with_history, self._slices / self.past.days
 
@@ -128,7 +138,7 @@ class Forecast(ABC):
             return np.asarray(shared**2 / self._at(accrual.squares, length).clip(min=1e-300))
 
         fade = explained(np.maximum(days, longest)) / (float(explained(longest)) or math.inf)
-        measured = np.interp(days / longest, [0, *_LENGTHS_WITH_HISTORY], [0, *self._history_gains])
+        measured = self._between(self._replayed_gain, _LENGTHS_WITH_HISTORY, days / longest)
         return np.asarray(measured * np.where(days > longest, fade.clip(max=1), 1))
 
 
@@ -148,13 +158,12 @@ class _PerEvent(Forecast):
             # The longer a test runs, the more of its users have passed the threshold at some time.
             baseline = np.minimum(self._at(accrual.scoring_users, days) / users, 1)
         error = self.scores.slope * np.sqrt(squares * self._looser_cap(days)) / events
-        alike = self._like_for_like(arm_users)
+        alike = self._once(self._like_for_like, arm_users)
         if alike is None:
             # An analysis within dimensions makes no use of history.
             gain = np.zeros(len(days)) if self.options.within else self._history_gain(days, accrual)
             return Course(users, events, baseline, error, gain)
-        left = self._at(self._accrue(self._events.users, self._events.times_us, alike).squares, days)
-        return Course(users, events, baseline, error, 1 - left / squares)
+        return Course(users, events, baseline, error, 1 - self._at(alike.squares, days) / squares)
 
     @cached_property
     def _events(self) -> Past:
@@ -172,29 +181,27 @@ class _PerEvent(Forecast):
         """Give the factor by which the variance differs when a shorter test sets its own cap on users."""
         if self.kept is None or not self.paced:
             return 1.0
-        return np.asarray(np.interp(days / self.past.days, _LENGTHS, self._cap_factors))
+        return self._between(self._cap_factor, _LENGTHS, days / self.past.days)
 
-    @cached_property
-    def _cap_factors(self) -> list[float]:
+    def _cap_factor(self, part: float) -> float:
+        if part == 1:
+            return 1.0
         assert self.kept is not None
-        past, factors = self.past, []
-        for length in past.days * _LENGTHS:
-            sums = np.zeros((2, 2))
-            for first, last in past.stretches(length):
-                rows = np.flatnonzero((past.times_us >= first) & (past.times_us <= last))
-                data = ArmData(past.users[rows], past.values[rows], past.size)
-                own, _ = _kept(data, self.statistic, self.options)
-                for totals, left in zip(
-                    sums, (rows if own is None else rows[own], rows[self.kept[rows]]), strict=True
-                ):
-                    residuals = np.bincount(past.users[left], self.scores.values[left])
-                    totals += np.square(residuals).sum(), len(left)
-            (squares, events), (assumed_squares, assumed_events) = sums.tolist()
-            factors.append(squares / assumed_squares * (assumed_events / events) ** 2 if sums.all() else 1.0)
-        return factors
+        past, sums = self.past, np.zeros((2, 2))
+        for first, last in past.stretches(part * past.days):
+            rows = np.flatnonzero((past.times_us >= first) & (past.times_us <= last))
+            data, scores = ArmData(past.users[rows], past.values[rows], past.size), self.scores.values[rows]
+            own, _ = _kept(data, self.statistic, self.options)
+            for totals, kept in zip(
+                sums, (slice(None) if own is None else own, self.kept[rows]), strict=True
+            ):
+                users = data.users[kept]
+                totals += np.square(np.bincount(users, scores[kept])).sum(), len(users)
+        (squares, events), (assumed_squares, assumed_events) = sums.tolist()
+        return float(squares / assumed_squares * (assumed_events / events) ** 2) if sums.all() else 1.0
 
-    def _like_for_like(self, arm_users: float) -> Floats | None:
-        """Give the scores less their cells' means. Cells too small for an arm of that size are merged."""
+    def _like_for_like(self, arm_users: float) -> Accrual | None:
+        """Follow the scores less their cells' means. Cells too small for an arm of that size are merged."""
         columns = [column for name, column in self._events.dimensions.items() if name in self.options.within]
         if not columns:
             return None
@@ -211,7 +218,8 @@ class _PerEvent(Forecast):
         means = np.bincount(groups, self._values) / np.maximum(sizes, 1)
         # The analysis widens its errors for the means that it fits, the more so the smaller the test.
         hidden = min(groups.max() * cubes / squares / (2 * part * events), 0.5)
-        return np.asarray((self._values - means[groups]) / math.sqrt(1 - hidden))
+        alike = (self._values - means[groups]) / math.sqrt(1 - hidden)
+        return self._accrue(self._events.users, self._events.times_us, alike)
 
 
 @dataclass(frozen=True)
@@ -224,8 +232,8 @@ class _PerUser(Forecast):
         span, users = self.past.days, self._at(self._entries, days)
         # The shortest replay is at most a day, however long the history.
         usual = np.append(min(span * _LENGTHS[0], 1), span * _LENGTHS[1:])
-        lengths = np.unique(days.clip(max=span)) if len(days) <= len(usual) else usual
-        replayed = np.array([self._measure(length) for length in lengths]).T
+        lengths = np.unique(days.clip(max=span)) if len(days) <= len(usual) else _around(usual, days)
+        replayed = np.array([self._once(self._measure, length) for length in lengths]).T
         found = np.stack([np.interp(days, lengths, each) for each in replayed])
         if self.statistic.kind == "mean" and not (self.metric.window or self.metric.cap):
             # Beyond the replays, users go on adding to their values for as long as they return.
@@ -263,6 +271,12 @@ class _PerUser(Forecast):
         if not isinstance(scores, Scores):
             return self.scores.baseline, math.nan
         return scores.baseline, scores.slope * float(scores.values.std())
+
+
+def _around(lengths: Floats, wanted: Floats) -> Floats:
+    """Give those of some rising lengths that it takes to interpolate at the ones wanted."""
+    first = max(int(lengths.searchsorted(wanted.min(), "right")) - 1, 0)
+    return lengths[first : lengths.searchsorted(wanted.max()) + 1]
 
 
 def _kept(

@@ -17,13 +17,15 @@ from quantab_platform.stats.methods import history
 from quantab_platform.stats.options import Options
 from quantab_platform.stats.planning.course import LONGEST_DAYS, SHORTEST_HISTORY_DAYS, Forecast, forecast
 from quantab_platform.stats.planning.replay import Past
-from quantab_platform.stats.reduce.protocol import Floats, Ints
+from quantab_platform.stats.reduce.protocol import Floats
 from quantab_platform.stats.results import Insufficient, Method, Note, Status
 from quantab_platform.stats.ties import FEWEST_USERS
 
 DEFAULT_DAYS = 14
 _FEWEST_HISTORY_USERS = 100
 _GRID = 8000
+# Lengths are tried in this many stages, from the shortest, so that a short test needs no long replay.
+_STAGES = 20
 _DEFAULTS = Options()
 
 # Scales on which a statistic's error stays the same as the effect grows, each with its inverse.
@@ -188,28 +190,32 @@ def plan(
     )
 
 
+@dataclass(frozen=True)
 class _Model:
     """Tests of each length that might answer the goal, and last, one as long as the history."""
 
-    def __init__(self, found: Forecast, goal: _Goal, arm_users: float = math.inf) -> None:
-        self._found, self._goal = found, goal
-        lengths = np.geomspace(1e-3, LONGEST_DAYS, _GRID) if goal.days is None else np.array([goal.days])
-        self._days = np.append(lengths if found.paced else [], found.past.days)
-        self._course = found.course(self._days, arm_users)
+    found: Forecast
+    goal: _Goal
+    arm_users: float = math.inf
 
     def design(self, options: Options) -> Design:
-        if rows := len(self._days) - 1:
-            found = self._first(np.arange(rows), np.ones(rows), options)
-            if self._goal.days is not None or found.power >= self._goal.power:
-                return found
-        return replace(self._first(np.full(_GRID, -1), np.geomspace(1e-6, 1e9, _GRID), options), days=None)
+        goal, lengths = self.goal, np.geomspace(1e-3, LONGEST_DAYS, _GRID)
+        if self.found.paced and goal.days is not None:
+            return self._first(np.array([goal.days]), np.ones(1), options)
+        for days in np.split(lengths, _STAGES) if self.found.paced else ():
+            if (design := self._first(days, np.ones(1), options)).power >= goal.power:
+                return design
+        larger = self._first(np.array([self.found.past.days]), np.geomspace(1e-6, 1e9, _GRID), options)
+        return replace(larger, days=None)
 
-    def _first(self, rows: Ints, traffic: Floats, options: Options) -> Design:
+    def _first(self, lengths: Floats, traffic: Floats, options: Options) -> Design:
         """Give the first of these tests that has the power wanted, or else the last.
 
-        Each is one of the course's `rows`, on `traffic` times the history's users.
+        They have one of several `lengths` in days, or one of several multiples of the history's `traffic`.
         """
-        goal, course, found = self._goal, self._course, self._found
+        goal, found = self.goal, self.found
+        course = found.course(lengths, self.arm_users)
+        rows = np.broadcast_to(np.arange(len(lengths)), max(len(lengths), len(traffic)))
         part = traffic * goal.coverage
         users, events, baseline = course.users[rows] * part, course.events[rows] * part, course.baseline[rows]
         gain = np.where(users < history.FEWEST_USERS, course.gain[rows].clip(max=0), course.gain[rows])
@@ -235,7 +241,7 @@ class _Model:
         reached = np.flatnonzero(margin >= needed)
         index = int(reached[0]) if len(reached) else -1
         return Design(
-            float(self._days[rows[index]]),
+            float(lengths[rows[index]]),
             math.ceil(users[index]),
             math.ceil(events[index]),
             float(effect[index]),

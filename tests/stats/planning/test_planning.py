@@ -233,3 +233,17 @@ def test_very_active_users_are_capped_as_an_analysis_caps_them():
 
     assert capped.method.parameters["users_capped"] == 3
     assert capped.fixed.relative < whole.fixed.relative / 2
+
+
+def test_a_short_test_is_planned_without_long_replays(history, monkeypatch):
+    replayed, replay = [], Past.history_gain
+
+    def noted(past, days, *others):
+        replayed.append(days)
+        return replay(past, days, *others)
+
+    monkeypatch.setattr(Past, "history_gain", noted)
+    found = plan(history, "p50", effect=0.5)
+
+    assert found.anytime.days < 1
+    assert replayed == [history.longest_with_history / 8]
