@@ -19,7 +19,7 @@ from quantab_platform.evidence.protocol import (
 )
 from quantab_platform.evidence.stored.cohort import NEVER, Cohort
 from quantab_platform.evidence.stored.joining import Joined
-from quantab_platform.evidence.stored.pieces import Piece
+from quantab_platform.evidence.stored.pieces import Piece, Spans
 from quantab_platform.stats.low_values import LowValues
 from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce import user_codes
@@ -80,11 +80,8 @@ class StoredEvents:
         return Past(users, times_us, values if cap is None else values.clip(max=cap))
 
     def during(self, start_us: int, end_us: int) -> "StoredEvents":
-        first_us = -NEVER if self.metric.per_user else start_us
-        current = [
-            arm.take(np.flatnonzero((arm.times >= first_us) & (arm.times < end_us)))
-            for arm in self.joined.current
-        ]
+        first_us, spans = -NEVER if self.metric.per_user else start_us, self._spans
+        current = self._each(lambda arm, place: arm.during(first_us, end_us, spans[place]))
         entered = max(start_us, self.entered[0]), min(end_us, self.entered[1])
         return replace(self._part(current, []), entered=entered)
 
@@ -122,11 +119,19 @@ class StoredEvents:
 
     @cached_property
     def presence(self) -> dict[str, Presence]:
-        arms, until_us = self.joined.current, self.now_us + CLOCK_SLACK_US
         names, sizes = zip(*self.cohort.exposed.users.items(), strict=True)
-        events = sum(len(arm.times) for arm in arms)
-        found = for_each(lambda arm: _presence(arms[arm], sizes[arm], until_us), len(arms), events)
+        found = self._each(lambda arm, place: _presence(arm, sizes[place], self.now_us + CLOCK_SLACK_US))
         return dict(zip(names, found, strict=True))
+
+    @cached_property
+    def _spans(self) -> list[Spans]:
+        return self._each(lambda arm, _: arm.spans())
+
+    def _each(self, work: Callable[[Piece, int], T]) -> list[T]:
+        arms = self.joined.current
+        return for_each(
+            lambda place: work(arms[place], place), len(arms), sum(len(arm.times) for arm in arms)
+        )
 
     def _reducer(self, treatment: str) -> ArrayReducer:
         # Only the latest is kept, so that memory does not grow with the number of variants.

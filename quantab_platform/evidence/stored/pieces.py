@@ -10,6 +10,14 @@ from quantab_platform.stats.reduce.passes import chunks
 from quantab_platform.store.blocks.encoding import Floats, Integers
 
 _HUGE_PAGE = 2 << 20
+_RUN = 1 << 14
+
+
+class Spans(NamedTuple):
+    """The first and last time in each run of a piece's events. They come a day's block at a time."""
+
+    first_us: Integers
+    last_us: Integers
 
 
 class Piece(NamedTuple):
@@ -27,6 +35,18 @@ class Piece(NamedTuple):
     def take(self, rows: NDArray[np.intp]) -> "Piece":
         labels = {name: codes.take(rows) for name, codes in self.labels.items()}
         return Piece(self.users.take(rows), self.values.take(rows), self.times.take(rows), labels)
+
+    def spans(self) -> Spans:
+        starts = np.arange(0, len(self.times), _RUN)
+        return Spans(np.minimum.reduceat(self.times, starts), np.maximum.reduceat(self.times, starts))
+
+    def during(self, start_us: int, end_us: int, spans: Spans) -> "Piece":
+        """The events from one time and before another. Only the runs that can have any are searched."""
+        rows = [np.empty(0, np.intp)]
+        for first in _RUN * np.flatnonzero((spans.last_us >= start_us) & (spans.first_us < end_us)):
+            times = self.times[first : first + _RUN]
+            rows.append(first + np.flatnonzero((times >= start_us) & (times < end_us)))
+        return self.take(np.concatenate(rows))
 
     def label(self, dimension: str) -> NDArray[Any]:
         return self.labels[dimension] if dimension in self.labels else np.zeros(len(self.users), np.uint8)
