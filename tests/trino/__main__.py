@@ -14,7 +14,7 @@ from tests.trino import cluster, scale
 
 TESTS = Path(__file__).parents[1] / "evidence" / "warehouse"
 SELECTIONS = {
-    "quick": "default_methods or which_revision or bootstrap or like_for_like or same_view",
+    "quick": "default_methods or which_revision or bootstrap or like_for_like or same_view or one_user",
     "all": "",
 }
 

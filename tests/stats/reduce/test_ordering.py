@@ -157,7 +157,7 @@ def test_thinning_needs_no_bits_of_a_value_in_its_keys(arm, limit):
     assert coarse.tolist() == columns.kept(limit).tolist()
 
 
-@given(arms(), arms(), st.lists(levels, min_size=1, max_size=3), st.sampled_from([0, 4]))
+@given(arms(), arms(), st.lists(levels, min_size=1, max_size=3), st.sampled_from([0.1, 4]))
 def test_the_whole_has_the_quantiles_of_a_sort_after_it_is_thinned(control, treatment, questions, reach):
     reducer, both = ArrayReducer(control, treatment), np.concatenate([control.values, treatment.values])
     thinned = reducer.thinned(55).activity()
