@@ -64,7 +64,8 @@ class Cache:
         with self._lock:
             before = self._offered.pop(hash(key), None)
             if old := self._entries.pop(key, None):
-                self.bytes, before = self.bytes - old.bytes, old.used
+                # It has earned its place, and may grow at any other's expense.
+                self.bytes, before = self.bytes - old.bytes, next(self._ticks)
             if size > self._most_bytes:
                 return
             if before is not None and self._make_room(size, before):

@@ -61,7 +61,10 @@ def evidence(platform):
         for metric, _ in context.by_metric(context.experiment.measures):
             events = context.evidence.events(metric)
             found.append(replace(events.counts(), presence={}))
+            found += [(arm.last_us.tolist(), arm.users.tolist()) for arm in events.presence.values()]
             for arm, _ in map(events.sample, context.experiment.variant_names):
+                if arm.counts is not None:
+                    assert arm.counts.tolist() == np.bincount(arm.users, minlength=arm.size).tolist()
                 found.append((arm.size, rows(arm, arm.dimensions.values()), rows(arm.history, ())))
     return found
 
@@ -118,6 +121,9 @@ def test_the_kept_events_follow_any_new_exposures(tmp_path, clock, seed):
             expose(rng.integers(USERS + 20, size=30))
             if step % 2:
                 expose(rng.integers(1, USERS, size=3), ["a", "b", "undeclared"])
+            add_events(platform.store, "load", rng.integers(USERS, size=5), 5.0, clock.now)
+            # From the fifth step on, no event is dated ahead.
+            clock.advance(timedelta(hours=7))
             with Platform(url, clock=clock) as new:
                 assert evidence(platform) == evidence(new)
 
@@ -204,3 +210,11 @@ def test_the_cache_stays_in_its_bound_and_keeps_part_of_a_scan_that_is_too_large
     assert (scan(range(30)), cache.bytes) == (0, 0)
     assert [scan(range(30)) for _ in range(3)] == [0, 10, 10]
     assert [scan(range(40, 45)) for _ in range(3)] == [0, 0, 5]
+
+
+def test_a_kept_value_that_grows_stays_in_a_full_cache():
+    cache = Cache(most_bytes=100_000)
+    for key in [*range(10), *range(10)]:
+        cache.offer(key, key, 9_000)
+    cache.offer(0, "grown", 12_000)
+    assert (cache.get(0), cache.bytes) == ("grown", 93_000)

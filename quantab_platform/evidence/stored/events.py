@@ -25,7 +25,7 @@ from quantab_platform.stats.planning.replay import Past
 from quantab_platform.stats.reduce import user_codes
 from quantab_platform.stats.reduce.arrays import ArmData, ArmHistory, ArrayReducer, per_user
 from quantab_platform.stats.reduce.cells import Dimension
-from quantab_platform.stats.reduce.passes import chunks, for_both, for_each
+from quantab_platform.stats.reduce.passes import for_both, for_each
 from quantab_platform.stats.reduce.protocol import Floats, Reducer
 from quantab_platform.store.blocks.encoding import Integers
 
@@ -170,7 +170,9 @@ class StoredEvents:
         if history is None and len(users) < size // 4:
             # A short window has few of the users, and each pass would otherwise cover them all.
             users, size = user_codes.compact(users)
-        return ArmData(users, current.values, size, history, dimensions)
+            return ArmData(users, current.values, size, None, dimensions)
+        counts = current.events(size) if current.seen.rows else None
+        return ArmData(users, current.values, size, history, dimensions, counts)
 
     def _per_user(self, arm: int, events: ArmData) -> ArmData:
         entries = self._opens(arm) + self.cohort.lookback_us
@@ -186,14 +188,8 @@ class StoredEvents:
 
 
 def _presence(arm: Piece, size: int, until_us: int) -> Presence:
-    last = np.full(size, -1)
-    for chunk in chunks(len(arm.times)):
-        times = arm.times[chunk]
-        ahead = times.max(initial=0) > until_us
-        np.maximum.at(
-            last, arm.users[chunk].astype(np.intp), np.where(times > until_us, 0, times) if ahead else times
-        )
-    measured, last = int(np.count_nonzero(last >= 0)), last[last > 0]
+    last = arm.last_us(size, until_us)
+    measured, last = int(np.count_nonzero(last >= 0)), last.compress(last > 0)
     minutes, count = user_codes.compact(last // MINUTE_US)
     newest = np.zeros(count, np.int64)
     np.maximum.at(newest, minutes, last)

@@ -152,11 +152,12 @@ class StoredEvidence:
             kept.lock.acquire()
         self._borrowed.callback(kept.lock.release)
         earlier = kept.join if kept.basis == basis else None
-        if earlier and earlier.cohort is join.cohort:
-            return kept.joined
         kept.join, parts = None, self._standing(listed, join.fields)
-        if earlier and (change := join.cohort.since(earlier.cohort)):
+        if earlier and earlier.cohort is join.cohort:
+            join.settle(kept.joined)
+        elif earlier and (change := join.cohort.since(earlier.cohort)):
             kept.joined = join.follow(earlier, kept.joined, change, parts)
+            join.settle(kept.joined)
         else:
             kept.joined = join.add(join.begin(sum(block.rows for block in listed), over=kept.joined), parts)
         kept.basis, kept.join, kept.bytes = basis, join, max(kept.bytes, kept.joined.bytes)

@@ -110,6 +110,11 @@ class Join:
         for_each(renumber, len(change.codes), joined.in_range)
         return self.add(joined, rows)
 
+    def settle(self, joined: Joined) -> None:
+        """Prepare a join of ours for being added to many times."""
+        for arm, size in zip(joined.fillings[0], self.cohort.exposed.users.values(), strict=True):
+            arm.settle(size)
+
     def _selected(self, part: Columns, joined: Joined) -> Columns:
         keep = part.times >= self.start
         if self.span.end < NEVER:

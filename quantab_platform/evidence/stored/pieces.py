@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantab_platform.stats.reduce.passes import chunks
+from quantab_platform.evidence.stored.cohort import NEVER
+from quantab_platform.stats.reduce.passes import chunks, pieces, tally
 from quantab_platform.store.blocks.encoding import Floats, Integers
 
 _HUGE_PAGE = 2 << 20
@@ -20,6 +21,21 @@ class Spans(NamedTuple):
     last_us: Integers
 
 
+class Seen(NamedTuple):
+    """A piece's first `rows` by user code: how many `events` each has, and the time of their last, or -1."""
+
+    rows: int = 0
+    events: NDArray[Any] = np.empty(0, np.uint8)
+    last_us: Integers = np.empty(0, np.int64)
+
+    def renumbered(self, codes: NDArray[np.int32]) -> "Seen":
+        [old] = (codes[: len(self.events)] >= 0).nonzero()
+        new, size = codes.take(old).astype(np.intp), int(codes.max(initial=-1)) + 1
+        events, last_us = np.zeros(size, self.events.dtype), np.full(size, -1)
+        events[new], last_us[new] = self.events.take(old), self.last_us.take(old)
+        return Seen(int(events.sum()), events, last_us)
+
+
 class Piece(NamedTuple):
     """Some of one arm's events. `labels` has codes for each dimension, and lacks those that no event has."""
 
@@ -27,6 +43,7 @@ class Piece(NamedTuple):
     values: Floats
     times: Integers
     labels: Mapping[str, NDArray[Any]]
+    seen: Seen = Seen()
 
     @property
     def columns(self) -> list[NDArray[Any]]:
@@ -35,6 +52,22 @@ class Piece(NamedTuple):
     def take(self, rows: NDArray[np.intp]) -> "Piece":
         labels = {name: codes.take(rows) for name, codes in self.labels.items()}
         return Piece(self.users.take(rows), self.values.take(rows), self.times.take(rows), labels)
+
+    def events(self, size: int) -> NDArray[Any]:
+        """How many events each of so many users has."""
+        events = tally(pieces(self.users[self.seen.rows :]), size, len(self.users))
+        events[: len(self.seen.events)] += self.seen.events
+        return events
+
+    def last_us(self, size: int, until_us: int) -> Integers:
+        """Each user's latest time up to one; 0 if they have only later ones, and -1 if none at all."""
+        seen = self.seen if self.seen.last_us.max(initial=-1) <= until_us else Seen()
+        last = np.concatenate([seen.last_us, np.full(size - len(seen.last_us), -1)])
+        rest = slice(seen.rows, None)
+        for users, times in zip(pieces(self.users[rest]), pieces(self.times[rest]), strict=True):
+            due = np.where(times > until_us, 0, times) if times.max(initial=0) > until_us else times
+            np.maximum.at(last, users.astype(np.intp), due)
+        return last
 
     def spans(self) -> Spans:
         starts = np.arange(0, len(self.times), _RUN)
@@ -60,7 +93,7 @@ class Filling:
     """
 
     def __init__(self, room: int) -> None:
-        self._room, self._size = room, 0
+        self._room, self._size, self._seen = room, 0, Seen()
         self._whole = Piece(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int64), {})
 
     def emptied(self, room: int) -> "Filling":
@@ -92,11 +125,16 @@ class Filling:
             codes[name][start : self._size] = 0
         return self._from(start)
 
+    def settle(self, size: int) -> None:
+        """Sum up the events so far for each of so many users, so that its copies need add only their own."""
+        if self._seen.rows < self._size:
+            self._seen = Seen(self._size, self.piece.events(size), self.piece.last_us(size, NEVER))
+
     def renumber(self, codes: NDArray[np.int32]) -> None:
         """Give each user the code that stands at their own, and drop the events of those who get -1."""
         if np.array_equal(codes, np.arange(len(codes), dtype=codes.dtype)):
             return
-        piece = self.piece
+        piece, self._seen = self.piece, self._seen.renumbered(codes)
         for chunk in chunks(self._size):
             piece.users[chunk] = codes.take(piece.users[chunk])
         if codes.min() < 0:
@@ -108,15 +146,17 @@ class Filling:
     @property
     def bytes(self) -> int:
         """The memory that its events take. A large array gets that a huge page at a time."""
-        columns = self._whole.columns
-        return sum(min(column.nbytes, self._size * column.itemsize + _HUGE_PAGE) for column in columns)
+        columns, tables = self._whole.columns, self._seen.events.nbytes + self._seen.last_us.nbytes
+        return tables + sum(
+            min(column.nbytes, self._size * column.itemsize + _HUGE_PAGE) for column in columns
+        )
 
     @property
     def piece(self) -> Piece:
-        return self._from(0)
+        return self._from(0)._replace(seen=self._seen)
 
     def _from(self, start: int) -> Piece:
-        rows, (users, values, times, labels) = slice(start, self._size), self._whole
+        rows, (users, values, times, labels, _) = slice(start, self._size), self._whole
         return Piece(
             users[rows], values[rows], times[rows], {name: codes[rows] for name, codes in labels.items()}
         )
