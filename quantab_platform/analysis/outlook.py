@@ -24,6 +24,7 @@ from quantab_platform.stats.results import Horizon, Result
 
 LONGEST_DAYS = 365
 POWER = 0.8
+_POWER_Z = NormalDist().inv_cdf(POWER)
 # As a fraction of control, for a measure that no guardrail gives a tolerance.
 WORTH_FINDING = 0.05
 SAMPLE_EVENTS = 150_000
@@ -71,7 +72,7 @@ def outlook(context: Context, analysis: Analysis, samples: Mapping[str, Sampled 
                 seen_days=reach.days_for(abs(result.difference.estimate)),
                 worth_finding=worth,
                 worth_finding_days=reach.days_for(worth or 0),
-                detectable=None if left is None else reach.on(-1, at_end),
+                detectable=None if left is None else reach.on(-1, replace(reach.options, horizon=at_end)),
             )
             needs.append(need)
 
@@ -171,10 +172,10 @@ class _Reach:
         error = (interval.high - interval.low) / 2 / sequential.critical_value(options, events)
         return cls(error * np.sqrt(grown.variance), events * grown.events, options)
 
-    def on(self, day: int, horizon: Horizon = "anytime") -> float:
+    def on(self, day: int, options: Options) -> float:
         """The change that it could show."""
-        critical = sequential.critical_value(replace(self.options, horizon=horizon), self.events[day])
-        return float((critical + NormalDist().inv_cdf(POWER)) * self.errors[day])
+        return float((sequential.critical_value(options, self.events[day]) + _POWER_Z) * self.errors[day])
 
     def days_for(self, change: float) -> int | None:
-        return next((days for days in range(LONGEST_DAYS + 1) if self.on(days) <= change), None)
+        anytime = replace(self.options, horizon="anytime")
+        return next((days for days in range(LONGEST_DAYS + 1) if self.on(days, anytime) <= change), None)

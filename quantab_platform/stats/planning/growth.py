@@ -88,7 +88,7 @@ def _variance(
         return None
     # Slices with equal numbers of events are blind to daily cycles and to pauses.
     times_us = past.times_us[steady]
-    edges_us = np.quantile(times_us, np.arange(1, _SLICES) / _SLICES, method="lower")
+    edges_us = np.sort(times_us)[(len(times_us) - 1) * np.arange(1, _SLICES) // _SLICES]
     slices = edges_us.searchsorted(times_us).astype(np.int32)
     # After a ramp, the test goes on like a steady one that has as many events.
     ages, before = (_SLICES / steady.mean() * each for each in (ahead.events, ahead.history))
